@@ -1,0 +1,3 @@
+"""Fast, repeatable text generation for PaddlePaddle."""
+
+__version__ = "0.1.0"

@@ -1,0 +1,46 @@
+"""What paddlegen raises and warns with. Each message names the cause in one line."""
+
+import difflib
+from collections.abc import Iterable
+
+
+class PaddlegenError(Exception):
+    """Base of every refusal. Each one is also a ValueError, a TypeError or an OSError."""
+
+
+class InputError(PaddlegenError, ValueError):
+    """A prompt, mask, message or other input cannot be used."""
+
+
+class OptionError(PaddlegenError, ValueError):
+    """An option has a bad value, or does not go with another."""
+
+
+class UnknownOptionError(OptionError, TypeError):
+    """No option has this name."""
+
+
+class GenerationError(PaddlegenError, ValueError):
+    """Decoding cannot go on, for instance because every token is banned."""
+
+
+class CheckpointError(PaddlegenError, ValueError, OSError):
+    """A model's files are damaged, do not fit together, or describe something unsupported."""
+
+
+class ModelNotFoundError(PaddlegenError, OSError):
+    """A folder, hub name or revision cannot be found or reached."""
+
+
+class MissingDependencyError(PaddlegenError, ImportError, OSError):
+    """A package that the call needs is not installed."""
+
+
+class PaddlegenWarning(UserWarning):
+    """Something works, but probably not as the caller meant."""
+
+
+def suggestion(name: str, known: Iterable[str]) -> str:
+    """A sentence that offers the nearest known name, or nothing where none is near."""
+    nearest = difflib.get_close_matches(name, list(known), n=1)
+    return f" Did you mean {nearest[0]!r}?" if nearest else ""
