@@ -1,0 +1,97 @@
+"""Options and fixtures for all tests. Paddle and the models are imported on first use, so text tests start at once."""
+
+import functools
+import itertools
+
+import pytest
+
+from tests.support.tiny import TINY, write_tiny
+
+SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
+BACKENDS = {"cpu": ["native", "paddle"], "gpu": ["paddle"]}
+
+
+def pytest_addoption(parser):
+    parser.addoption("--device", choices=list(BACKENDS), default="cpu", help="where the models run")
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "large: needs a download of over a gigabyte; runs only under -m large")
+
+
+def pytest_collection_modifyitems(config, items):
+    if "large" not in config.getoption("markexpr"):
+        config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker("large")])
+        items[:] = [item for item in items if not item.get_closest_marker("large")]
+
+
+def pytest_generate_tests(metafunc):
+    # A test may choose its own: @pytest.mark.parametrize("backend", ["native"]).
+    chosen = [mark.args[0] for mark in metafunc.definition.iter_markers("parametrize")]
+    if "backend" in metafunc.fixturenames and not any("backend" in names for names in chosen):
+        metafunc.parametrize("backend", BACKENDS[metafunc.config.getoption("device")], indirect=True)
+
+
+@pytest.fixture
+def backend(request):
+    """Each backend that the device has."""
+    return request.param
+
+
+@pytest.fixture(scope="session")
+def load(pytestconfig):
+    """`load(name_or_folder, backend="auto", seq2seq=False, **options)`: a model with float32 arithmetic."""
+    import paddle
+
+    import paddlegen
+
+    device = pytestconfig.getoption("device")
+    paddle.set_device(device)
+    # A GPU would compute in the checkpoint's dtype, and the references are float32.
+    defaults = {"dtype": "float32"} if device == "gpu" else {}
+
+    def load(source, backend="auto", *, seq2seq=False, **options):
+        auto = paddlegen.AutoModelForSeq2SeqLM if seq2seq else paddlegen.AutoModelForCausalLM
+        return auto.from_pretrained(str(source), backend=backend, **{**defaults, **options})
+
+    return load
+
+
+@pytest.fixture
+def tiny(tmp_path):
+    """`tiny(name="llama", **overrides)`: a new folder that holds this tiny checkpoint, free to be edited."""
+    numbers = itertools.count()
+
+    def tiny(name="llama", **overrides):
+        return write_tiny(tmp_path / f"{name}-{next(numbers)}", name, **overrides)
+
+    return tiny
+
+
+@pytest.fixture(scope="session")
+def load_tiny(load, tmp_path_factory):
+    """`load_tiny(name="llama", backend="auto", **overrides)`: a new model. The overrides are `write_tiny`'s."""
+
+    def load_tiny(name="llama", backend="auto", **overrides):
+        folder = write_tiny(tmp_path_factory.mktemp(name), name, **overrides)
+        return load(folder, backend, seq2seq=TINY[name].get("is_encoder_decoder", False))
+
+    return load_tiny
+
+
+@pytest.fixture(scope="session")
+def smollm_on(load):
+    """`smollm_on(backend)`: SmolLM2, loaded once and shared among tests, so leave it as it is."""
+    return functools.cache(lambda backend: load(SMOLLM, backend))
+
+
+@pytest.fixture
+def smollm(smollm_on, backend):
+    return smollm_on(backend)
+
+
+@pytest.fixture(scope="session")
+def smollm_tokenizer():
+    from paddlegen import AutoTokenizer
+
+    return AutoTokenizer.from_pretrained(SMOLLM)
