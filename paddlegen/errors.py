@@ -32,7 +32,7 @@ class ModelNotFoundError(PaddlegenError, OSError):
     """A folder, hub name or revision cannot be found or reached."""
 
 
-class MissingDependencyError(PaddlegenError, ImportError, OSError):
+class MissingDependencyError(PaddlegenError, OSError):
     """A package that the call needs is not installed."""
 
 
