@@ -1,0 +1,6 @@
+#ifdef __x86_64__
+#define WIDTH 8
+#define KERNELS kAvx2
+#define TARGET "avx2,fma,f16c"
+#include "kernels.h"
+#endif

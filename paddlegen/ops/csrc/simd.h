@@ -1,0 +1,142 @@
+// Vectors of WIDTH floats, and the arithmetic that the kernels share.
+// The build forbids the compiler to fuse or reorder, so a value never depends on which loop produced it.
+
+constexpr Int kWidth = WIDTH;
+constexpr Int kParts = kLanes / kWidth;
+constexpr float kInfinity = __builtin_inff();
+
+typedef float Floats __attribute__((vector_size(WIDTH * 4)));
+typedef int32_t Ints __attribute__((vector_size(WIDTH * 4)));
+typedef uint32_t Words __attribute__((vector_size(WIDTH * 4)));
+typedef uint16_t Halves __attribute__((vector_size(WIDTH * 2)));
+
+#define INLINE inline __attribute__((always_inline))
+#define UNROLL _Pragma("GCC unroll 16")
+
+template <class Vector = Floats>
+INLINE Vector load(const void* from) {
+  Vector value;
+  __builtin_memcpy(&value, from, sizeof value);
+  return value;
+}
+
+INLINE void store(float* to, Floats value) { __builtin_memcpy(to, &value, sizeof value); }
+
+INLINE Floats splat(float value) { return value - Floats{}; }
+
+INLINE Ints lane_numbers() {
+  constexpr int32_t numbers[] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
+  return load<Ints>(numbers);
+}
+
+// The first `count` floats, and `fill` in the other lanes. Any count is allowed.
+INLINE Floats load_some(const float* from, Int count, float fill = 0) {
+  if (count >= kWidth) return load(from);
+  Floats value = splat(fill);
+  for (Int lane = 0; lane < count; ++lane) value[lane] = from[lane];
+  return value;
+}
+
+INLINE void store_some(float* to, Floats value, Int count) {
+  if (count >= kWidth) return store(to, value);
+  for (Int lane = 0; lane < count; ++lane) to[lane] = value[lane];
+}
+
+#if WIDTH == 16
+constexpr int kAccumulators = 24;
+INLINE Floats fma(Floats a, Floats b, Floats c) { return _mm512_fmadd_ps(a, b, c); }
+INLINE Floats widen(Halves halves) { return _mm512_maskz_cvtph_ps(0xffff, (__m256i)halves); }
+INLINE bool any(Ints mask) { return _mm512_test_epi32_mask((__m512i)mask, (__m512i)mask); }
+#elif WIDTH == 8
+constexpr int kAccumulators = 12;
+INLINE Floats fma(Floats a, Floats b, Floats c) { return _mm256_fmadd_ps(a, b, c); }
+INLINE Floats widen(Halves halves) { return _mm256_cvtph_ps((__m128i)halves); }
+INLINE bool any(Ints mask) { return _mm256_movemask_ps((__m256)mask); }
+#else
+constexpr int kAccumulators = 12;
+INLINE Floats fma(Floats a, Floats b, Floats c) { return a * b + c; }
+INLINE Floats widen(Halves halves) {
+  const Words bits = __builtin_convertvector(halves, Words);
+  const Words size = (bits & 0x7fff) << 13;
+  // The product moves the exponent's bias, and also normalises the smallest numbers.
+  const Words finite = (Words)((Floats)size * 0x1p112f);
+  return (Floats)((size >= 0x0f800000 ? size | 0x7f800000 : finite) | (bits & 0x8000) << 16);
+}
+INLINE bool any(Ints mask) { return mask[0] | mask[1] | mask[2] | mask[3]; }
+#endif
+
+INLINE Floats larger(Floats a, Floats b) { return a > b ? a : b; }
+
+// The sum of term(i) for i = 0, kWidth, 2 kWidth, ... in kLanes lanes. Terms past `count` must be zero.
+template <class Term>
+INLINE float sum_over(Int count, const Term& term) {
+  Floats parts[kParts] = {};
+  for (Int at = 0; at < count; at += kLanes) {
+    UNROLL for (Int part = 0; part < kParts; ++part) parts[part] += term(at + part * kWidth);
+  }
+  float lanes[kLanes];
+  __builtin_memcpy(lanes, parts, sizeof lanes);
+  UNROLL for (Int half = kLanes / 2; half > 0; half /= 2) {
+    UNROLL for (Int lane = 0; lane < half; ++lane) lanes[lane] += lanes[lane + half];
+  }
+  return lanes[0];
+}
+
+// NaNs are passed over.
+inline float largest(const float* values, Int count) {
+  Floats even = splat(-kInfinity), odd = even;
+  for (Int at = 0; at < count; at += 2 * kWidth) {
+    even = larger(load_some(values + at, count - at, -kInfinity), even);
+    odd = larger(load_some(values + at + kWidth, count - at - kWidth, -kInfinity), odd);
+  }
+  even = larger(even, odd);
+  float best = even[0];
+  UNROLL for (Int lane = 1; lane < kWidth; ++lane) best = even[lane] > best ? even[lane] : best;
+  return best;
+}
+
+// Good to about one unit in the last place, for x up to 88. Below -80 it is zero, since denormals are slow.
+INLINE Floats exp(Floats x) {
+  // Adding 1.5 * 2^23 rounds to an integer, and leaves that integer in the low bits.
+  const Floats shifted = fma(x, splat(1.44269504f), splat(0x1.8p23f));
+  const Floats whole = shifted - 0x1.8p23f;
+  const Floats rest = fma(whole, splat(2.12194440e-4f), fma(whole, splat(-0.693359375f), x));
+  Floats series = splat(1.f / 5040);
+  UNROLL for (float term : {1.f / 720, 1.f / 120, 1.f / 24, 1.f / 6, 0.5f, 1.f, 1.f}) {
+    series = fma(series, rest, splat(term));
+  }
+  return x < -80.f ? Floats{} : series * (Floats)(((Words)shifted + 127) << 23);
+}
+
+INLINE Floats times_sigmoid(Floats x, Floats of) { return x / (1.f + exp(of < -80.f ? splat(80.f) : -of)); }
+
+INLINE Floats gelu(Floats x) {
+  // Abramowitz and Stegun 7.1.26: erfc to within 1.5e-7.
+  const Floats z = larger(x, -x) * 0.70710678f;
+  const Floats t = 1.f / fma(z, splat(0.3275911f), splat(1.f));
+  Floats series = splat(1.061405429f);
+  UNROLL for (float term : {-1.453152027f, 1.421413741f, -0.284496736f, 0.254829592f}) {
+    series = fma(series, t, splat(term));
+  }
+  const Floats tail = 0.5f * series * t * exp(-z * z);
+  return x * (x < 0.f ? tail : 1.f - tail);
+}
+
+INLINE Floats activate(Floats x, Activation activation) {
+  switch (activation) {
+    case kRelu: return x < 0.f ? Floats{} : x;
+    case kGelu: return gelu(x);
+    case kGeluTanh: return times_sigmoid(x, 1.59576912f * fma(0.044715f * x, x * x, x));
+    case kSilu: return times_sigmoid(x, x);
+    default: return x;
+  }
+}
+
+// Calls body.run<count>() for a count from 1 to kMost that is known only at run time.
+template <int kMost, class Body>
+INLINE void with_count(Int count, const Body& body) {
+  if constexpr (kMost > 1) {
+    if (count < kMost) return with_count<kMost - 1>(count, body);
+  }
+  body.template run<kMost>();
+}

@@ -1,0 +1,36 @@
+// The thread pool, and each thread's working memory.
+#pragma once
+
+#include "calls.h"
+
+namespace paddlegen {
+
+void set_threads(Int count);
+Int threads();
+
+// Runs task(context, 0) to task(context, count - 1) on the pool, the caller included, and returns when all are done.
+void run_tasks(Int count, void (*task)(const void*, Int), const void* context);
+
+template <class Task>
+void parallel_for(Int count, const Task& task) {
+  run_tasks(count, [](const void* context, Int index) { (*static_cast<const Task*>(context))(index); }, &task);
+}
+
+// Calls task(begin, end) on runs of at most `grain` items.
+template <class Task>
+void parallel_runs(Int items, Int grain, const Task& task) {
+  parallel_for(ceil_div(items, grain), [&](Int index) { task(index * grain, least(items, (index + 1) * grain)); });
+}
+
+// A call's own buffer, which its tasks read, must not be one that a task on the same thread asks for.
+enum Scratch { kCallScratch, kTaskScratch, kTaskIndex, kScratchKinds };
+
+// This thread's buffer of that kind, aligned to a cache line. Its contents last until the next request for it.
+void* scratch_bytes(Scratch kind, Int bytes);
+
+template <class T>
+T* scratch(Scratch kind, Int count) {
+  return static_cast<T*>(scratch_bytes(kind, count * Int(sizeof(T))));
+}
+
+}  // namespace paddlegen
