@@ -1,0 +1,1 @@
+"""Times paddlegen and its peers in one run. docs/benchmark.md has the method."""

@@ -1,0 +1,41 @@
+"""Each model's files, in the form that each system reads."""
+
+import shutil
+from pathlib import Path
+
+from .commands import Failure, run_command, say
+from .environments import Environments
+from .workloads import Model
+
+_FILES = ["*config.json", "tokenizer.json", "model.safetensors"]
+
+
+def fetch(model: Model, cache: Path, environments: Environments) -> Path:
+    """The model's folder, in Hugging Face's layout."""
+    if model.hub_name is None:
+        return _written(cache / "models" / model.name / "source", environments.python("peers"), "random_llama")
+    from huggingface_hub import snapshot_download
+
+    try:
+        return Path(snapshot_download(model.hub_name, allow_patterns=_FILES, ignore_patterns=["*/*"]))
+    except Exception as error:  # The hub client's errors share no base class.
+        raise Failure(f"{model.hub_name} cannot be downloaded: {error}") from error
+
+
+def convert(model: Model, source: Path, conversion: tuple[str, ...], cache: Path, python: Path) -> Path:
+    if not conversion:
+        return source
+    converter, *arguments = conversion
+    return _written(cache / "models" / model.name / "-".join(conversion), python, converter, source, *arguments)
+
+
+def _written(folder: Path, python: Path, converter: str, *arguments: str | Path) -> Path:
+    if not folder.is_dir():
+        say(f"Writing {folder}")
+        # Renamed when whole, so that an interrupted conversion is never taken for a finished one.
+        partial = folder.with_name(f"{folder.name}.partial")
+        shutil.rmtree(partial, ignore_errors=True)
+        partial.mkdir(parents=True)
+        run_command([python, "-m", f"{__package__}.converters.{converter}", partial, *arguments])
+        partial.rename(folder)
+    return folder

@@ -1,0 +1,48 @@
+"""A Llama as model.gguf, with matrices of the given type (F16, BF16, Q8_0). Timing needs no vocabulary."""
+
+import sys
+from pathlib import Path
+
+import gguf
+import numpy as np
+from safetensors import safe_open
+from transformers import AutoConfig
+
+
+def interleave_rotary_halves(weight: np.ndarray, head_size: int) -> np.ndarray:
+    """llama.cpp rotates neighbouring features of a head, where transformers pairs its two halves."""
+    return weight.reshape(-1, 2, head_size // 2, weight.shape[1]).swapaxes(1, 2).reshape(weight.shape)
+
+
+def write(target: Path, source: Path, kind: str) -> None:
+    config = AutoConfig.from_pretrained(source)
+    writer = gguf.GGUFWriter(target / "model.gguf", "llama")
+    writer.add_tokenizer_model("none")
+    writer.add_vocab_size(config.vocab_size)
+    writer.add_context_length(config.max_position_embeddings)
+    writer.add_embedding_length(config.hidden_size)
+    writer.add_feed_forward_length(config.intermediate_size)
+    writer.add_block_count(config.num_hidden_layers)
+    writer.add_head_count(config.num_attention_heads)
+    writer.add_head_count_kv(config.num_key_value_heads)
+    writer.add_layer_norm_rms_eps(config.rms_norm_eps)
+    writer.add_rope_dimension_count(config.head_dim)
+    writer.add_rope_freq_base(config.rope_parameters["rope_theta"])
+
+    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config.num_hidden_layers)
+    with safe_open(source / "model.safetensors", "pt") as tensors:
+        for name in tensors.offset_keys():
+            weight = tensors.get_tensor(name).float().numpy()
+            if name.endswith(("q_proj.weight", "k_proj.weight")):
+                weight = interleave_rotary_halves(weight, config.head_dim)
+            stored = gguf.GGMLQuantizationType[kind if weight.ndim == 2 else "F32"]
+            writer.add_tensor(names.get_name(name, (".weight",)), gguf.quantize(weight, stored), raw_dtype=stored)
+
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+
+
+if __name__ == "__main__":
+    write(Path(sys.argv[1]), Path(sys.argv[2]), sys.argv[3])

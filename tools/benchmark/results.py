@@ -1,0 +1,83 @@
+"""What a run measured."""
+
+from dataclasses import dataclass, field
+from statistics import median
+
+from .machine import Limits
+
+
+@dataclass
+class Series:
+    """One setting of one system on one workload."""
+
+    system: str
+    setting: str
+    workload: str
+    # Tokens a second, one for each round.
+    rates: list[float] = field(default_factory=list)
+    # Left behind by another setting of its system, and timed no further.
+    dropped: bool = False
+    error: str | None = None
+
+    @property
+    def running(self) -> bool:
+        return not self.dropped and self.error is None
+
+    @property
+    def rate(self) -> float:
+        return median(self.rates)
+
+
+@dataclass(frozen=True)
+class Probe:
+    """A setting's greedy continuation of the model's probe text."""
+
+    system: str
+    setting: str
+    model: str
+    tokens: list[int]
+
+
+@dataclass(frozen=True)
+class Footprint:
+    """A new process that loads a model and runs one workload."""
+
+    system: str
+    workload: str
+    load_seconds: float
+    paddle_bytes: int
+    loaded_bytes: int
+    peak_bytes: int
+    file_bytes: int
+    cache_bytes: int
+
+
+@dataclass
+class Results:
+    threads: int
+    rounds: int
+    machine: dict[str, str]
+    versions: dict[str, dict[str, str]] = field(default_factory=dict)
+    # The config.json of each model.
+    configs: dict[str, dict] = field(default_factory=dict)
+    series: list[Series] = field(default_factory=list)
+    probes: list[Probe] = field(default_factory=list)
+    footprints: list[Footprint] = field(default_factory=list)
+    # For each model, the machine's limits in each of its rounds.
+    limits: dict[str, list[Limits]] = field(default_factory=dict)
+    # Those that belong to no series.
+    errors: list[str] = field(default_factory=list)
+
+    def tried(self, system: str, workload: str) -> list[Series]:
+        return [series for series in self.series if (series.system, series.workload) == (system, workload)]
+
+    def best(self, system: str, workload: str) -> Series | None:
+        """The system's fastest setting, among those that did not fail."""
+        sound = [series for series in self.tried(system, workload) if series.rates and series.error is None]
+        return max(sound, key=lambda series: series.rate, default=None)
+
+    def median_limits(self, model: str) -> Limits | None:
+        samples = self.limits.get(model)
+        if not samples:
+            return None
+        return Limits(median(s.bytes_per_second for s in samples), median(s.flops for s in samples))

@@ -1,0 +1,65 @@
+"""A worker's side: load one engine, then answer each JSON line of stdin with one on stdout."""
+
+import importlib
+import json
+import os
+import sys
+import time
+import traceback
+from pathlib import Path
+from typing import Any
+
+from .engines import Clock, Engine, Job
+from .machine import proc_fields
+
+
+def _memory(field: str) -> int:
+    return int(proc_fields("/proc/self/status")[field].removesuffix("kB")) * 1024
+
+
+class Server:
+    _engine: Engine
+
+    def load(self, module: str, folder: str, config: dict[str, Any], threads: int, options: dict[str, Any]) -> Any:
+        engine_class = importlib.import_module(module).Engine
+        library_bytes = _memory("VmRSS")
+        start = time.perf_counter()
+        self._engine = engine_class(Path(folder), config, threads, **options)
+        return {
+            "seconds": time.perf_counter() - start,
+            "library_bytes": library_bytes,
+            "loaded_bytes": _memory("VmRSS"),
+            "versions": self._engine.versions(),
+        }
+
+    def generate(self, prompts: list[list[int]], new: int, beams: int, options: dict[str, Any], later: bool) -> Any:
+        clock = Clock() if later else None
+        call = self._engine.prepare(Job(prompts, new, beams, options, clock))
+        start = time.perf_counter()
+        rows = call()
+        end = time.perf_counter()
+        if clock:
+            if len(clock.times) < new:
+                raise RuntimeError(f"the clock saw {len(clock.times)} steps of {new}")
+            # Counted from the end, because a streamer may be handed the prompt first.
+            start = clock.times[-new]
+        return {"seconds": end - start, "rows": rows, "peak_bytes": _memory("VmHWM")}
+
+
+def main() -> None:
+    # Libraries print as they like, so the answers get the pipe to themselves.
+    answers = os.fdopen(os.dup(1), "w")
+    os.dup2(2, 1)
+    server = Server()
+    for line in sys.stdin:
+        method, arguments = json.loads(line)
+        try:
+            answer = getattr(server, method)(**arguments)
+        except Exception as error:
+            traceback.print_exc()
+            answer = {"error": f"{type(error).__name__}: {error}"}
+        print(json.dumps(answer), file=answers, flush=True)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,79 @@
+"""The benchmark's side of a worker: a process that holds one model, and runs only while it is being asked."""
+
+import contextlib
+import json
+import os
+import select
+import signal
+import subprocess
+from pathlib import Path
+from typing import Any
+
+from .commands import ROOT, Failure, last_line
+from .workloads import Workload
+
+_PATIENCE_SECONDS = 1200
+
+
+class Worker:
+    def __init__(self, python: Path, variables: dict[str, str], log: Path) -> None:
+        self._log = log
+        log.parent.mkdir(parents=True, exist_ok=True)
+        with log.open("w") as errors:
+            try:
+                self._process = subprocess.Popen(
+                    [python, "-m", f"{__package__}.serve"],
+                    cwd=ROOT,
+                    env={**os.environ, **variables},
+                    stdin=subprocess.PIPE,
+                    stdout=subprocess.PIPE,
+                    stderr=errors,
+                    text=True,
+                    # Signals to the group reach an engine's own children too. Should we be killed, the kernel
+                    # hangs up on the stopped group, which it would not do for a session of its own.
+                    preexec_fn=os.setpgrp,
+                )
+            except OSError as error:
+                raise Failure(f"{python}: {error.strerror}") from error
+
+    def ask(self, method: str, **arguments: Any) -> dict[str, Any]:
+        """Call a method of serve.Server."""
+        self._signal(signal.SIGCONT)
+        with contextlib.suppress(BrokenPipeError):  # The read below reports the death.
+            print(json.dumps([method, arguments]), file=self._process.stdin, flush=True)
+        if not select.select([self._process.stdout], [], [], _PATIENCE_SECONDS)[0]:
+            self._signal(signal.SIGKILL)
+            raise Failure(f"no answer in {_PATIENCE_SECONDS} s")
+        line = self._process.stdout.readline()
+        # Thread pools spin for a while after their work, on the cores that the next system needs.
+        self._signal(signal.SIGSTOP)
+        if not line:
+            self._signal(signal.SIGKILL)
+            said = last_line(self._log.read_text(errors="replace"))
+            raise Failure(f"the process ended with status {self._process.wait()}: {said}")
+        answer = json.loads(line)
+        if "error" in answer:
+            raise Failure(answer["error"])
+        return answer
+
+    def generate(self, workload: Workload, prompts: list[list[int]], end_token: int) -> dict[str, Any]:
+        """Run the workload once, and make sure that all of it was done."""
+        shape = {"new": workload.new, "beams": workload.beams, "later": workload.counts == "later"}
+        answer = self.ask("generate", prompts=prompts, options=workload.options, **shape)
+        # A row that ended early may come back padded to full length.
+        made = [[*row, end_token].index(end_token) for row in answer["rows"]]
+        if made != [workload.new] * len(prompts):
+            raise Failure(f"made {made} tokens, not {workload.new} for each of {len(prompts)} prompts")
+        return answer
+
+    def close(self) -> None:
+        self._signal(signal.SIGKILL)
+        self._process.wait()
+        self._process.stdout.close()
+        with contextlib.suppress(BrokenPipeError):
+            self._process.stdin.close()
+
+    def _signal(self, number: int) -> None:
+        # Once the process is reaped, its id may be someone else's.
+        if self._process.returncode is None:
+            os.killpg(self._process.pid, number)
