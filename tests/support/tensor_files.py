@@ -1,4 +1,4 @@
-"""Writes safetensors files with NumPy alone, which has no bfloat16: uint16 arrays stand for its bits."""
+"""Reads and writes safetensors files with NumPy alone, which has no bfloat16: uint16 arrays stand for its bits."""
 
 import json
 import struct
@@ -36,3 +36,18 @@ def write_safetensors(path, tensors, file_format="pt", uint16="BF16"):
     text = json.dumps(header).encode()
     text += b" " * (-len(text) % 8)
     Path(path).write_bytes(b"".join([struct.pack("<Q", len(text)), text, *(a.tobytes() for a in tensors.values())]))
+
+
+def read_safetensors(path):
+    """The file's header, as it is, and its tensors."""
+    data = Path(path).read_bytes()
+    start = 8 + struct.unpack("<Q", data[:8])[0]
+    header = json.loads(data[8:start])
+    dtypes = {"BF16": "uint16", "U16": "uint16", **{code: dtype for dtype, code in _CODES.items()}}
+    tensors = {}
+    for name, entry in header.items():
+        if name != "__metadata__":
+            first, end = entry["data_offsets"]
+            tensors[name] = np.frombuffer(data[start + first : start + end], dtypes[entry["dtype"]])
+            tensors[name] = tensors[name].reshape(entry["shape"])
+    return header, tensors

@@ -250,10 +250,16 @@ def tiny_weights(name, *, dtype="float32", **config_overrides):
     return {key: stored_as(array, dtype) for key, array in weights.items()}
 
 
-def write_tiny(folder, name, *, dtype="float32", **config_overrides):
-    """Writes config.json and model.safetensors, and returns the folder as a Path."""
+def write_tiny(folder, name, *, dtype="float32", nan_tokens=(), **config_overrides):
+    """Writes config.json and model.safetensors, and returns the folder as a Path.
+
+    The logits of `nan_tokens` come out as NaN, which needs an untied head.
+    """
     folder = Path(folder)
     folder.mkdir(parents=True, exist_ok=True)
     (folder / "config.json").write_text(json.dumps(tiny_config(name, dtype=dtype, **config_overrides), indent=2))
-    write_safetensors(folder / "model.safetensors", tiny_weights(name, dtype=dtype, **config_overrides))
+    weights = tiny_weights(name, dtype=dtype, **config_overrides)
+    for token in nan_tokens:
+        weights["lm_head.weight"][token] = stored_as(np.float32([np.nan]), dtype)
+    write_safetensors(folder / "model.safetensors", weights)
     return folder

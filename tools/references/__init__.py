@@ -1,0 +1,1 @@
+"""Records what other libraries compute, for the tests to compare with. See docs/testing.md."""

@@ -1,0 +1,198 @@
+"""Records transformers in float32: `python -m tools.references.from_transformers [PATTERN ...]`."""
+
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+import transformers
+
+from tests.support.references import TINY_TOLERANCE
+from tests.support.tiny import TINY, write_tiny
+from tools.references import recipes, texts
+from tools.references.cases import Recipe, UnsoundError, random_prompts
+from tools.references.peer import Options, Peer, Tokens, through_end
+from tools.references.recording import Recording, run
+
+
+class TransformersPeer(Peer):
+    def __init__(self, source: str | Path) -> None:
+        self.seq2seq = transformers.AutoConfig.from_pretrained(source).is_encoder_decoder
+        auto = transformers.AutoModelForSeq2SeqLM if self.seq2seq else transformers.AutoModelForCausalLM
+        self.model, report = auto.from_pretrained(
+            source, dtype=torch.float32, attn_implementation="eager", output_loading_info=True
+        )
+        if report["missing_keys"]:
+            raise ValueError(f"{source} leaves {report['missing_keys']} at random values.")
+        self.tokenizer = transformers.AutoTokenizer.from_pretrained(source) if isinstance(source, str) else None
+        self.decoder_start = self.model.generation_config.decoder_start_token_id
+        # Its cache is sized by T5's encoder, and fails where the decoder is deeper, as in our tiny ones.
+        self._use_cache = isinstance(source, str) or not self.seq2seq
+        self.model.register_forward_hook(self._disturb)
+
+    def _disturb(self, _model: Any, _inputs: Any, output: Any) -> None:
+        if self._noise:
+            output.logits += torch.from_numpy(self._jitter(list(output.logits.shape)))
+
+    def forward(self, prompt: Tokens, **keywords: Any) -> Any:
+        return self.model(**_batch_of_one(input_ids=prompt, attention_mask=[1] * len(prompt), **keywords), use_cache=False)
+
+    def logits(self, prompt: Tokens, decoder_ids: Tokens | None) -> np.ndarray:
+        return self.forward(prompt, **({"decoder_input_ids": decoder_ids} if decoder_ids else {})).logits[0].numpy()
+
+    def raw_generate(self, prompt: Tokens, options: Options) -> Any:
+        keywords = {key: options[key] for key in options.keys() - {"decode_strategy", "length_normalization"}}
+        keywords |= _batch_of_one(input_ids=prompt, attention_mask=[1] * len(prompt))
+        if "decoder_input_ids" in options:
+            keywords |= _batch_of_one(decoder_input_ids=options["decoder_input_ids"])
+        if "stop_strings" in options:
+            keywords["tokenizer"] = self.tokenizer
+        return self.model.generate(**keywords, use_cache=self._use_cache, return_dict_in_generate=True, output_scores=True)
+
+    def _generate(self, prompt: Tokens, options: Options) -> tuple[list[Tokens], list[float]]:
+        out = self.raw_generate(prompt, options)
+        given = len(options.get("decoder_input_ids", [self.decoder_start]) if self.seq2seq else prompt)
+        end = options.get("eos_token_id", self.model.generation_config.eos_token_id)
+        rows = [through_end(row[given:], end) for row in out.sequences.tolist()]
+        if "sequences_scores" in out:
+            return rows, out.sequences_scores.tolist()
+        chosen = [step[0].log_softmax(-1)[token].item() for step, token in zip(out.scores, rows[0], strict=True)]
+        return rows, [float(np.mean(chosen))]
+
+    def encode(self, batches: list[list[str]]) -> list[list[Tokens]]:
+        return [self.tokenizer(batch)["input_ids"] for batch in batches]
+
+
+def _batch_of_one(**keywords: Any) -> dict[str, Any]:
+    return {key: torch.tensor([value]) if isinstance(value, list) else value for key, value in keywords.items()}
+
+
+def _open_tiny(scratch: Path, name: str, **overrides: Any) -> tuple[TransformersPeer, Recording]:
+    peer = TransformersPeer(write_tiny(scratch / "tiny", name, **overrides))
+    return peer, Recording(peer, tiny=name, overrides=overrides)
+
+
+def _add_decoder_details(recording: Recording, peer: TransformersPeer) -> None:
+    prompt = recording.record["prompts"][0]
+    out = peer.forward(prompt, output_hidden_states=True, output_attentions=True)
+    recording.arrays["hidden_states"] = torch.cat(out.hidden_states).numpy()
+    recording.arrays["attentions"] = torch.cat(out.attentions).numpy()
+    # Rotary embeddings see only distances, so a mere offset would show nothing.
+    positions = recording.record["position_ids"] = [3, 4, 5, 9, 10, 11, 40, 41, 200]
+    recording.arrays["logits_at_positions"] = peer.forward(prompt, position_ids=positions).logits[0].numpy()
+
+
+def record_tiny(name: str, scratch: Path, **overrides: Any) -> Recording:
+    peer, recording = _open_tiny(scratch, name, **overrides)
+    recording.add_tiny_logits()
+    prompts = recording.record["prompts"]
+    labels = next(random_prompts([5, 12, 1])) if peer.seq2seq else [list(prompt) for prompt in prompts]
+    labels[0][2] = -100
+    recording.record["labels"] = labels
+    # The rows differ in length, so the mean over all their tokens is not the mean of the rows' means.
+    counts = [sum(label != -100 for label in row[0 if peer.seq2seq else 1 :]) for row in labels]
+    losses = [peer.forward(prompt, labels=row).loss.item() for prompt, row in zip(prompts, labels, strict=True)]
+    recording.record["loss"] = float(np.average(np.nan_to_num(losses), weights=counts))
+    if not peer.seq2seq:
+        _add_decoder_details(recording, peer)
+    recording.add_cases(recipes.family("power"))
+    peer.model.to(getattr(torch, overrides.get("dtype", "float32"))).save_pretrained(scratch / "saved")
+    recording.add_saved(scratch / "saved")
+    return recording
+
+
+def record_real(hub_name: str, batches: list[list[str]], cases: dict[str, Recipe], _scratch: Path) -> Recording:
+    peer = TransformersPeer(hub_name)
+    recording = Recording(peer, hub_name=hub_name)
+    prompt_sets = peer.encode(batches)
+    recording.add_cases(cases, prompt_sets)
+    first = next(iter(recording.record["cases"].values()))
+    decoder_ids = [[peer.decoder_start, *row[:16]] for row in first["sequences"]] if peer.seq2seq else None
+    recording.add_logits(first["prompts"], decoder_ids)
+    for case in recording.record["cases"].values():
+        print(*map(repr, peer.tokenizer.batch_decode(case["sequences"])), sep="\n")
+    return recording
+
+
+def _first_draw(peer: TransformersPeer, options: Options, prompt_sets: list[list[Tokens]]) -> dict[str, Any]:
+    """The distribution of a first sampled token, for a prompt where no token is near a filter's edge."""
+    for prompt in (prompt for prompts in prompt_sets for prompt in prompts):
+        outcomes = []
+        for factor in (1, 1 + 100 * TINY_TOLERANCE, 1 - 100 * TINY_TOLERANCE):
+            nudged = {key: value * factor if key in ("top_p", "min_p") else value for key, value in options.items()}
+            out = peer.raw_generate(prompt, {**nudged, "do_sample": True, "max_new_tokens": 1})
+            outcomes.append(out.scores[0][0].softmax(-1))
+        kept = [outcome.nonzero()[:, 0].tolist() for outcome in outcomes]
+        if kept[0] == kept[1] == kept[2] and len(kept[0]) >= 3:
+            chances = [round(chance, 6) for chance in outcomes[0][kept[0]].tolist()]
+            return {"options": options, "prompt": prompt, "tokens": kept[0], "probabilities": chances}
+    raise UnsoundError(f"No prompt suits the filters {options}.")
+
+
+def record_tiny_decoding(name: str, scratch: Path) -> Recording:
+    peer, recording = _open_tiny(scratch, name)
+    recording.add_cases(recipes.for_transformers(14))
+    for strategy, base in [("greedy", recipes.greedy(10)), ("beams", recipes.beams(10, "power"))]:
+        # transformers forces the first token only where the decoder starts from a single one.
+        forced = {f"{strategy}-forced-bos": [base, {"forced_bos_token_id": 5}]}
+        recording.add_cases(forced, () if peer.seq2seq else random_prompts([1, 1]))
+        if peer.seq2seq:
+            recording.add_cases(
+                {
+                    f"{strategy}-decoder-start": [base, {"decoder_start_token_id": 9}],
+                    f"{strategy}-decoder-ids": [base, {"decoder_input_ids": [peer.decoder_start, 17, 55, 31]}],
+                }
+            )
+    if not peer.seq2seq:
+        prompts = list(random_prompts())
+        recording.record["draws"] = {key: _first_draw(peer, value, prompts) for key, value in recipes.FILTERS.items()}
+    return recording
+
+
+def record_invalid_values(scratch: Path) -> Recording:
+    _, recording = _open_tiny(scratch, "llama", nan_tokens=[0, 33, 100])
+    recording.add_cases({"greedy-remove-invalid": [recipes.greedy(14), {"remove_invalid_values": True}]})
+    return recording
+
+
+def record_smollm_decoding(_scratch: Path) -> Recording:
+    peer = TransformersPeer(texts.SMOLLM)
+    recording = Recording(peer, hub_name=texts.SMOLLM)
+    # Beams on real weights cost the most, and the tiny models already pair each processor with them.
+    skipped = ["best-only", "forced-eos", "bad-words", "sequence-bias", "suppress-tokens", "prefix-allowed"]
+    cases = recipes.for_transformers(12)
+    cases = {name: recipe for name, recipe in cases.items() if name.removeprefix("beams-") not in skipped}
+    cases["greedy-stop-strings"] = [recipes.greedy(12), {"stop_strings": ["is. Pa", "ay"]}]
+    recording.add_cases(cases, peer.encode(texts.SHORT_OPENINGS))
+    recording.add_cases({"greedy-forced-bos": [recipes.greedy(8), {"forced_bos_token_id": 504}]}, [[[1], [198]]])
+    return recording
+
+
+def jobs() -> dict[str, Callable[[Path], Recording]]:
+    short = {"greedy": [recipes.greedy(16)], "beams": [{**recipes.beams(12, "power"), "num_return_sequences": 2}]}
+    whole = {"greedy": [recipes.greedy(32)], "beams": [{**recipes.beams(32, "power"), "num_return_sequences": 2}]}
+    real = [
+        (texts.SMOLLM, texts.OPENINGS, {"greedy": [recipes.greedy(64)]}),
+        ("openai-community/gpt2", texts.SHORT_OPENINGS, short),
+        ("distilbert/distilgpt2", texts.SHORT_OPENINGS, short),
+        ("google-t5/t5-small", texts.TRANSLATIONS, whole),
+        ("google/flan-t5-small", texts.INSTRUCTIONS, whole),
+        ("facebook/bart-large-cnn", texts.ARTICLES, {"own-config": [{}]}),
+    ]
+    return {
+        **{f"tiny/{name}": partial(record_tiny, name) for name in TINY},
+        **{f"tiny/llama-{dtype}": partial(record_tiny, "llama", dtype=dtype) for dtype in ("bfloat16", "float16")},
+        **{f"decoding/{name}": partial(record_tiny_decoding, name) for name in ("llama", "t5")},
+        "decoding/llama-nan": record_invalid_values,
+        "decoding/smollm": record_smollm_decoding,
+        **{f"real/{job[0].partition('/')[2]}": partial(record_real, *job) for job in real},
+    }
+
+
+if __name__ == "__main__":
+    torch.set_grad_enabled(False)
+    transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
+    run(transformers, jobs())
