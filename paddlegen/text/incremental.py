@@ -1,7 +1,6 @@
 """Turn tokens into text as they arrive."""
 
 import inspect
-import os
 import re
 from collections.abc import Iterable
 from typing import Any, Protocol
@@ -73,10 +72,12 @@ class IncrementalDecoder:
 
     def _pending_text(self) -> str:
         text = self._decode(self._context + self._pending)
-        same = len(os.path.commonprefix([text, self._context_text]))
+        if text.startswith(self._context_text):
+            return text[len(self._context_text) :]
         # The prompt may end inside a character, which the new tokens then complete.
-        if not self._context_text[same:].strip(_BROKEN):
-            return text[same:]
+        whole = self._context_text.rstrip(_BROKEN)
+        if text.startswith(whole):
+            return text[len(whole) :]
         # SentencePiece's byte fallback spoils a whole run of bytes, shown ones too, while its end is incomplete.
         return self._decode(self._pending)
 

@@ -1,0 +1,167 @@
+"""Find a checkpoint's chat template, and render conversations with it in Jinja's sandbox."""
+
+import datetime
+import functools
+import json
+import warnings
+from collections.abc import Mapping, Sequence
+from typing import Any, NoReturn
+
+import jinja2
+import jinja2.ext
+import jinja2.nodes
+import jinja2.parser
+import jinja2.sandbox
+
+from paddlegen.errors import CheckpointError, InputError, OptionError, PaddlegenError, PaddlegenWarning, suggestion
+from paddlegen.hub import ModelFiles
+from paddlegen.text._files import read_text
+
+Message = Mapping[str, Any]
+Templates = str | dict[str, str] | None
+
+FILES = ("chat_template.jinja", "chat_template.json")
+_PADDLENLP_PARTS = {"system", "conversation", "query"}
+# From the private use area, so that no template treats it specially.
+_END_MARK = "\U000f7a31"
+
+
+def read_chat_template(files: ModelFiles, in_config: Any) -> Templates:
+    """One template, or several by name. Files of their own outrank the field in tokenizer_config.json."""
+    if files.has("chat_template.jinja"):
+        default = read_text(files.path("chat_template.jinja"), CheckpointError)
+        for_tools = "additional_chat_templates/tool_use.jinja"
+        if files.has(for_tools):
+            return {"default": default, "tool_use": read_text(files.path(for_tools), CheckpointError)}
+        return default
+    filename, value = "tokenizer_config.json", in_config
+    if files.has("chat_template.json"):
+        filename, value = "chat_template.json", files.read_json("chat_template.json")
+        value = value.get("chat_template", value)
+    try:
+        return _as_templates(value)
+    except (AttributeError, LookupError, TypeError) as error:
+        raise CheckpointError(
+            f"{files.path(filename)}: a chat template must be text, or a list of objects with a name and a template."
+        ) from error
+
+
+def _as_templates(value: Any) -> Templates:
+    if not value or isinstance(value, str):
+        return value or None
+    if isinstance(value, dict) and value.keys() <= _PADDLENLP_PARTS:
+        return _from_paddlenlp(value)
+    named = value if isinstance(value, dict) else {entry["name"]: entry["template"] for entry in value}
+    if not all(isinstance(template, str) for template in named.values()):
+        raise TypeError("a template that is not text")
+    return named
+
+
+def _from_paddlenlp(parts: dict[str, Any]) -> str:
+    """PaddleNLP's older form has small templates for the start, for a past round and for the open question."""
+    past = "".join(parts.get("conversation") or ["{{ raise_exception('it has no form for past rounds') }}"])
+    # The empty expressions keep Jinja from trimming the parts' spaces and line breaks next to our own tags.
+    system, past, query = (
+        "{{ '' }}" + part + "{{ '' }}"
+        for part in (parts.get("system") or "", past, parts.get("query") or "{{ query }}")
+    )
+    return (
+        "{% set is_training = false %}" + system + "{% for round in messages | batch(2) %}"
+        "{% if round | map(attribute='role') | list not in (['user'], ['user', 'assistant']) %}"
+        "{{ raise_exception('it takes only user and assistant messages, in turns') }}{% endif %}"
+        "{% set index, length, is_first, is_last = loop.index0, loop.length, loop.first, false %}"
+        "{% if round | length == 2 %}{% set user, bot = round[0].content, round[1].content %}" + past + "{% else %}"
+        "{% set query = round[0].content %}" + query + "{% endif %}{% endfor %}"
+    )
+
+
+def choose(templates: Templates, wanted: str | None, has_tools: bool, source: str) -> str:
+    """`wanted` is a template's name, or a template."""
+    named = templates if isinstance(templates, dict) else {"default": templates} if templates else {}
+    if wanted is not None and "{" in wanted:
+        return wanted
+    if not named:
+        raise InputError(f"{source} has no chat template, so it is not a chat model. Give it plain text instead.")
+    name = wanted or ("tool_use" if has_tools and "tool_use" in named else "default")
+    if name not in named:
+        raise OptionError(f"{source} has no chat template {name!r}, only {sorted(named)}.{suggestion(name, named)}")
+    return named[name]
+
+
+def check_variables(template: str, variables: Mapping[str, Any]) -> None:
+    """Warns of a keyword that nothing reads, which is most often a misspelt option."""
+    for name in variables:
+        if name not in template:
+            hint = suggestion(name, ["add_generation_prompt", "continue_final_message", "return_tensors", "tokenize"])
+            warnings.warn(f"The chat template does not use {name!r}.{hint}", PaddlegenWarning, stacklevel=3)
+
+
+def check_messages(messages: Any) -> None:
+    if isinstance(messages, str) or not isinstance(messages, Sequence) or not messages:
+        raise InputError(f'A conversation is a list of {{"role": ..., "content": ...}} messages, not {messages!r:.60}.')
+    for number, message in enumerate(messages, 1):
+        if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
+            raise InputError(f'Message {number} needs a "role" and a "content", but is {message!r:.60}.')
+        content = message.get("content")
+        if not isinstance(content, str | list) and not (content is None and message.get("tool_calls")):
+            raise InputError(f'The "content" of message {number} must be text, not {content!r:.60}.')
+
+
+def render(template: str, messages: Sequence[Message], continue_final_message: bool, variables: dict[str, Any]) -> str:
+    check_messages(messages)
+    if not continue_final_message:
+        return _render(template, messages, variables)
+    *earlier, last = messages
+    if not isinstance(last.get("content"), str):
+        raise InputError("continue_final_message needs a last message whose content is text.")
+    # The space shows whether the template trims messages.
+    text = _render(template, [*earlier, {**last, "content": last["content"] + _END_MARK + " "}], variables)
+    before, mark, after = text.rpartition(_END_MARK)
+    if not mark:
+        raise InputError("The chat template leaves out the last message, so it cannot be continued.")
+    return before if after.startswith(" ") else before.rstrip()
+
+
+def _render(template: str, messages: Sequence[Message], variables: dict[str, Any]) -> str:
+    try:
+        return _compile(template).render(messages=messages, **variables)
+    except PaddlegenError:
+        raise
+    except jinja2.TemplateSyntaxError as error:
+        raise CheckpointError(
+            f"The chat template is not valid Jinja: {error.message} (line {error.lineno})."
+        ) from error
+    except jinja2.sandbox.SecurityError as error:
+        raise CheckpointError(f"The chat template reaches outside its sandbox: {error}") from error
+    except Exception as error:  # A template is a program, and can raise anything.
+        raise InputError(f"The chat template cannot render these messages: {error}.") from error
+
+
+class _GenerationTag(jinja2.ext.Extension):
+    """Templates mark the assistant's text with {% generation %} for training. It renders as it is."""
+
+    tags = {"generation"}  # noqa: RUF012
+
+    def parse(self, parser: jinja2.parser.Parser) -> jinja2.nodes.Node:
+        line = next(parser.stream).lineno
+        return jinja2.nodes.Scope(parser.parse_statements(("name:endgeneration",), drop_needle=True), lineno=line)
+
+
+def _refuse(reason: str) -> NoReturn:
+    raise InputError(f"The chat template refuses these messages: {reason}")
+
+
+def _to_json(value: Any, ensure_ascii: bool = False, **options: Any) -> str:
+    # Jinja's own filter sorts keys and escapes HTML, which the models never saw in training.
+    return json.dumps(value, ensure_ascii=ensure_ascii, **options)
+
+
+@functools.lru_cache(maxsize=32)
+def _compile(template: str) -> jinja2.Template:
+    environment = jinja2.sandbox.ImmutableSandboxedEnvironment(
+        trim_blocks=True, lstrip_blocks=True, extensions=[jinja2.ext.loopcontrols, _GenerationTag]
+    )
+    environment.filters["tojson"] = _to_json
+    environment.globals["raise_exception"] = _refuse
+    environment.globals["strftime_now"] = lambda pattern: datetime.datetime.now().strftime(pattern)
+    return environment.from_string(template)

@@ -1,0 +1,62 @@
+"""Parts of the tokenizer.json format, which is the one interface that all versions of `tokenizers` share."""
+
+import json
+from collections.abc import Sequence
+from typing import Any
+
+import tokenizers
+
+Spec = dict[str, Any]
+
+
+def spec_json(spec: Spec) -> str:
+    """Padding and truncation belong to a call, so those that the file was saved with are left out."""
+    return json.dumps({"version": "1.0", **spec, "padding": None, "truncation": None})
+
+
+def compile_spec(text: str) -> Any:
+    """An object with `encode`, `decode` and the vocabulary look-ups."""
+    pipeline = tokenizers.Tokenizer.from_str(text)
+    # From tokenizers 1.0 on, a Tokenizer only describes the pipeline.
+    return pipeline.compile() if hasattr(pipeline, "compile") else pipeline
+
+
+def added_token(content: str, index: int, special: bool = True, **flags: Any) -> Spec:
+    """A token that is matched in the text as a whole."""
+    defaults = {"single_word": False, "lstrip": False, "rstrip": False, "normalized": not special}
+    chosen = {name: default if flags.get(name) is None else bool(flags[name]) for name, default in defaults.items()}
+    return {"id": index, "content": content, "special": special, **chosen}
+
+
+def vocabulary_of(spec: Spec) -> dict[str, int]:
+    """Without the added tokens."""
+    vocab = spec["model"]["vocab"]
+    return dict(vocab) if isinstance(vocab, dict) else {piece: index for index, (piece, _) in enumerate(vocab)}
+
+
+def merges_of(tokens: Sequence[str]) -> list[list[str]]:
+    """Every way to make a token from two others. The tokens come in the order in which they are to be merged."""
+    known = set(tokens)
+    halves = ([token[:cut], token[cut:]] for token in tokens for cut in range(1, len(token)))
+    return [pair for pair in halves if pair[0] in known and pair[1] in known]
+
+
+def split_on(pattern: str) -> Spec:
+    return {"type": "Split", "pattern": {"Regex": pattern}, "behavior": "Isolated", "invert": False}
+
+
+def framing(before: dict[str, int], after: dict[str, int]) -> Spec:
+    """The post-processor that puts these special tokens around a text."""
+
+    def around(text: str) -> list[Spec]:
+        parts = [("SpecialToken", token) for token in before] + [("Sequence", text)]
+        parts += [("SpecialToken", token) for token in after]
+        return [{kind: {"id": name, "type_id": 0}} for kind, name in parts]
+
+    tokens = {token: {"id": token, "ids": [index], "tokens": [token]} for token, index in (before | after).items()}
+    return {
+        "type": "TemplateProcessing",
+        "single": around("A"),
+        "pair": around("A") + around("B"),
+        "special_tokens": tokens,
+    }

@@ -1,0 +1,110 @@
+"""Load the tokenizer of a folder or a hub name."""
+
+import os
+from pathlib import Path
+from typing import Any
+
+from paddlegen.errors import CheckpointError, PaddlegenError
+from paddlegen.hub import ModelFiles
+from paddlegen.text import _byte_level
+from paddlegen.text._chat_template import read_chat_template
+from paddlegen.text._families import FAMILIES, family_name
+from paddlegen.text._sentencepiece import from_sentencepiece
+from paddlegen.text._settings import check_overrides, read_settings
+from paddlegen.text._spec import Spec
+from paddlegen.text._special_tokens import add_tokens, frame_texts, sentinels_of
+from paddlegen.text.tokenizer import Tokenizer
+
+_MODEL_FILES = ("tokenizer.model", "spiece.model", "sentencepiece.bpe.model")
+
+
+class AutoTokenizer:
+    """Reads the tokenizer files that transformers and PaddleNLP save. It never runs code from them."""
+
+    @staticmethod
+    def from_pretrained(
+        name_or_folder: str | os.PathLike[str],
+        *,
+        revision: str | None = None,
+        cache_dir: str | os.PathLike[str] | None = None,
+        local_files_only: bool = False,
+        token: str | bool | None = None,
+        subfolder: str | None = None,
+        **overrides: Any,
+    ) -> Tokenizer:
+        """`overrides`, such as `padding_side="left"`, replace fields of tokenizer_config.json."""
+        check_overrides(overrides)
+        files = ModelFiles(
+            name_or_folder,
+            revision=revision,
+            cache_dir=cache_dir,
+            local_files_only=local_files_only,
+            token=token,
+            subfolder=subfolder,
+        )
+        source = _main_file(files)
+        stated = read_settings(files)
+        if stated.get("split_special_tokens"):
+            raise CheckpointError(f"{files.path('tokenizer_config.json')}: split_special_tokens is not supported.")
+        stated["chat_template"] = read_chat_template(files, stated.get("chat_template"))
+        stated |= overrides
+        try:
+            return _load(files, source, stated, reframe=bool(overrides.keys() & {"add_bos_token", "add_eos_token"}))
+        except PaddlegenError:
+            raise
+        except Exception as error:  # `tokenizers` raises plain Exceptions.
+            cause = f"it has no {error}" if isinstance(error, KeyError) else str(error).partition("\n")[0]
+            raise CheckpointError(f"{source} does not describe a tokenizer: {cause}.") from error
+
+
+def _main_file(files: ModelFiles) -> Path:
+    for name in ("tokenizer.json", *_MODEL_FILES, "vocab.json"):
+        if files.has(name):
+            return files.path(name)
+    raise files.missing("tokenizer (tokenizer.json, vocab.json with merges.txt, or a SentencePiece model)")
+
+
+def _load(files: ModelFiles, source: Path, stated: dict[str, Any], reframe: bool) -> Tokenizer:
+    kind = stated.get("tokenizer_class")
+    if not kind and files.has("config.json"):
+        config = files.read_json("config.json")
+        kind = config.get("tokenizer_class") or config.get("model_type")
+    name = family_name(str(kind))
+    complete = source.name == "tokenizer.json"
+    if name == "llama" and source.name == "tokenizer.model" and _byte_level.holds_ranks(source):
+        name = "llama3"
+
+    if complete:
+        spec = files.read_json(source.name)
+        if name == "t5":
+            # Flan-T5's file turns spaces at a text's end into a token, which SentencePiece never did in training.
+            spec["pre_tokenizer"] = _after_whitespace_split(spec["pre_tokenizer"])
+    elif name:
+        spec = _convert(files, source, name, stated)
+    else:
+        what = f"the rules of {kind!r} are unknown" if kind else "neither a tokenizer_class nor a model_type is given"
+        raise CheckpointError(f"{files.name} has no tokenizer.json, and {source.name} is not enough: {what}.")
+    settings = add_tokens(spec, stated, FAMILIES[name].settings if name else {}, files.name)
+    if reframe or not complete:
+        frame_texts(spec, settings)
+    return Tokenizer(spec, settings, files.name)
+
+
+def _convert(files: ModelFiles, source: Path, family: str, stated: dict[str, Any]) -> Spec:
+    add_prefix_space = stated.get("add_prefix_space")
+    if stated.get("do_lower_case"):
+        raise CheckpointError(f"{files.name} has no tokenizer.json, and do_lower_case is not supported without one.")
+    if source.name == "vocab.json":
+        return _byte_level.from_merges(source, files.path("merges.txt"), FAMILIES[family], bool(add_prefix_space))
+    if family == "llama3":
+        return _byte_level.from_llama3_ranks(source, FAMILIES[family])
+    # PaddleNLP, which gives the file another name, keeps `legacy` in its config but pays it no heed.
+    prefix_only_first = source.name == "tokenizer.model" and stated.get("legacy") is False
+    sentinels = sentinels_of(FAMILIES[family].settings | stated)
+    return from_sentencepiece(source, sentinels[::-1], add_prefix_space, prefix_only_first)
+
+
+def _after_whitespace_split(step: Spec) -> Spec:
+    if step["type"] != "Metaspace":
+        return step
+    return {"type": "Sequence", "pretokenizers": [{"type": "WhitespaceSplit"}, step]}

@@ -1,0 +1,310 @@
+"""Text to token ids and back, with the calls that transformers and PaddleNLP users know."""
+
+import json
+import operator
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from paddlegen.errors import InputError, OptionError
+from paddlegen.text import _chat_template
+from paddlegen.text._batch import BatchEncoding, as_tensor, padded
+from paddlegen.text._settings import check_overrides
+from paddlegen.text._spec import Spec, compile_spec, spec_json
+
+# What transformers writes as model_max_length where there is no limit.
+_UNLIMITED = int(1e30)
+_LOOSE_SPACES = (" .", " ?", " !", " ,", " ' ", " n't", " 'm", " 's", " 've", " 're")
+_PADDING = {False: None, None: None, "do_not_pad": None, True: "longest", "longest": "longest", "max_length": "fixed"}
+_TRUNCATION = {False: False, "do_not_truncate": False, True: True, "longest_first": True, "only_first": True}
+
+
+class _SpecialToken:
+    """An attribute such as `pad_token` or `pad_token_id`. Setting either of the pair changes both."""
+
+    def __set_name__(self, owner: type, name: str) -> None:
+        self._name, self._role = name, name.removesuffix("_id")
+
+    def __get__(self, tokenizer: "Tokenizer | None", owner: type) -> Any:
+        if tokenizer is None:
+            return self
+        token = tokenizer._special_tokens.get(self._role)
+        return token if token is None or self._name == self._role else tokenizer._pipeline.token_to_id(token)
+
+    def __set__(self, tokenizer: "Tokenizer", value: Any) -> None:
+        if value is None:
+            tokenizer._special_tokens.pop(self._role, None)
+            return
+        token = value if self._name == self._role else tokenizer.convert_ids_to_tokens(value)
+        if not isinstance(token, str) or tokenizer._pipeline.token_to_id(token) is None:
+            raise OptionError(f"{self._name} cannot be {value!r}, which is not in the vocabulary.")
+        tokenizer._special_tokens[self._role] = token
+
+
+class Tokenizer:
+    """Made by `AutoTokenizer.from_pretrained`. Calls change no state, so threads can share one."""
+
+    bos_token, bos_token_id = _SpecialToken(), _SpecialToken()
+    eos_token, eos_token_id = _SpecialToken(), _SpecialToken()
+    unk_token, unk_token_id = _SpecialToken(), _SpecialToken()
+    sep_token, sep_token_id = _SpecialToken(), _SpecialToken()
+    pad_token, pad_token_id = _SpecialToken(), _SpecialToken()
+    cls_token, cls_token_id = _SpecialToken(), _SpecialToken()
+    mask_token, mask_token_id = _SpecialToken(), _SpecialToken()
+
+    def __init__(self, spec: Spec, settings: dict[str, Any], name_or_path: str) -> None:
+        self._spec_json = spec_json(spec)
+        self._pipeline = compile_spec(self._spec_json)
+        self._special_tokens: dict[str, str] = settings["special_tokens"]
+        self.name_or_path = name_or_path
+        self.additional_special_tokens: list[str] = settings["additional_special_tokens"]
+        self.chat_template: _chat_template.Templates = settings.get("chat_template")
+        self.model_max_length = int(settings.get("model_max_length", _UNLIMITED))
+        self.padding_side: str = settings.get("padding_side", "right")
+        self.truncation_side: str = settings.get("truncation_side", "right")
+        # BPE keeps every space, so there the clean-up could only damage the text.
+        lossless = "merges" in spec["model"]
+        self.clean_up_tokenization_spaces = bool(settings.get("clean_up_tokenization_spaces")) and not lossless
+
+    def __len__(self) -> int:
+        return self._pipeline.get_vocab_size(with_added_tokens=True)
+
+    def __repr__(self) -> str:
+        return f"Tokenizer({self.name_or_path!r}, {len(self)} tokens)"
+
+    @property
+    def vocab_size(self) -> int:
+        """Unlike `len`, this leaves out tokens that were added to the vocabulary."""
+        return self._pipeline.get_vocab_size(with_added_tokens=False)
+
+    @property
+    def special_tokens_map(self) -> dict[str, str]:
+        return dict(self._special_tokens)
+
+    @property
+    def all_special_tokens(self) -> list[str]:
+        return list(dict.fromkeys([*self._special_tokens.values(), *self.additional_special_tokens]))
+
+    @property
+    def all_special_ids(self) -> list[int]:
+        return self.convert_tokens_to_ids(self.all_special_tokens)
+
+    def get_vocab(self) -> dict[str, int]:
+        return self._pipeline.get_vocab(with_added_tokens=True)
+
+    def convert_tokens_to_ids(self, tokens: str | Sequence[str]) -> Any:
+        if not isinstance(tokens, str):
+            return [self.convert_tokens_to_ids(token) for token in tokens]
+        index = self._pipeline.token_to_id(tokens)
+        return self.unk_token_id if index is None else index
+
+    def convert_ids_to_tokens(self, ids: Any) -> Any:
+        ids = _plain(ids)
+        tokens = [self._pipeline.id_to_token(index) for index in _checked_ids(ids)]
+        return tokens[0] if isinstance(ids, int) else tokens
+
+    def tokenize(self, text: str) -> list[str]:
+        return self.convert_ids_to_tokens(self.encode(text, add_special_tokens=False))
+
+    def __call__(
+        self,
+        text: str | Sequence[str],
+        *,
+        add_special_tokens: bool = True,
+        padding: bool | str = False,
+        padding_side: str | None = None,
+        pad_to_multiple_of: int | None = None,
+        truncation: bool | str | None = None,
+        max_length: int | None = None,
+        return_tensors: str | None = None,
+        return_attention_mask: bool = True,
+    ) -> BatchEncoding:
+        """`input_ids` and `attention_mask` for a text or a list of texts. Tensors always have a batch axis."""
+        texts = [text] if isinstance(text, str) else _plain(text)
+        if not isinstance(texts, list | tuple) or not texts:
+            raise InputError(f"The tokenizer takes a text or a list of texts, not {text!r:.60}.")
+        side = padding_side or self.padding_side
+        check_overrides({"padding_side": side, "truncation_side": self.truncation_side})
+        for name, count in [("max_length", max_length), ("pad_to_multiple_of", pad_to_multiple_of)]:
+            if count is not None and (not hasattr(count, "__index__") or count < 1):
+                raise OptionError(f"{name} must be a whole number above 0, not {count!r}.")
+        pads = _strategy("padding", padding, _PADDING)
+        if truncation is None:
+            truncation = max_length is not None and not pads
+        truncates = _strategy("truncation", truncation, _TRUNCATION)
+        if max_length is not None and not truncates and pads != "fixed":
+            raise OptionError('max_length needs truncation=True or padding="max_length".')
+        limit = max_length or self.model_max_length
+
+        rows = [self._encode(one, add_special_tokens, limit if truncates else _UNLIMITED) for one in texts]
+        fields = {"input_ids": rows, "attention_mask": [[1] * len(row) for row in rows]}
+        if pads:
+            if pads == "fixed" and limit >= 2**31:
+                raise OptionError(f'padding="max_length" needs max_length, because {self.name_or_path} states none.')
+            width = limit if pads == "fixed" else max(map(len, rows))
+            width += -width % (pad_to_multiple_of or 1)
+            fillers = {"input_ids": self._filler(), "attention_mask": 0}
+            fields = {name: padded(values, width, fillers[name], side) for name, values in fields.items()}
+        elif pad_to_multiple_of:
+            raise OptionError("pad_to_multiple_of needs padding=True.")
+        if not return_attention_mask:
+            del fields["attention_mask"]
+        if return_tensors is not None:
+            return BatchEncoding({name: as_tensor(values, return_tensors) for name, values in fields.items()})
+        return BatchEncoding({name: values[0] if isinstance(text, str) else values for name, values in fields.items()})
+
+    def encode(self, text: str, add_special_tokens: bool = True, **options: Any) -> Any:
+        """The `input_ids` of a call with these options."""
+        return self(text, add_special_tokens=add_special_tokens, **options)["input_ids"]
+
+    def decode(
+        self, token_ids: Any, skip_special_tokens: bool = False, clean_up_tokenization_spaces: bool | None = None
+    ) -> Any:
+        """The text of an id or a row of ids, or a list of texts for several rows.
+
+        Ids beyond the vocabulary have no text: many models have more logits than their tokenizer has tokens.
+        """
+        ids = _plain(token_ids)
+        if isinstance(ids, list | tuple) and ids and isinstance(_plain(ids[0]), list | tuple):
+            return self.batch_decode(ids, skip_special_tokens, clean_up_tokenization_spaces)
+        text = self._pipeline.decode(_checked_ids(ids), skip_special_tokens=bool(skip_special_tokens))
+        if clean_up_tokenization_spaces is None:
+            clean_up_tokenization_spaces = self.clean_up_tokenization_spaces
+        if clean_up_tokenization_spaces:
+            for loose in _LOOSE_SPACES:
+                text = text.replace(loose, loose.strip())
+        return text
+
+    def batch_decode(
+        self, sequences: Any, skip_special_tokens: bool = False, clean_up_tokenization_spaces: bool | None = None
+    ) -> list[str]:
+        return [self.decode(row, skip_special_tokens, clean_up_tokenization_spaces) for row in _plain(sequences)]
+
+    def apply_chat_template(
+        self,
+        conversation: Sequence[Any],
+        tools: Sequence[dict[str, Any]] | None = None,
+        documents: Sequence[dict[str, Any]] | None = None,
+        chat_template: str | None = None,
+        *,
+        add_generation_prompt: bool = False,
+        continue_final_message: bool = False,
+        tokenize: bool = True,
+        return_dict: bool = False,
+        padding: bool | str = False,
+        padding_side: str | None = None,
+        truncation: bool | str | None = None,
+        max_length: int | None = None,
+        return_tensors: str | None = None,
+        **variables: Any,
+    ) -> Any:
+        """The ids of a list of messages, or of each of several lists. `tokenize=False` gives the text.
+
+        Other keywords, such as `enable_thinking`, go to the template.
+        """
+        if add_generation_prompt and continue_final_message:
+            raise OptionError("add_generation_prompt starts a new message, so it excludes continue_final_message.")
+        template = _chat_template.choose(self.chat_template, chat_template, tools is not None, self.name_or_path)
+        _chat_template.check_variables(template, variables)
+        variables = {
+            **self._special_tokens,
+            **variables,
+            "tools": tools,
+            "documents": documents,
+            "add_generation_prompt": add_generation_prompt,
+        }
+
+        def render(messages: Any) -> str:
+            return _chat_template.render(template, messages, continue_final_message, variables)
+
+        several = isinstance(conversation, list | tuple) and conversation and isinstance(conversation[0], list | tuple)
+        text = [render(messages) for messages in conversation] if several else render(conversation)
+        if not tokenize:
+            return text
+        # The template writes the special tokens that it wants, the BOS among them.
+        batch = self(
+            text,
+            add_special_tokens=False,
+            padding=padding,
+            padding_side=padding_side,
+            truncation=truncation,
+            max_length=max_length,
+            return_tensors=return_tensors,
+        )
+        return batch if return_dict else batch["input_ids"]
+
+    def save_pretrained(self, folder: str | os.PathLike[str]) -> None:
+        """Writes tokenizer.json and tokenizer_config.json, which transformers loads too."""
+        templates: Any = self.chat_template
+        if isinstance(templates, dict):
+            templates = [{"name": name, "template": template} for name, template in templates.items()]
+        kept = ["model_max_length", "padding_side", "truncation_side", "clean_up_tokenization_spaces"]
+        config = {
+            "tokenizer_class": "PreTrainedTokenizerFast",
+            "added_tokens_decoder": {},
+            "additional_special_tokens": self.additional_special_tokens,
+            "chat_template": templates,
+            **self._special_tokens,
+            **{name: getattr(self, name) for name in kept},
+        }
+        texts = {"tokenizer.json": self._spec_json, "tokenizer_config.json": json.dumps(config, indent=2)}
+        Path(folder).mkdir(parents=True, exist_ok=True)
+        for name, text in texts.items():
+            # Replacing, unlike writing in place, leaves no half file and does not follow a link into the hub's cache.
+            draft = Path(folder, f"{name}.partial")
+            draft.write_text(text, encoding="utf-8")
+            draft.replace(Path(folder, name))
+        for outranking in _chat_template.FILES:
+            Path(folder, outranking).unlink(missing_ok=True)
+
+    def _encode(self, text: Any, add_special_tokens: bool, limit: int) -> list[int]:
+        if not isinstance(text, str):
+            raise InputError(f"The tokenizer takes text, not {text!r:.60}.")
+        try:
+            text.encode()
+        except UnicodeEncodeError as error:
+            raise InputError(f"The text is not valid Unicode at character {error.start + 1}.") from None
+        ids = self._pipeline.encode(text, add_special_tokens=bool(add_special_tokens)).ids
+        if len(ids) <= limit:
+            return ids
+        before, body, after = self._parts(text) if add_special_tokens else ([], ids, [])
+        excess = len(ids) - limit
+        if excess > len(body):
+            raise OptionError(f"max_length={limit} leaves no room for the {len(ids) - len(body)} special tokens.")
+        return before + (body[excess:] if self.truncation_side == "left" else body[:-excess]) + after
+
+    def _parts(self, text: str) -> tuple[list[int], list[int], list[int]]:
+        """The special ids that go before a text, its own ids, and those that go after it."""
+        whole, body = self.encode(text), self.encode(text, add_special_tokens=False)
+        start = next(start for start in range(len(whole) + 1) if whole[start : start + len(body)] == body)
+        return whole[:start], body, whole[start + len(body) :]
+
+    def _filler(self) -> int:
+        # The mask hides padding, so a tokenizer with no token for it (GPT-2's) can use another.
+        for index in (self.pad_token_id, self.eos_token_id):
+            if index is not None:
+                return index
+        raise OptionError(f"{self.name_or_path} has no token to pad with. Set tokenizer.pad_token.")
+
+
+def _strategy(name: str, value: Any, known: dict[Any, Any]) -> Any:
+    if not isinstance(value, bool | str | None) or value not in known:
+        words = ", ".join(repr(word) for word in known if isinstance(word, str))
+        raise OptionError(f"{name} must be True, False or one of {words}, not {value!r}.")
+    return known[value]
+
+
+def _plain(value: Any) -> Any:
+    return value.tolist() if hasattr(value, "tolist") else value
+
+
+def _checked_ids(ids: Any) -> list[int]:
+    try:
+        checked = [operator.index(_plain(index)) for index in ([ids] if isinstance(ids, int) else ids)]
+    except TypeError:
+        raise InputError(f"Token ids are whole numbers, not {ids!r:.60}.") from None
+    for index in checked:
+        if not 0 <= index < 2**32:
+            raise InputError(f"{index} is not a token id.")
+    return checked
