@@ -40,6 +40,10 @@ class TextStreamer(BaseStreamer):
     `decode_kwargs`, such as `skip_special_tokens=True`, go to the tokenizer's `decode`.
     """
 
+    next_tokens_are_prompt: bool
+    _decoder: IncrementalDecoder
+    _stops: StopStrings
+
     def __init__(self, tokenizer: Decodes, skip_prompt: bool = False, **decode_kwargs: Any) -> None:
         self.tokenizer = tokenizer
         self.skip_prompt = skip_prompt

@@ -1,7 +1,6 @@
 """Build what tokenizer.json would hold from a byte-level vocabulary: vocab.json with merges.txt, or tiktoken ranks."""
 
 import base64
-import re
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
@@ -9,7 +8,7 @@ from typing import Any
 from paddlegen.errors import CheckpointError
 from paddlegen.hub import read_json
 from paddlegen.text._families import Family
-from paddlegen.text._files import read_bytes, read_text
+from paddlegen.text._files import read_text
 from paddlegen.text._spec import Spec, added_token, merges_of, split_on
 
 
@@ -26,11 +25,6 @@ def from_merges(vocab_path: Path, merges_path: Path, family: Family, add_prefix_
     if not merges:
         raise CheckpointError(f"{merges_path} holds no merges.")
     return _spec({"vocab": vocab, "merges": merges}, family, add_prefix_space)
-
-
-def holds_ranks(path: Path) -> bool:
-    """Llama 3 and SentencePiece both call their file tokenizer.model."""
-    return re.match(rb"[\w+/=]+ \d+\r?\n", read_bytes(path, CheckpointError)) is not None
 
 
 def from_llama3_ranks(path: Path, family: Family) -> Spec:

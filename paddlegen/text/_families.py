@@ -34,6 +34,7 @@ FAMILIES = {
     "llama3": Family(
         _tokens(bos="<|begin_of_text|>", eos="<|end_of_text|>") | {"add_bos_token": True, "padding_side": "left"},
         _WORDS % "{1,3}",
+        composes_accents=True,
     ),
     "cohere": Family(
         _tokens(bos="<BOS_TOKEN>", eos="<|END_OF_TURN_TOKEN|>", unk="<UNK>", pad="<PAD>")

@@ -96,7 +96,7 @@ def _read(path: Path) -> tuple[list[_Piece], dict[int, Any], dict[int, Any]]:
         fields = list(_fields(data))
         entries = [dict(_fields(value)) for number, value in fields if number == _PIECES]
         pieces = [
-            _Piece(entry[_TEXT].decode(), *struct.unpack("<f", entry.get(_SCORE, bytes(4))), entry.get(_KIND, _NORMAL))
+            _Piece(entry[_TEXT].decode(), _float(entry.get(_SCORE, bytes(4))), entry.get(_KIND, _NORMAL))
             for entry in entries
         ]
         if not any(piece.kind == _UNKNOWN for piece in pieces):
@@ -106,6 +106,10 @@ def _read(path: Path) -> tuple[list[_Piece], dict[int, Any], dict[int, Any]]:
         return pieces, dict(_fields(sections[_TRAINER])), dict(_fields(sections[_NORMALIZER]))
     except (AttributeError, LookupError, TypeError, ValueError, struct.error) as error:
         raise CheckpointError(f"{path} is cut off, or is not a SentencePiece model.") from error
+
+
+def _float(data: bytes) -> float:
+    return struct.unpack("<f", data)[0]
 
 
 def _fields(message: bytes) -> Iterator[tuple[int, Any]]:

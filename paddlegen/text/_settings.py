@@ -31,12 +31,13 @@ _OPTIONS: dict[str, _Rule] = {
     **dict.fromkeys(["padding_side", "truncation_side"], (lambda value: value in SIDES, '"left" or "right"')),
     **dict.fromkeys(["add_bos_token", "add_eos_token", "clean_up_tokenization_spaces"], _FLAG),
     "model_max_length": _COUNT,
-    "chat_template": (lambda value: isinstance(value, str | list | dict), "a template or a list of named ones"),
+    "chat_template": (lambda value: isinstance(value, str), "a template's text"),
 }
 _FIELDS: dict[str, _Rule] = {
     **_OPTIONS,
     **dict.fromkeys(["add_prefix_space", "legacy", "do_lower_case", "split_special_tokens"], _FLAG),
     "extra_ids": _COUNT,
+    "chat_template": (lambda value: isinstance(value, str | list | dict), "a template or a list of named ones"),
     "tokenizer_class": (lambda value: isinstance(value, str), "a name"),
     "added_tokens_decoder": (_are_tokens_by_id, "an object that maps ids to tokens"),
 }
@@ -55,7 +56,8 @@ def read_settings(files: ModelFiles) -> dict[str, Any]:
     settings = _read(files, "tokenizer_config.json")
     older = _read(files, "special_tokens_map.json")
     if settings.get("added_tokens_decoder") is not None:
-        return older | settings
+        # PaddleNLP, which writes no tokenizer.json, notes later changes of special tokens only in their own file.
+        return older | settings if files.has("tokenizer.json") else settings | older
     # Before added_tokens_decoder existed, the two side files had the last word.
     added = files.read_json("added_tokens.json") if files.has("added_tokens.json") else {}
     if not all(type(index) is int for index in added.values()):

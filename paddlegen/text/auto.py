@@ -71,8 +71,6 @@ def _load(files: ModelFiles, source: Path, stated: dict[str, Any], reframe: bool
         kind = config.get("tokenizer_class") or config.get("model_type")
     name = family_name(str(kind))
     complete = source.name == "tokenizer.json"
-    if name == "llama" and source.name == "tokenizer.model" and _byte_level.holds_ranks(source):
-        name = "llama3"
 
     if complete:
         spec = files.read_json(source.name)
@@ -85,6 +83,9 @@ def _load(files: ModelFiles, source: Path, stated: dict[str, Any], reframe: bool
         what = f"the rules of {kind!r} are unknown" if kind else "neither a tokenizer_class nor a model_type is given"
         raise CheckpointError(f"{files.name} has no tokenizer.json, and {source.name} is not enough: {what}.")
     settings = add_tokens(spec, stated, FAMILIES[name].settings if name else {}, files.name)
+    if source.name in _MODEL_FILES:
+        for token in spec["added_tokens"]:
+            token["normalized"] = False  # or it would match only behind SentencePiece's dummy prefix
     if reframe or not complete:
         frame_texts(spec, settings)
     return Tokenizer(spec, settings, files.name)
