@@ -1,6 +1,6 @@
 """Folders exactly as other libraries save them, without weights in the repository.
 
-A recording holds a saved folder's JSON files and a fingerprint of each tensor. Every such tensor is a rearrangement
+A recording holds a saved folder's text files and a fingerprint of each tensor. Every such tensor is a rearrangement
 of a tiny model's weights, so `rebuild` finds it again by its fingerprint, and knows no library's tensor names.
 """
 
@@ -25,8 +25,8 @@ def describe(folder):
     """What a recording keeps of a folder that a library has just saved."""
     files = {}
     for path in sorted(Path(folder).iterdir()):
-        if path.suffix == ".json":
-            files[path.name] = json.loads(path.read_text())
+        if path.suffix not in (".pdparams", ".safetensors"):
+            files[path.name] = json.loads(path.read_text()) if path.suffix == ".json" else path.read_text()
             continue
         if path.suffix == ".pdparams":
             tensors, labels = pickle.loads(path.read_bytes()), {}
@@ -53,8 +53,8 @@ def rebuild(folder, record):
     arrays = _rearrangements(record["tiny"], record["overrides"])
     known = {fingerprint(form): form for array in arrays for form in (array, array.T.copy())}
     for name, content in record["saved"].items():
-        if name.endswith(".json"):
-            (folder / name).write_text(json.dumps(content, indent=2))
+        if not name.endswith((".pdparams", ".safetensors")):
+            (folder / name).write_text(json.dumps(content, indent=2) if name.endswith(".json") else content)
             continue
         lost = [tensor for tensor, mark in content["tensors"].items() if mark not in known]
         assert not lost, f"{lost[0]} is none of the tiny model's weights: record the references again"

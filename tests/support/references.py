@@ -129,4 +129,6 @@ class Case:
         assert sequences == self.sequences
         if self.scores is not None:
             # A beam's score may be a plain sum, in which the errors of its tokens add up.
-            np.testing.assert_allclose(scores, self.scores, rtol=self.reference.tolerance, atol=self.reference.tolerance)
+            np.testing.assert_allclose(
+                scores, self.scores, rtol=self.reference.tolerance, atol=self.reference.tolerance
+            )

@@ -197,7 +197,7 @@ def _t5(weights, config):
         ("decoder", config["num_decoder_layers"], ["SelfAttention", "EncDecAttention"]),
     ]:
         buckets = (config["relative_attention_num_buckets"], heads)
-        weights.normal(f"{stack}.block.0.layer.0.SelfAttention.relative_attention_bias.weight", buckets, 1.5)
+        weights.normal(f"{stack}.block.0.layer.0.SelfAttention.relative_attention_bias.weight", buckets, 3.75)
         for index in range(depth):
             layer = f"{stack}.block.{index}.layer"
             for place, attention in enumerate(attentions):
@@ -206,7 +206,7 @@ def _t5(weights, config):
                 weights.linear(f"{name}.q", attended, width, gain=_SHARP / config["d_kv"] ** 0.5)
                 weights.linear(f"{name}.k", attended, width, gain=_SHARP)
                 weights.linear(f"{name}.v", attended, width)
-                weights.linear(f"{name}.o", width, attended, gain=2.0)
+                weights.linear(f"{name}.o", width, attended, gain=2.0 if place else 4.0)
             mlp = f"{layer}.{len(attentions)}.DenseReluDense"
             for part in ["wi_0", "wi_1"] if config["feed_forward_proj"].startswith("gated") else ["wi"]:
                 weights.linear(f"{mlp}.{part}", inner, width)

@@ -37,7 +37,9 @@ class TransformersPeer(Peer):
             output.logits += torch.from_numpy(self._jitter(list(output.logits.shape)))
 
     def forward(self, prompt: Tokens, **keywords: Any) -> Any:
-        return self.model(**_batch_of_one(input_ids=prompt, attention_mask=[1] * len(prompt), **keywords), use_cache=False)
+        return self.model(
+            **_batch_of_one(input_ids=prompt, attention_mask=[1] * len(prompt), **keywords), use_cache=False
+        )
 
     def logits(self, prompt: Tokens, decoder_ids: Tokens | None) -> np.ndarray:
         return self.forward(prompt, **({"decoder_input_ids": decoder_ids} if decoder_ids else {})).logits[0].numpy()
@@ -49,7 +51,9 @@ class TransformersPeer(Peer):
             keywords |= _batch_of_one(decoder_input_ids=options["decoder_input_ids"])
         if "stop_strings" in options:
             keywords["tokenizer"] = self.tokenizer
-        return self.model.generate(**keywords, use_cache=self._use_cache, return_dict_in_generate=True, output_scores=True)
+        return self.model.generate(
+            **keywords, use_cache=self._use_cache, return_dict_in_generate=True, output_scores=True
+        )
 
     def _generate(self, prompt: Tokens, options: Options) -> tuple[list[Tokens], list[float]]:
         out = self.raw_generate(prompt, options)
