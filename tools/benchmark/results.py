@@ -30,7 +30,7 @@ class Series:
 
 @dataclass(frozen=True)
 class Probe:
-    """A setting's greedy continuation of the model's probe text."""
+    """A setting's greedy continuation of the model's probe."""
 
     system: str
     setting: str

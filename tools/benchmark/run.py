@@ -9,8 +9,6 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from tokenizers import Tokenizer
-
 from . import checkpoints, costs, machine
 from .commands import Failure, say
 from .environments import Environments
@@ -19,7 +17,7 @@ from .systems import Setting, System
 from .worker import Worker
 from .workloads import Model, Workload
 
-PROBE_TOKENS = 16
+_PROBE_TOKENS = 16
 _WARM_UP_TOKENS = 4
 # Ids this near either end of a vocabulary are special in one model or another.
 _RESERVED_IDS = 256
@@ -34,6 +32,10 @@ def drop_outrun(rivals: list[Series]) -> None:
         series.dropped = max(series.rates) < _OUTRUN * max(min(other.rates) for other in timed)
 
 
+def _tell(series: Series, news: str) -> None:
+    say(f"  {series.workload}, {series.system} {series.setting}".rstrip() + f": {news}")
+
+
 @contextmanager
 def _charged_to(*affected: Series) -> Iterator[None]:
     """A failure inside ends these series, and not the run."""
@@ -42,7 +44,7 @@ def _charged_to(*affected: Series) -> Iterator[None]:
     except Failure as failure:
         for series in affected:
             series.error = str(failure)
-            say(f"  {series.workload}, {series.system} {series.setting}: failed: {failure}")
+            _tell(series, f"failed: {failure}")
 
 
 class ModelRun:
@@ -78,18 +80,15 @@ class ModelRun:
 
     def _enter(self, system: System, setting: Setting, pairs: list[tuple[Workload, Series]], stack: ExitStack) -> None:
         say(f"{self._model.name}: starting {system.name} {setting.label}")
-        if system.weight_bytes and costs.is_llama(self._config):
-            for workload, series in pairs:
-                with _charged_to(series):
-                    self._footprint(system, setting, workload)
         worker, loaded = stack.enter_context(self._start(system, setting))
         self._results.versions[system.name] = loaded["versions"]
         if self._model.probe:
-            ids = Tokenizer.from_file(str(self._source / "tokenizer.json")).encode(self._model.probe).ids
-            tokens = self._generate(worker, Workload("probe", new=PROBE_TOKENS), [ids])["rows"][0]
+            tokens = self._generate(worker, Workload("probe", new=_PROBE_TOKENS), [list(self._model.probe)])["rows"][0]
             self._results.probes.append(Probe(system.name, setting.label, self._model.name, tokens))
         for workload, series in pairs:
             with _charged_to(series):
+                if system.weight_bytes and costs.is_llama(self._config):
+                    self._footprint(system, setting, workload)
                 self._generate(worker, replace(workload, new=min(workload.new, _WARM_UP_TOKENS)))
                 self._entrants.append((workload, series, worker))
 
@@ -101,7 +100,7 @@ class ModelRun:
             if series.running:
                 with _charged_to(series):
                     series.rates.append(workload.tokens / self._generate(worker, workload, prompts)["seconds"])
-                    say(f"  {workload.name}, {series.system} {series.setting}".rstrip() + f": {series.rates[-1]:.1f}")
+                    _tell(series, f"{series.rates[-1]:.1f} tokens/s")
         for system in {series.system for series, _ in turns}:
             drop_outrun(self._results.tried(system, workload.name))
 

@@ -9,13 +9,15 @@ class Model:
     name: str
     # None: converters/random_llama.py writes it.
     hub_name: str | None = None
-    # Every system continues this text once, to show that they all run the same model.
-    probe: str | None = None
+    # Every system continues this prompt once, to show that they all run the same model.
+    probe: tuple[int, ...] = ()
 
 
-SMOLLM = Model("smollm2-135m", "HuggingFaceTB/SmolLM2-135M-Instruct", "The capital of France is")
-GPT2 = Model("gpt2", "openai-community/gpt2", "The capital of France is")
-T5 = Model("t5-small", "google-t5/t5-small", "translate English to German: The old house by the river has a red roof.")
+# "The capital of France is", in each model's ids.
+SMOLLM = Model("smollm2-135m", "HuggingFaceTB/SmolLM2-135M-Instruct", (504, 3575, 282, 4649, 314))
+GPT2 = Model("gpt2", "openai-community/gpt2", (464, 3139, 286, 4881, 318))
+# "translate English to German: The old house has a red roof."
+T5 = Model("t5-small", "google-t5/t5-small", (13959, 1566, 12, 2968, 10, 37, 625, 629, 65, 3, 9, 1131, 2955, 5, 1))
 LARGE = Model("random-llama-1.5b")
 
 
