@@ -130,7 +130,7 @@ struct DrawCall {
   Int top_k;
   double top_p, min_p;
   const Int* keys;
-  const Int* steps;
+  Int step;
   Int first_id;  // the token id of column 0
   Int* tokens;
   float* logprobs;

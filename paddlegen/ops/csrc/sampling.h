@@ -108,7 +108,7 @@ inline Int sample(const DrawCall& call, Int index, const float* row, float top) 
     const Floats values = load_some(row + at, width - at, -kInfinity);
     store(weights + at, values > -kInfinity ? exp((values - top) * coldness) : Floats{});
   }
-  const uint32_t key = mix(uint32_t(call.keys[index]) ^ mix(uint32_t(call.steps[index])));
+  const uint32_t key = mix(uint32_t(call.keys[index]) ^ mix(uint32_t(call.step)));
   const Race race{row, weights, width, top, call.temperature, key, uint32_t(call.first_id)};
 
   float floor = -kInfinity;

@@ -1,0 +1,55 @@
+"""Weights on the host. NumPy has no bfloat16, so its bits travel as uint16, as they do in Paddle."""
+
+from typing import Any
+
+import numpy as np
+import paddle
+
+DTYPES = {"float32": np.dtype(np.float32), "float16": np.dtype(np.float16), "bfloat16": np.dtype(np.uint16)}
+_NAMES = {dtype: name for name, dtype in DTYPES.items()}
+
+
+def dtype_name(array: np.ndarray) -> str:
+    return _NAMES[array.dtype]
+
+
+def convert(array: np.ndarray, dtype: str) -> np.ndarray:
+    """The same numbers in another dtype, rounded to the nearest. May return `array` itself."""
+    if array.dtype == DTYPES[dtype]:
+        return array
+    if array.dtype == np.uint16:
+        bits = array.astype(np.uint32)
+        bits <<= 16
+        array = bits.view(np.float32)
+    if dtype != "bfloat16":
+        return array.astype(DTYPES[dtype], copy=False)
+    bits = array.astype(np.float32, copy=False).view(np.uint32)
+    rounded = (bits + (0x7FFF + (bits >> 16 & 1)) >> 16).astype(np.uint16)
+    return np.where(np.isnan(array), np.uint16(0x7FC0), rounded)
+
+
+def to_tensor(array: np.ndarray) -> paddle.Tensor:
+    """A copy on the current device, or a constant in a graph that is being traced."""
+    array = np.ascontiguousarray(array)
+    # The constructor takes half the time of `paddle.to_tensor`.
+    return paddle.Tensor(array) if paddle.in_dynamic_mode() else paddle.assign(array)
+
+
+def integers(values: Any) -> paddle.Tensor:
+    """Host integers as an int64 tensor. A tensor is passed through."""
+    return to_tensor(np.asarray(values, np.int64)) if isinstance(values, list | tuple | np.ndarray) else values
+
+
+class Constant:
+    """An array that becomes a tensor where it is used, so that its owner serves both eager and traced code."""
+
+    def __init__(self, values: Any, dtype: Any) -> None:
+        self.array = np.asarray(values, dtype)
+        self._tensor = None
+
+    def __call__(self) -> paddle.Tensor:
+        if not paddle.in_dynamic_mode():
+            return to_tensor(self.array)
+        if self._tensor is None:
+            self._tensor = to_tensor(self.array)
+        return self._tensor

@@ -1,0 +1,54 @@
+"""Which backend runs."""
+
+import functools
+import warnings
+
+import paddle
+
+from paddlegen.errors import OptionError, PaddlegenWarning
+from paddlegen.ops import runtime
+from paddlegen.ops.base import Backend
+from paddlegen.ops.native import NativeBackend
+from paddlegen.ops.stock import StockBackend
+
+_NOT_BUILT = "paddlegen was installed without its C++ kernels (reinstall it with a C++17 compiler on the path)"
+
+
+def _on_cpu() -> bool:
+    return paddle.get_device() == "cpu"
+
+
+@functools.cache
+def _say_slow() -> None:
+    warnings.warn(f"{_NOT_BUILT}, so the slow Paddle backend is in use.", PaddlegenWarning, stacklevel=2)
+
+
+def make_backend(name: str, dtype: str) -> Backend:
+    """A backend for one model whose weights have this dtype, on Paddle's current device."""
+    if name not in ("auto", "native", "paddle"):
+        raise OptionError(f"backend must be 'auto', 'native' or 'paddle', not {name!r}.")
+    if name == "native" and not _on_cpu():
+        raise OptionError(f"backend='native' runs on a CPU, but Paddle's current device is {paddle.get_device()}.")
+    if name == "native" and runtime.kernels is None:
+        raise OptionError(f"backend='native' is not available: {_NOT_BUILT}.")
+    if not _on_cpu():
+        return StockBackend(dtype)
+    if name == "auto" and runtime.kernels is None:
+        _say_slow()
+    # Paddle's CPU operators lack half precision, or are slower in it.
+    return StockBackend("float32") if name == "paddle" or runtime.kernels is None else NativeBackend()
+
+
+def sampling_backend() -> Backend:
+    """The fastest backend for the logits of a model that is not ours."""
+    native = runtime.kernels is not None and _on_cpu() and paddle.in_dynamic_mode()
+    return NativeBackend() if native else StockBackend("float32")
+
+
+def describe() -> dict[str, str]:
+    """What `backend="auto"` uses here."""
+    if not _on_cpu():
+        return {"backend": "paddle"}
+    if runtime.kernels is None:
+        return {"backend": f"paddle, since {_NOT_BUILT}"}
+    return {"backend": "native", "instruction set": runtime.instruction_set, "threads": str(runtime.threads)}

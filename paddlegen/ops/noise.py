@@ -1,0 +1,35 @@
+"""Randomness as a function of (seed, stream, step, token), in integer operators that any device and graph has.
+
+csrc/sampling.h holds the same hash. Changing it changes the text of every seed.
+"""
+
+from typing import Any
+
+import paddle
+from paddle import Tensor
+
+from paddlegen.ops.arrays import integers
+
+_WORD = 1 << 32
+
+
+def _mix(x: Tensor) -> Tensor:
+    """A bijection of 32-bit words. The multipliers are below 2**31, so no product overflows int64."""
+    # As Python scalars they would pass through floating point.
+    x = (x ^ x // (1 << 16)) * integers([0x21F0AAAD]) % _WORD
+    x = (x ^ x // (1 << 15)) * integers([0x735A2D97]) % _WORD
+    return x ^ x // (1 << 15)
+
+
+def row_keys(seeds: Tensor, streams: Tensor) -> Tensor:
+    """The key of each row, from its prompt's seed and which of the prompt's random streams it is."""
+    low = seeds % _WORD
+    high = (seeds - low) // _WORD % _WORD
+    return _mix(_mix(_mix(low ^ integers([0x5BD1E995])) ^ high) ^ streams)
+
+
+def gumbel(keys: Tensor, step: Any, ids: Tensor) -> Tensor:
+    """Float64 noise for the tokens `ids` [rows or 1, n] of the rows with `keys` [rows, 1]."""
+    keys = _mix(keys ^ _mix(integers([step] if isinstance(step, int) else step)))
+    uniform = (_mix(_mix(ids) ^ keys) * 2 + 1).astype("float64") / (2.0 * _WORD)
+    return -paddle.log(-paddle.log(uniform))
