@@ -9,7 +9,7 @@ import threading
 from pathlib import Path
 from typing import Any
 
-from paddlegen.errors import CheckpointError, ModelNotFoundError, OptionError
+from paddlegen.errors import CheckpointError, ModelNotFoundError, OptionError, PaddlegenError
 
 _HUB_NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
 _LFS_POINTER = b"version https://git-lfs"
@@ -19,14 +19,19 @@ _PATIENCE = 30.0
 _PATIENCE_WHEN_CACHED = 2.0
 
 
-def read_json(path: str | os.PathLike[str]) -> dict[str, Any]:
-    """The JSON object in a file, in UTF-8 or UTF-16, with or without a byte-order mark."""
+def read_bytes(path: str | os.PathLike[str], refusal: type[PaddlegenError] = CheckpointError) -> bytes:
     try:
         data = Path(path).read_bytes()
     except OSError as error:
-        raise CheckpointError(f"{path} cannot be read: {error.strerror}.") from error
+        raise refusal(f"{path} cannot be read: {error.strerror}.") from error
     if data.startswith(_LFS_POINTER):
-        raise CheckpointError(f"{path} is a Git LFS pointer, not the file itself. Run `git lfs pull` in its folder.")
+        raise refusal(f"{path} is a Git LFS pointer, not the file itself. Run `git lfs pull` in its folder.")
+    return data
+
+
+def read_json(path: str | os.PathLike[str]) -> dict[str, Any]:
+    """The JSON object in a file, in UTF-8 or UTF-16, with or without a byte-order mark."""
+    data = read_bytes(path)
     if not data.strip():
         raise CheckpointError(f"{path} is empty.")
     try:
@@ -200,8 +205,11 @@ def _files_in(folder: Path) -> list[str]:
 
 def _explain(error: BaseException, revision: str) -> str:
     """Why a request to the hub failed, as a clause."""
-    from huggingface_hub.errors import GatedRepoError, HFValidationError, RevisionNotFoundError
+    from huggingface_hub.errors import GatedRepoError, HFValidationError, LocalEntryNotFoundError, RevisionNotFoundError
 
+    # A download wraps what went wrong in "not in the cache".
+    if isinstance(error, LocalEntryNotFoundError) and error.__cause__:
+        error = error.__cause__
     status = getattr(getattr(error, "response", None), "status_code", None)
     if isinstance(error, HFValidationError):
         return "it is not a valid hub name"

@@ -67,7 +67,7 @@ def record_paddlenlp() -> dict[str, Any]:
             small = {
                 path.name: json.loads(path.read_bytes()) for path in saved.iterdir() if path.name not in vocabulary
             }
-        texts = [*cases.PLAIN_TEXTS[2:], f"one{tokenizer.eos_token}two</s>three<extra_id_3>four"]
+        texts = [*cases.PLAIN_TEXTS[2:], f"one{tokenizer.eos_token}two[PAD]three<extra_id_3>four"]
         results[name] = {
             "files": vocabulary | dict(sorted(small.items())),
             "attributes": {"len": len(tokenizer), "eos_token_id": tokenizer.eos_token_id},

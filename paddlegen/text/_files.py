@@ -2,25 +2,15 @@
 
 import codecs
 import os
-from pathlib import Path
 
 from paddlegen.errors import InputError, PaddlegenError
+from paddlegen.hub import read_bytes
 
 # UTF-32's little-endian mark begins with UTF-16's, so it is tried first.
 _MARKS = {
     "utf-32": (codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE),
     "utf-16": (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE),
 }
-
-
-def read_bytes(path: str | os.PathLike[str], refusal: type[PaddlegenError] = InputError) -> bytes:
-    try:
-        data = Path(path).read_bytes()
-    except OSError as error:
-        raise refusal(f"{path} cannot be read: {error.strerror}.") from error
-    if data.startswith(b"version https://git-lfs"):
-        raise refusal(f"{path} is a Git LFS pointer, not the file itself. Run `git lfs pull` in its folder.")
-    return data
 
 
 def read_text(path: str | os.PathLike[str], refusal: type[PaddlegenError] = InputError) -> str:

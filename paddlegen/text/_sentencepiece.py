@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from paddlegen.errors import CheckpointError
-from paddlegen.text._files import read_bytes
+from paddlegen.hub import read_bytes
 from paddlegen.text._spec import Spec, added_token, merges_of, split_on
 
 _SPACE = "▁"
@@ -91,7 +91,7 @@ def _model(pieces: list[_Piece], trainer: dict[int, Any], has_symbols: bool) -> 
 
 
 def _read(path: Path) -> tuple[list[_Piece], dict[int, Any], dict[int, Any]]:
-    data = read_bytes(path, CheckpointError)
+    data = read_bytes(path)
     try:
         fields = list(_fields(data))
         entries = [dict(_fields(value)) for number, value in fields if number == _PIECES]

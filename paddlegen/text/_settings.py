@@ -56,8 +56,7 @@ def read_settings(files: ModelFiles) -> dict[str, Any]:
     settings = _read(files, "tokenizer_config.json")
     older = _read(files, "special_tokens_map.json")
     if settings.get("added_tokens_decoder") is not None:
-        # PaddleNLP, which writes no tokenizer.json, notes later changes of special tokens only in their own file.
-        return older | settings if files.has("tokenizer.json") else settings | older
+        return older | settings
     # Before added_tokens_decoder existed, the two side files had the last word.
     added = files.read_json("added_tokens.json") if files.has("added_tokens.json") else {}
     if not all(type(index) is int for index in added.values()):

@@ -74,10 +74,12 @@ class IncrementalDecoder:
         text = self._decode(self._context + self._pending)
         if text.startswith(self._context_text):
             return text[len(self._context_text) :]
-        # The prompt may end inside a character, which the new tokens then complete.
-        whole = self._context_text.rstrip(_BROKEN)
-        if text.startswith(whole):
-            return text[len(whole) :]
+        if self._context_text.endswith(_BROKEN):
+            # The prompt ends inside a character, up to three bytes in, and the new tokens complete it.
+            starts = (self._context[: len(self._context) - cut] for cut in range(min(4, len(self._context))))
+            whole = max((self._decode(ids).rstrip(_BROKEN) for ids in starts), key=len)
+            if text.startswith(whole):
+                return text[len(whole) :]
         # SentencePiece's byte fallback spoils a whole run of bytes, shown ones too, while its end is incomplete.
         return self._decode(self._pending)
 

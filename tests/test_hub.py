@@ -1,0 +1,200 @@
+"""ModelFiles on real folders, and through the real hub client against a small hub on loopback."""
+
+import hashlib
+import http.server
+import json
+import threading
+import urllib.parse
+
+import pytest
+from huggingface_hub import HfApi, constants, file_download, hf_hub_url
+
+from paddlegen.errors import CheckpointError, ModelNotFoundError, OptionError
+from paddlegen.hub import ModelFiles, read_json
+
+NAME = "team/model"
+OLD, NEW = "a" * 40, "b" * 40
+COMMITS = {
+    OLD: {"config.json": b'{"version": 1}', "notes.txt": b"old", "inner/config.json": b'{"version": "inner"}'},
+    NEW: {"config.json": b'{"version": 2}', "notes.txt": b"new"},
+}
+
+
+class Handler(http.server.BaseHTTPRequestHandler):
+    def do_GET(self):
+        hub, path = self.server, urllib.parse.urlsplit(self.path).path
+        hub.answering.wait(10)
+        if NAME not in path:
+            return self.reply(404, {"X-Error-Code": "RepoNotFound"})
+        hub.requests.append(path)
+        if hub.failure:
+            return self.reply(*hub.failure)
+        revision, _, filename = path.partition(NAME + "/")[2].partition("/")[2].partition("/")
+        commit = hub.refs.get(revision, revision)
+        if commit not in COMMITS:
+            return self.reply(404, {"X-Error-Code": "RevisionNotFound"})
+        if path.startswith("/api/"):
+            listing = {"id": NAME, "sha": commit, "siblings": [{"rfilename": name} for name in COMMITS[commit]]}
+            return self.reply(200, {}, json.dumps(listing).encode())
+        body = COMMITS[commit][filename]
+        return self.reply(200, {"X-Repo-Commit": commit, "ETag": hashlib.sha1(body).hexdigest()}, body)
+
+    do_HEAD = do_GET
+
+    def reply(self, status, headers, body=b""):
+        self.send_response(status)
+        for name, value in {**headers, "Content-Length": len(body)}.items():
+            self.send_header(name, value)
+        self.end_headers()
+        if self.command == "GET":
+            self.wfile.write(body)
+
+    def log_message(self, *arguments):
+        """Keeps requests out of the test output."""
+
+
+@pytest.fixture
+def hub(tmp_path, monkeypatch):
+    server = http.server.ThreadingHTTPServer(("127.0.0.1", 0), Handler)
+    server.refs, server.requests, server.failure = {"main": OLD, "v2": NEW}, [], None
+    server.answering = threading.Event()
+    server.answering.set()
+    threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+    address = f"http://127.0.0.1:{server.server_port}"
+    # The client reads its environment variables once, at import.
+    template = constants.HUGGINGFACE_CO_URL_TEMPLATE.replace(constants.ENDPOINT, address)
+    monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
+    monkeypatch.setattr(file_download, "HUGGINGFACE_CO_URL_TEMPLATE", template, raising=False)  # before 1.0
+    monkeypatch.setattr(constants, "ENDPOINT", address)
+    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "cache"))
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
+    monkeypatch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
+    # No request may leave for the real hub, whatever the client's version.
+    assert HfApi().endpoint == address
+    assert hf_hub_url(NAME, "file").startswith(address)
+    yield server
+    server.answering.set()
+    server.shutdown()
+    server.server_close()
+
+
+def version(**options):
+    return ModelFiles(NAME, **options).read_json("config.json")["version"]
+
+
+def test_files_are_downloaded_only_when_asked_for_and_only_once(hub, tmp_path):
+    files = ModelFiles(NAME)
+    assert files.names() == ["config.json", "notes.txt"]
+    assert (files.has("inner/config.json"), files.has("absent"), len(hub.requests)) == (True, False, 1)
+    assert files.path("notes.txt").read_text() == "old"
+    assert not list(tmp_path.rglob("config.json"))
+    hub.requests.clear()
+    assert ModelFiles(NAME).path("notes.txt") == files.path("notes.txt")
+    assert len(hub.requests) == 1
+    with pytest.raises(CheckpointError, match="team/model has no absent"):
+        files.path("absent")
+
+
+def test_revisions_subfolders_and_cache_folders(hub, tmp_path):
+    assert [version(), version(revision="v2"), version(revision=NEW), version(subfolder="inner")] == [1, 2, 2, "inner"]
+    assert ModelFiles(NAME, cache_dir=tmp_path / "mine").path("notes.txt").is_relative_to(tmp_path / "mine")
+
+
+def test_files_stay_of_one_commit_while_the_hub_moves_on(hub):
+    files = ModelFiles(NAME)
+    hub.refs["main"] = NEW
+    assert files.path("notes.txt").read_text() == "old"
+    assert (version(), version(local_files_only=True)) == (2, 2)
+
+
+def test_offline_use_makes_no_request(hub, monkeypatch):
+    assert [version(), version(revision="v2")] == [1, 2]
+    hub.requests.clear()
+    assert [version(local_files_only=True), version(revision="v2", local_files_only=True)] == [1, 2]
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    assert version() == 1
+    with pytest.raises(CheckpointError, match=r"cached copy .* no notes\.txt, and HF_HUB_OFFLINE forbids downloads"):
+        ModelFiles(NAME).path("notes.txt")
+    with pytest.raises(ModelNotFoundError, match="not in the cache at revision 'v3'"):
+        version(revision="v3")
+    assert hub.requests == []
+
+
+def test_the_cache_serves_when_the_hub_fails_or_hangs(hub):
+    assert version() == 1
+    hub.refs["main"], hub.failure = NEW, (503, {})
+    assert version() == 1
+    hub.failure = None
+    hub.answering.clear()
+    assert version() == 1
+
+
+@pytest.mark.parametrize(
+    ("name", "revision", "failure", "message"),
+    [
+        ("team/other", None, None, "team/other is not a folder, .* the hub has no such model"),
+        (NAME, "v3", None, "has no revision 'v3'"),
+        (NAME, None, (403, {"X-Error-Code": "GatedRepo"}), "gated"),
+        (NAME, None, (503, {}), "HTTP status 503"),
+        ("team/a--b", None, None, "not a valid hub name"),
+    ],
+)
+def test_refusals_of_the_hub(hub, name, revision, failure, message):
+    hub.failure = failure
+    with pytest.raises(ModelNotFoundError, match=message):
+        ModelFiles(name, revision=revision)
+
+
+@pytest.mark.parametrize(("headers", "message"), [({"X-Error-Code": "GatedRepo"}, "gated"), ({}, "needs HF_TOKEN")])
+def test_files_that_are_listed_but_refused(hub, headers, message):
+    files = ModelFiles(NAME)
+    hub.failure = (403, headers)
+    with pytest.raises(ModelNotFoundError, match=rf"config\.json of team/model cannot be downloaded: .* {message}"):
+        files.path("config.json")
+
+
+def test_a_folder_outranks_a_hub_name(hub, tmp_path, monkeypatch):
+    (tmp_path / NAME / "inner").mkdir(parents=True)
+    (tmp_path / NAME / "config.json").write_text('{"version": "local"}')
+    monkeypatch.chdir(tmp_path)
+    assert (version(), ModelFiles(NAME).names(), hub.requests) == ("local", ["config.json"], [])
+    with pytest.raises(OptionError, match="is a folder"):
+        version(revision="v2")
+    with pytest.raises(ModelNotFoundError, match="no files in a subfolder 'inner'"):
+        version(subfolder="inner")
+
+
+@pytest.mark.parametrize(
+    ("name", "message"),
+    [("./absent", "no folder ./absent"), ("a/b/c", "no folder"), ("", "not by ''"), (None, "not by None")],
+)
+def test_names_that_cannot_be_on_the_hub(hub, name, message):
+    with pytest.raises(ModelNotFoundError, match=message):
+        ModelFiles(name)
+
+
+def test_a_file_in_place_of_a_folder():
+    with pytest.raises(ModelNotFoundError, match="is a file"):
+        ModelFiles(__file__)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-be"])
+def test_json_in_each_encoding(tmp_path, encoding):
+    (tmp_path / "a.json").write_text('{\n"word": "好"\n}', encoding=encoding, newline="\r\n")
+    assert read_json(tmp_path / "a.json") == {"word": "好"}
+
+
+@pytest.mark.parametrize(
+    ("data", "message"),
+    [
+        (b" \n", "is empty"),
+        (b'{\n"a": 1,,}', r"is not valid JSON.*line 2"),
+        (b'{"a": "caf\xe9"}', "is not UTF-8"),
+        (b"[]", "must hold a JSON object"),
+        (b"version https://git-lfs.github.com/spec/v1\n", "is a Git LFS pointer"),
+    ],
+)
+def test_bad_json(tmp_path, data, message):
+    (tmp_path / "a.json").write_bytes(data)
+    with pytest.raises(CheckpointError, match=r"a\.json " + message):
+        read_json(tmp_path / "a.json")
