@@ -79,10 +79,10 @@ def _footprints(results: Results) -> Iterator[Row]:
 
 
 def _agreement(results: Results, models: list[str]) -> Iterator[Row]:
-    expected = {probe.model: probe.tokens for probe in results.probes if probe.system == REFERENCE}
+    expected = {probe.model: probe.tokens for probe in results.probes if (probe.system, probe.setting) == REFERENCE}
     rows: dict[str, dict[str, str]] = {}
     for probe in results.probes:
-        if probe.system != REFERENCE and probe.model in expected:
+        if (probe.system, probe.setting) != REFERENCE and probe.model in expected:
             pairs = zip(probe.tokens, expected[probe.model], strict=True)
             same = len(list(takewhile(lambda pair: pair[0] == pair[1], pairs)))
             rows.setdefault(_named(probe.system, probe.setting), {})[probe.model] = f"{same} of {len(probe.tokens)}"
@@ -120,7 +120,7 @@ def render(results: Results) -> str:
         _table("Shares of the limits", ["System", "Workload", "Read", "FMA"], _shares(results)),
         _table("Load time and memory in MB", ["System", "Workload", "Load, s", *sizes], _footprints(results)),
         _table(
-            f"Leading greedy tokens that equal those of {REFERENCE}", ["System", *models], _agreement(results, models)
+            f"Leading greedy tokens shared with {_named(*REFERENCE)}", ["System", *models], _agreement(results, models)
         ),
         _table("Every setting: median (lowest to highest)", ["System", *workloads], _spreads(results, workloads)),
         _table("Hardware and versions", ["Part", "Details"], _setup(results)),

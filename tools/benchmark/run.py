@@ -114,7 +114,7 @@ class ModelRun:
 
     def _footprint(self, system: System, setting: Setting, workload: Workload) -> None:
         # A process of its own, because a peak remembers every earlier workload.
-        with self._start(system, setting) as (worker, loaded):
+        with self._start(system, setting, workload.name) as (worker, loaded):
             peak = self._generate(worker, workload)["peak_bytes"]
         footprint = Footprint(
             system.name,
@@ -129,14 +129,14 @@ class ModelRun:
         self._results.footprints.append(footprint)
 
     @contextmanager
-    def _start(self, system: System, setting: Setting) -> Iterator[tuple[Worker, dict[str, Any]]]:
+    def _start(self, system: System, setting: Setting, purpose: str = "") -> Iterator[tuple[Worker, dict[str, Any]]]:
         python, threads = self._environments.python(system.environment), self._results.threads
         folder = checkpoints.convert(self._model, self._source, setting.conversion, self._cache, python)
-        log = "-".join(re.findall(r"[\w.]+", f"{self._model.name} {system.name} {setting.label}")) + ".log"
+        log = "-".join(re.findall(r"[\w.]+", f"{self._model.name} {system.name} {setting.label} {purpose}")) + ".log"
         variables = {**dict.fromkeys(system.thread_variables, str(threads)), **setting.variables}
         worker = Worker(python, variables, self._cache / "logs" / log)
         try:
-            engine = {"module": f"{__package__}.engines.{system.engine}", "options": setting.options}
+            engine = {"module": system.engine, "options": setting.options}
             yield worker, worker.ask("load", folder=str(folder), config=self._config, threads=threads, **engine)
         finally:
             worker.close()

@@ -21,7 +21,7 @@ class Server:
     _engine: Engine
 
     def load(self, module: str, folder: str, config: dict[str, Any], threads: int, options: dict[str, Any]) -> Any:
-        engine_class = importlib.import_module(module).Engine
+        engine_class = importlib.import_module(module, f"{__package__}.engines").Engine
         library_bytes = _memory("VmRSS")
         start = time.perf_counter()
         self._engine = engine_class(Path(folder), config, threads, **options)

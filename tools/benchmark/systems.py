@@ -22,7 +22,7 @@ class Setting:
 @dataclass(frozen=True)
 class System:
     name: str
-    # A module of engines/.
+    # The module with its Engine; a leading dot means one of engines/.
     engine: str
     # A key of environments.REQUIREMENTS. None: the Python that runs the benchmark.
     environment: str | None
@@ -40,25 +40,26 @@ _SMALL = (*_SMOLLM, "gpt2", "t5-beam4")
 
 # Paddle's MKL takes a slow path on AMD unless told otherwise. On Intel the same switch would rule out AVX-512.
 _PADDLE_MKL = {"MKL_DEBUG_CPU_TYPE": "5"} if cpu_info().get("vendor_id") == "AuthenticAMD" else {}
+# On a CPU with bf16 instructions, that type doubles torch's speed on prompts.
+_TORCH_TYPES = tuple(Setting(dtype, {"dtype": dtype}) for dtype in ("float32", "bfloat16"))
 
 
 def _native(name: str, quantize: str | None, weight_bytes: int) -> System:
     setting = Setting(options={"backend": "native", "quantize": quantize})
     threads = ("PADDLEGEN_NUM_THREADS",)
-    return System(name, "paddlegen", None, tuple(WORKLOADS), (setting,), threads, weight_bytes, default=not quantize)
-
-
-def _transformers(name: str, dtype: str) -> System:
-    return System(name, "transformers", "peers", _SMALL, (Setting(options={"dtype": dtype}),))
+    return System(name, ".paddlegen", None, tuple(WORKLOADS), (setting,), threads, weight_bytes, default=not quantize)
 
 
 def _ctranslate2(name: str, compute_type: str, default: bool = True) -> System:
     libraries = {"oneDNN": {"CT2_USE_MKL": "0"}, "MKL, packed": {"CT2_USE_MKL": "1", "CT2_PACKED_GEMM": "1"}}
+    if "avx512f" in cpu_info().get("flags", "").split():
+        # CTranslate2's own kernels stop at AVX2 unless asked.
+        libraries["oneDNN, AVX-512"] = {"CT2_USE_MKL": "0", "CT2_FORCE_CPU_ISA": "AVX512"}
     settings = tuple(
         Setting(label, {"compute_type": compute_type}, variables, ("ctranslate2",))
         for label, variables in libraries.items()
     )
-    return System(name, "ctranslate2", "peers", _SMALL, settings, default=default)
+    return System(name, ".ctranslate2", "peers", _SMALL, settings, default=default)
 
 
 def _llama_cpp(name: str, *file_types: str, default: bool = True) -> System:
@@ -68,17 +69,16 @@ def _llama_cpp(name: str, *file_types: str, default: bool = True) -> System:
         for flash in (True, False)
     )
     workloads = (*_GREEDY, "long-decode", "large-decode", "large-prefill")
-    return System(name, "llama_cpp", "peers", workloads, settings, default=default)
+    return System(name, ".llama_cpp", "peers", workloads, settings, default=default)
 
 
 SYSTEMS = {
     system.name: system
     for system in (
         _native("paddlegen", None, weight_bytes=2),
-        System("paddlegen-paddle", "paddlegen", None, _SMOLLM, (Setting("", {"backend": "paddle"}, _PADDLE_MKL),)),
-        System("paddlenlp", "paddlenlp", "paddlenlp", _SMOLLM, (Setting("", {}, _PADDLE_MKL, ("paddlenlp",)),)),
-        _transformers("transformers", "float32"),
-        _transformers("transformers-bf16", "bfloat16"),
+        System("paddlegen-paddle", ".paddlegen", None, _SMOLLM, (Setting("", {"backend": "paddle"}, _PADDLE_MKL),)),
+        System("paddlenlp", ".paddlenlp", "paddlenlp", _SMOLLM, (Setting("", {}, _PADDLE_MKL, ("paddlenlp",)),)),
+        System("transformers", ".transformers", "peers", _SMALL, _TORCH_TYPES),
         _ctranslate2("ctranslate2", "float32"),
         _llama_cpp("llama.cpp", "F16", "BF16"),
         _native("paddlegen-int8", "int8", weight_bytes=1),
@@ -87,5 +87,5 @@ SYSTEMS = {
     )
 }
 
-# The system whose tokens the others are held to.
-REFERENCE = "transformers"
+# The system and setting whose tokens the others are held to.
+REFERENCE = ("transformers", "float32")
