@@ -7,6 +7,8 @@ import pytest
 
 from tests.support.tiny import TINY, write_tiny
 
+pytest.register_assert_rewrite("tests.support.references", "tests.loading.folders")
+
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 BACKENDS = {"cpu": ["native", "paddle"], "gpu": ["paddle"]}
 
@@ -95,3 +97,22 @@ def smollm_tokenizer():
     from paddlegen import AutoTokenizer
 
     return AutoTokenizer.from_pretrained(SMOLLM)
+
+
+@pytest.fixture(scope="session")
+def recorded_model(pytestconfig, load, load_tiny, smollm_on):
+    """`recorded_model(reference[, backend])`: the model of a recording. It may be shared, so leave it as it is."""
+    fastest = BACKENDS[pytestconfig.getoption("device")][0]
+    tiny_models = {}
+
+    def recorded_model(reference, backend=fastest):
+        if reference.hub_name == SMOLLM:
+            return smollm_on(backend)
+        if reference.hub_name:
+            return load(reference.hub_name, backend, seq2seq=reference.seq2seq)
+        if (reference.name, backend) not in tiny_models:
+            record = reference.record
+            tiny_models[reference.name, backend] = load_tiny(record["tiny"], backend, **record["overrides"])
+        return tiny_models[reference.name, backend]
+
+    return recorded_model

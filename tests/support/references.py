@@ -43,6 +43,11 @@ def unpadded(values, mask):
     return [row[real == 1] for row, real in zip(values.numpy(), mask.numpy(), strict=True)]
 
 
+def new_tokens(output):
+    """The rows of a `generate` output, without their padding."""
+    return [row[: int(length)] for row, length in zip(output.sequences.tolist(), output.lengths, strict=True)]
+
+
 def _batches(prompts, layout):
     indices = list(range(len(prompts)))
     for batch in [[index] for index in indices] if layout == "alone" else [indices]:
@@ -124,7 +129,7 @@ class Case:
             if "decoder_input_ids" in keywords:
                 keywords["decoder_input_ids"] = padded([keywords["decoder_input_ids"]] * len(indices))["input_ids"]
             out = model.generate(**batch, **keywords, return_dict_in_generate=True)
-            sequences += [row[: int(length)] for row, length in zip(out.sequences.tolist(), out.lengths, strict=True)]
+            sequences += new_tokens(out)
             scores += out.sequence_scores.numpy()[:, 0].tolist()
         assert sequences == self.sequences
         if self.scores is not None:

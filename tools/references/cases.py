@@ -17,11 +17,11 @@ class UnsoundError(Exception):
     """These prompts would make a test that proves little or fails at random."""
 
 
-def random_prompts(lengths: Sequence[int] = (9, 1, 23)) -> Iterator[list[Tokens]]:
+def random_prompts(lengths: Sequence[int] = (9, 1, 23), vocabulary: int = 101) -> Iterator[list[Tokens]]:
     """Sets of prompts for a tiny model, free of its special tokens."""
     for seed in range(300):
         random = np.random.RandomState(seed)
-        yield [random.randint(3, 101, length).tolist() for length in lengths]
+        yield [random.randint(3, vocabulary, length).tolist() for length in lengths]
 
 
 class CaseRecorder:
@@ -49,7 +49,8 @@ class CaseRecorder:
             sequences, scores = self._run(prompts, options)
         if sequences == before:
             raise UnsoundError("the last options change no token")
-        if any(3 * len(set(row)) < len(row) for row in sequences) or max(map(len, sequences)) < 4:
+        repetitive = sum(3 * len(set(row)) < len(row) for row in sequences)
+        if 4 * repetitive > len(sequences) or max(map(len, sequences)) < 4:
             raise UnsoundError("the text is short or repeats itself")
         # Whichever way a near-tie falls, either the noise or its opposite tips it over.
         if any(self._run(prompts, options, noise)[0] != sequences for noise in (self._noise, -self._noise)):

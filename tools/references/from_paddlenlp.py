@@ -1,6 +1,7 @@
 """Records PaddleNLP in float32: `python -m tools.references.from_paddlenlp [PATTERN ...]`."""
 
 import json
+import warnings
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
@@ -18,6 +19,7 @@ from tests.support.references import Reference
 from tests.support.tensor_files import as_float32, read_safetensors
 from tests.support.tiny import tiny_config, tiny_weights
 from tools.references import recipes, texts
+from tools.references.cases import random_prompts
 from tools.references.paddle_peer import PaddlePeer
 from tools.references.recording import Recording, run
 
@@ -130,6 +132,13 @@ def record_tiny_decoding(_scratch: Path) -> Recording:
     return recording
 
 
+def record_few_tokens(_scratch: Path) -> Recording:
+    overrides = {"vocab_size": recipes.FEW_TOKENS}
+    recording = Recording(PaddlePeer(_tiny_model("llama", overrides)), tiny="llama", overrides=overrides)
+    recording.add_cases(recipes.for_few_tokens("gnmt"), random_prompts([5] * 8, recipes.FEW_TOKENS))
+    return recording
+
+
 def record_smollm_decoding(_scratch: Path) -> Recording:
     fetch = partial(huggingface_hub.hf_hub_download, texts.SMOLLM)
     model = _build(json.loads(Path(fetch("config.json")).read_text()), read_safetensors(fetch("model.safetensors"))[1])
@@ -146,7 +155,9 @@ def jobs() -> dict[str, Callable[[Path], Recording]]:
     both = {"fuse": ["fuse_attention_qkv", "fuse_attention_ffn"]}
     shards = {"max_shard_size": "100KB"}
     safetensors = {"safe_serialization": True}
-    # PaddleNLP ignores Mistral's window, and fixes GPT's epsilon and T5's distance whatever the config says.
+    # PaddleNLP's Mistral ignores the window, and embeds the pad id as zeros.
+    mistral = {"sliding_window": 4096, "pad_token_id": None}
+    # It fixes GPT's epsilon and T5's distance, whatever the config says.
     gpt = {"layer_norm_epsilon": 1e-5}
     t5 = {"relative_attention_max_distance": 128}
     saved = {
@@ -161,7 +172,7 @@ def jobs() -> dict[str, Callable[[Path], Recording]]:
         "llama-bfloat16-safetensors-shards": ("llama-tied", bfloat16, safetensors | shards),
         "qwen2": ("qwen2", {}, {}),
         "qwen2-tied-fused": ("qwen2", {"tie_word_embeddings": True}, both | safetensors),
-        "mistral": ("mistral", {"sliding_window": 4096}, {}),
+        "mistral": ("mistral", mistral, {}),
         "gpt": ("gpt2", gpt, {}),
         "gpt-fused": ("gpt2", gpt, {"fuse": ["fuse_attention_qkv"], **safetensors}),
         "gpt-ignored-epsilon": ("gpt2", {}, {}),
@@ -172,6 +183,7 @@ def jobs() -> dict[str, Callable[[Path], Recording]]:
     return {
         **{f"saved/{name}": partial(record_saved, *job) for name, job in saved.items()},
         "decoding/llama": record_tiny_decoding,
+        "decoding/llama-few-tokens": record_few_tokens,
         "decoding/smollm": record_smollm_decoding,
     }
 
@@ -179,4 +191,5 @@ def jobs() -> dict[str, Callable[[Path], Recording]]:
 if __name__ == "__main__":
     paddle.set_device("cpu")
     logger.set_level("ERROR")
+    warnings.simplefilter("ignore")
     run(paddlenlp, jobs())

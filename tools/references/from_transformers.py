@@ -155,6 +155,12 @@ def record_tiny_decoding(name: str, scratch: Path) -> Recording:
     return recording
 
 
+def record_few_tokens(scratch: Path) -> Recording:
+    _, recording = _open_tiny(scratch, "llama", vocab_size=recipes.FEW_TOKENS)
+    recording.add_cases(recipes.for_few_tokens("power"), random_prompts([5] * 8, recipes.FEW_TOKENS))
+    return recording
+
+
 def record_invalid_values(scratch: Path) -> Recording:
     _, recording = _open_tiny(scratch, "llama", nan_tokens=[0, 33, 100])
     recording.add_cases({"greedy-remove-invalid": [recipes.greedy(14), {"remove_invalid_values": True}]})
@@ -168,9 +174,10 @@ def record_smollm_decoding(_scratch: Path) -> Recording:
     skipped = ["best-only", "forced-eos", "bad-words", "sequence-bias", "suppress-tokens", "prefix-allowed"]
     cases = recipes.for_transformers(12)
     cases = {name: recipe for name, recipe in cases.items() if name.removeprefix("beams-") not in skipped}
-    cases["greedy-stop-strings"] = [recipes.greedy(12), {"stop_strings": ["is. Pa", "ay"]}]
-    recording.add_cases(cases, peer.encode(texts.SHORT_OPENINGS))
+    stopped = {"greedy-stop-strings": [recipes.greedy(20), {"stop_strings": ["ve 100°", "hat to sh", "user_i"]}]}
+    recording.add_cases(stopped, peer.encode(texts.OPENINGS[1:]))
     recording.add_cases({"greedy-forced-bos": [recipes.greedy(8), {"forced_bos_token_id": 504}]}, [[[1], [198]]])
+    recording.add_cases(cases, peer.encode(texts.SHORT_OPENINGS))
     return recording
 
 
@@ -189,6 +196,7 @@ def jobs() -> dict[str, Callable[[Path], Recording]]:
         **{f"tiny/{name}": partial(record_tiny, name) for name in TINY},
         **{f"tiny/llama-{dtype}": partial(record_tiny, "llama", dtype=dtype) for dtype in ("bfloat16", "float16")},
         **{f"decoding/{name}": partial(record_tiny_decoding, name) for name in ("llama", "t5")},
+        "decoding/llama-few-tokens": record_few_tokens,
         "decoding/llama-nan": record_invalid_values,
         "decoding/smollm": record_smollm_decoding,
         **{f"real/{job[0].partition('/')[2]}": partial(record_real, *job) for job in real},

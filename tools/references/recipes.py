@@ -85,6 +85,24 @@ def _endings(base: Options) -> dict[str, Recipe]:
     }
 
 
+# With so few tokens most beams end early, and the outcome hangs on the step at which a search gives up.
+FEW_TOKENS = 13
+
+
+def for_few_tokens(normalization: str) -> dict[str, Recipe]:
+    ending: Recipe = [beams(12, normalization, width=3), common_end]
+    last: dict[str, Options] = {
+        "length-penalty-0.5": {"length_penalty": 0.5},
+        "length-penalty-3.0": {"length_penalty": 3.0},
+        "early-stopping": {"early_stopping": True},
+    }
+    if normalization == "power":
+        last["never-early"] = {"early_stopping": "never"}
+    else:
+        last["siblings"] = {"diversity_rate": 0.5}
+    return {"beams": ending, **{name: [*ending, options] for name, options in last.items()}}
+
+
 def _named(prefix: str, recipes: dict[str, Recipe]) -> dict[str, Recipe]:
     return {f"{prefix}-{name}": recipe for name, recipe in recipes.items()}
 

@@ -52,8 +52,9 @@ class Recording:
 
     def add_cases(self, recipes: dict[str, Recipe], prompt_sets: Iterable[list[Tokens]] = ()) -> None:
         """Without `prompt_sets`, prompts are drawn at random."""
+        prompt_sets = list(prompt_sets or random_prompts())
         for name, recipe in recipes.items():
-            self.record["cases"][name] = self._cases.record(name, recipe, prompt_sets or random_prompts())
+            self.record["cases"][name] = self._cases.record(name, recipe, prompt_sets)
 
     def add_saved(self, folder: Path) -> None:
         """Notes a folder that the library saved, and makes sure that the tests can write it again."""
