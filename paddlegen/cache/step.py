@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from paddle import Tensor
@@ -28,8 +28,7 @@ class DistanceBias:
         return self.table.shape[1] // 2
 
 
-@dataclass(frozen=True, eq=False)
-class AttentionSpec:
+class AttentionSpec(NamedTuple):
     heads: int
     kv_heads: int
     head_dim: int

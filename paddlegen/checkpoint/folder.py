@@ -1,0 +1,99 @@
+"""Finds a model's weight files, and writes a model's folder."""
+
+import contextlib
+import os
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+from paddlegen.checkpoint import pdparams_file, safetensors_file
+from paddlegen.checkpoint.source import Entry
+from paddlegen.errors import CheckpointError
+from paddlegen.hub import ModelFiles
+
+WEIGHTS = "model.safetensors"
+_FORMS = (WEIGHTS, "model_state.pdparams")
+_INDEX = ".index.json"
+_UNREADABLE = {
+    ".bin": "PyTorch pickles ({}). Load it once with transformers and call save_pretrained, which writes safetensors",
+    ".gguf": "GGUF files ({}), which are not supported. Use the model's safetensors release",
+    "adapter_model.safetensors": "an adapter ({}). Merge it into its base model first",
+}
+
+
+class StoredWeights(NamedTuple):
+    name: str
+    entries: dict[str, Entry]
+    paddle_layout: bool  # linear weights are [inputs, outputs]
+
+
+def read_weights(files: ModelFiles) -> StoredWeights:
+    for form in _FORMS:
+        # The index first: beside it may lie a stray single file.
+        if files.has(form + _INDEX):
+            return _read_shards(files, form + _INDEX)
+        if files.has(form):
+            return _read_file(files.path(form))
+    for ending, advice in _UNREADABLE.items():
+        found = [name for name in files.names() if name.endswith(ending) and name != "training_args.bin"]
+        if found:
+            raise CheckpointError(f"{files.name} has its weights only as {advice.format(found[0])}.")
+    raise files.missing(f"weights: neither {' nor '.join(_FORMS)}, nor an index of their shards")
+
+
+def _read_shards(files: ModelFiles, index: str) -> StoredWeights:
+    places, path = files.read_json(index).get("weight_map"), files.path(index)
+    if not places or not isinstance(places, dict) or not all(isinstance(shard, str) for shard in places.values()):
+        raise CheckpointError(f"{path} has no weight_map from tensor names to file names.")
+    names = sorted(set(places.values()))
+    for name in names:
+        if name not in files.names():
+            raise files.missing(f"shard {name}, which {index} names")
+    shards = {name: _read_file(files.path(name)) for name in names}
+    for tensor, name in places.items():
+        if tensor not in shards[name].entries:
+            raise CheckpointError(f"{shards[name].name} has no tensor {tensor}, though {index} says so.")
+    entries = {tensor: shards[name].entries[tensor] for tensor, name in places.items()}
+    return StoredWeights(str(path), entries, shards[names[0]].paddle_layout)
+
+
+def _read_file(path: Path) -> StoredWeights:
+    try:
+        with path.open("rb") as file:
+            start = file.read(32)
+    except OSError as error:
+        raise CheckpointError(f"{path} cannot be read: {error.strerror}.") from error
+    if start.startswith(b"version https://git-lfs"):
+        raise CheckpointError(f"{path} is a Git LFS pointer, not the weights. Run `git lfs pull` in its folder.")
+    if path.suffix == ".pdparams":
+        return StoredWeights(str(path), pdparams_file.read(path), True)
+    entries, metadata = safetensors_file.read(path)
+    return StoredWeights(str(path), entries, metadata.get("format") in ("np", "pd"))
+
+
+@contextlib.contextmanager
+def staged(folder: str | os.PathLike[str]) -> Iterator[Path]:
+    """A place to write files, which move into `folder` only once all of them are written."""
+    folder = Path(folder).expanduser()
+    if folder.exists() and not folder.is_dir():
+        raise NotADirectoryError(f"{folder} is a file, not a folder to save into.")
+    folder.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(prefix=".saving-", dir=folder) as stage:
+        yield Path(stage)
+        files = sorted(Path(stage).iterdir())
+        for path in files:
+            if (folder / path.name).is_dir():
+                raise IsADirectoryError(f"{folder / path.name} is a folder, so that file cannot be saved.")
+            with path.open("rb") as file:
+                os.fsync(file.fileno())
+        for path in files:
+            os.replace(path, folder / path.name)
+
+
+def remove_shards(folder: str | os.PathLike[str]) -> None:
+    """After a save: an earlier index would outrank the new file."""
+    folder = Path(folder).expanduser()
+    (folder / (WEIGHTS + _INDEX)).unlink(missing_ok=True)
+    for shard in folder.glob("model-[0-9]*-of-[0-9]*.safetensors"):
+        shard.unlink()

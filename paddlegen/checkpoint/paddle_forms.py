@@ -1,0 +1,107 @@
+"""PaddleNLP's and PaddleFormers' configs and tensor names, put into Hugging Face's terms."""
+
+import re
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from paddlegen.checkpoint.source import Entry
+from paddlegen.errors import CheckpointError
+
+_GPT_FIELDS = {
+    "hidden_size": "n_embd",
+    "num_hidden_layers": "n_layer",
+    "num_attention_heads": "n_head",
+    "intermediate_size": "n_inner",
+    "max_position_embeddings": "n_positions",
+    "hidden_activation": "activation_function",
+    "hidden_act": "activation_function",
+}
+# These would be wrong in a folder that is saved again in Hugging Face's layout.
+_LAYOUT_FIELDS = ("paddlenlp_version", "paddleformers_version", "fuse_attention_qkv", "fuse_attention_ffn")
+
+_RENAMES = [
+    (r"^(llama|qwen2|qwen3|mistral|ernie)\.", "model."),
+    (r"^t5\.", ""),
+    (r"^gpt\.embeddings\.word_embeddings", "transformer.wte"),
+    (r"^gpt\.embeddings\.position_embeddings", "transformer.wpe"),
+    (r"^gpt\.decoder\.norm", "transformer.ln_f"),
+    (r"^gpt\.decoder\.layers\.(\d+)\.norm([12])", r"transformer.h.\1.ln_\2"),
+    (r"^gpt\.decoder\.layers\.(\d+)\.linear1", r"transformer.h.\1.mlp.c_fc"),
+    (r"^gpt\.decoder\.layers\.(\d+)\.linear2", r"transformer.h.\1.mlp.c_proj"),
+    (r"^gpt\.decoder\.layers\.(\d+)\.self_attn\.out_proj", r"transformer.h.\1.attn.c_proj"),
+    (r"^gpt\.decoder\.layers\.(\d+)\.self_attn", r"transformer.h.\1.attn"),
+    (r"^lm_head\.decoder_weight", "lm_head.weight"),
+]
+
+
+def translate_config(fields: dict[str, Any], file: str) -> dict[str, Any]:
+    from_paddle = "paddlenlp_version" in fields or "paddleformers_version" in fields
+    fields = {name: value for name, value in fields.items() if name not in _LAYOUT_FIELDS}
+    for name in ("alibi", "use_long_sequence_strategies"):
+        if fields.get(name):
+            raise CheckpointError(f"{file} sets {name}, which is not supported.")
+    if fields.get("rope_scaling_type") and not fields.get("rope_scaling"):
+        factor = fields.pop("rope_scaling_factor", 1.0)
+        fields["rope_scaling"] = {"rope_type": fields.pop("rope_scaling_type"), "factor": factor}
+    # PaddleNLP writes this into every config, quantized or not.
+    quantization = fields.get("quantization_config")
+    if from_paddle and isinstance(quantization, dict) and not quantization.get("weight_quantize_algo"):
+        del fields["quantization_config"]
+    if fields.get("model_type") == "gpt":
+        if fields.pop("normalize_before", True) is not True:
+            raise CheckpointError(f"{file} sets normalize_before to false, which is not supported.")
+        fields = {_GPT_FIELDS.get(name, name): value for name, value in fields.items()}
+        # Its head is the embedding whatever the config says, and its "gelu" is the tanh form.
+        fields.update(model_type="gpt2", tie_word_embeddings=True)
+        if fields.get("activation_function") == "gelu":
+            fields["activation_function"] = "gelu_new"
+    return fields
+
+
+def translate_entries(entries: dict[str, Entry], heads: int, kv_heads: int, paddle_layout: bool) -> dict[str, Entry]:
+    """Renames the tensors and takes fused ones apart. Their orientation stays."""
+    axis = -1 if paddle_layout else 0
+    renamed = {}
+    for name, entry in entries.items():
+        for pattern, replacement in _RENAMES:
+            name = re.sub(pattern, replacement, name)
+        if fused := re.search(r"\b(gate_up_fused_proj|up_gate_proj)\b", name):
+            parts = dict(zip(("gate_proj", "up_proj"), _split(entry, 1, (1, 1), axis), strict=True))
+        elif fused := re.search(r"\bqkv_proj\b", name):
+            shares = (heads // kv_heads, 1, 1)
+            parts = dict(zip(("q_proj", "k_proj", "v_proj"), _split(entry, kv_heads, shares, axis), strict=True))
+        else:
+            renamed[name] = entry
+            continue
+        renamed.update({name.replace(fused[0], part): piece for part, piece in parts.items()})
+    # GPT-2 has the three in one tensor.
+    for name in [name for name in renamed if re.match(r"transformer\.h\.\d+\.attn\.q_proj", name)]:
+        names = [name.replace("q_proj", part) for part in ("q_proj", "k_proj", "v_proj")]
+        if all(part in renamed for part in names):
+            renamed[name.replace("q_proj", "c_attn")] = _join([renamed.pop(part) for part in names])
+    return renamed
+
+
+def _split(entry: Entry, groups: int, shares: Sequence[int], axis: int) -> list[Entry]:
+    """Each of `groups` runs along the axis holds a share of every part."""
+    if not entry.shape or entry.shape[axis] % (groups * sum(shares)):
+        raise CheckpointError(f"{entry.name} in {entry.file} has the shape {list(entry.shape)}, which its parts do not fit.")
+    runs = np.split(np.arange(entry.shape[axis]).reshape(groups, sum(shares), -1), np.cumsum(shares)[:-1], axis=1)
+
+    def part(indices: np.ndarray) -> Entry:
+        shape = list(entry.shape)
+        shape[axis] = len(indices)
+        return entry._replace(shape=tuple(shape), read=lambda: entry.read().take(indices, axis))
+
+    return [part(run.ravel()) for run in runs]
+
+
+def _join(parts: Sequence[Entry]) -> Entry:
+    first = parts[0]
+    for part in parts:
+        if (part.shape, part.dtype) != (first.shape, first.dtype) or not part.shape:
+            raise CheckpointError(f"{part.name} in {part.file} differs in shape or dtype from {first.name}.")
+    shape = (*first.shape[:-1], len(parts) * first.shape[-1])
+    return first._replace(shape=shape, read=lambda: np.concatenate([part.read() for part in parts], axis=-1))

@@ -1,0 +1,59 @@
+"""One .safetensors file. Tensors are mapped and written one at a time, which the library's own calls cannot do."""
+
+import functools
+import json
+import math
+from collections.abc import Mapping
+from pathlib import Path
+
+import numpy as np
+from safetensors import SafetensorError, safe_open
+
+from paddlegen.checkpoint.source import Entry
+from paddlegen.errors import CheckpointError
+from paddlegen.ops.arrays import DTYPES
+
+_CODES = {"float32": "F32", "float16": "F16", "bfloat16": "BF16", "float64": "F64"}
+# Paddle's libraries save bfloat16 as its bits.
+_DTYPES = {**{code: dtype for dtype, code in _CODES.items()}, "U16": "bfloat16"}
+
+
+def read(path: Path) -> tuple[dict[str, Entry], dict[str, str]]:
+    """The file's tensors, not yet read, and its metadata."""
+    try:
+        with safe_open(str(path), "np"):  # checks the header, and that the tensors fill the file exactly
+            pass
+    except SafetensorError as error:
+        cause = str(error).partition("\n")[0]
+        raise CheckpointError(f"{path} is cut off or damaged ({cause}). Download or copy it again.") from error
+    with path.open("rb") as file:
+        header = json.loads(file.read(int.from_bytes(file.read(8), "little")))
+        start = file.tell()
+    metadata = header.pop("__metadata__", None) or {}
+    entries = {}
+    for name, fields in header.items():
+        shape, dtype = tuple(fields["shape"]), _DTYPES.get(fields["dtype"], fields["dtype"])
+        mapped = functools.partial(_map, path, dtype, start + fields["data_offsets"][0], shape)
+        entries[name] = Entry(str(path), name, shape, dtype, mapped)
+    return entries, metadata
+
+
+def _map(path: Path, dtype: str, offset: int, shape: tuple[int, ...]) -> np.ndarray:
+    return np.asarray(np.memmap(path, DTYPES.get(dtype, dtype), "r", offset, shape))
+
+
+def write(path: Path, entries: Mapping[str, Entry]) -> None:
+    header: dict[str, object] = {"__metadata__": {"format": "pt"}}
+    # The widest first, so that every tensor is aligned.
+    names = sorted(entries, key=lambda name: -DTYPES[entries[name].dtype].itemsize)
+    end = 0
+    for name in names:
+        entry = entries[name]
+        start, end = end, end + math.prod(entry.shape) * DTYPES[entry.dtype].itemsize
+        header[name] = {"dtype": _CODES[entry.dtype], "shape": entry.shape, "data_offsets": [start, end]}
+    text = json.dumps(header, separators=(",", ":")).encode()
+    text += b" " * (-len(text) % 8)
+    with path.open("wb") as file:
+        file.write(len(text).to_bytes(8, "little") + text)
+        for name in names:
+            file.write(np.ascontiguousarray(entries[name].read()).data)

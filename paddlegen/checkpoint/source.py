@@ -1,0 +1,144 @@
+"""Where a model's weights come from. Names and layouts are always Hugging Face's."""
+
+import re
+import zlib
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable
+from typing import Literal, NamedTuple
+
+import numpy as np
+
+from paddlegen.errors import CheckpointError
+from paddlegen.ops.arrays import DTYPES, convert
+
+# "linear" and "head" are [outputs, inputs]. A "table" lies the same way in every library.
+Kind = Literal["linear", "head", "table", "norm", "bias"]
+
+# Buffers that older libraries saved, and a T5 weight that no version uses.
+_LEFTOVERS = re.compile(
+    r"(\.attn\.(masked_)?bias|rotary_emb\.inv_freq|coder\.version|EncDecAttention\.relative_attention_bias\.weight)$"
+)
+
+
+class Entry(NamedTuple):
+    """One stored tensor. Reading may map a file, so an array is kept no longer than it is needed."""
+
+    file: str
+    name: str  # as the file has it
+    shape: tuple[int, ...]
+    dtype: str
+    read: Callable[[], np.ndarray]
+
+    @classmethod
+    def of(cls, file: str, name: str, array: np.ndarray) -> "Entry":
+        dtype = "bfloat16" if array.dtype == np.uint16 else array.dtype.name
+        return cls(file, name, array.shape, dtype, lambda: array)
+
+    def transposed(self) -> "Entry":
+        return self._replace(shape=self.shape[::-1], read=lambda: self.read().T)
+
+
+class Source(ABC):
+    @abstractmethod
+    def entry(self, name: str, shape: tuple[int, ...], kind: Kind) -> Entry:
+        """The tensor, known to have this shape and a floating dtype."""
+
+    def has(self, name: str) -> bool:
+        return True
+
+    def tie(self, name: str, owner: str) -> str:
+        """Which of the two to read for a tensor that the config ties to `owner`."""
+        return owner
+
+    def check_all_used(self) -> None:  # noqa: B027
+        """Comes after the model has asked for all its tensors."""
+
+
+class RandomSource(Source):
+    """Fresh weights, for a model that is built from a config."""
+
+    def __init__(self, seed: int, deviation: float) -> None:
+        self._seed, self._deviation = seed, deviation
+
+    def entry(self, name: str, shape: tuple[int, ...], kind: Kind) -> Entry:
+        def read() -> np.ndarray:
+            if kind in ("norm", "bias"):
+                return np.full(shape, kind == "norm", np.float32)
+            generator = np.random.default_rng([self._seed, zlib.crc32(name.encode())])
+            return generator.standard_normal(shape, np.float32) * np.float32(self._deviation)
+
+        return Entry("random weights", name, shape, "float32", read)
+
+
+class StoredSource(Source):
+    """A checkpoint's tensors, or a state dict's.
+
+    `transposed` names the kinds that lie as [inputs, outputs]. Names may lack the model's base prefix.
+    """
+
+    def __init__(self, name: str, entries: dict[str, Entry], prefix: str = "", transposed: Iterable[Kind] = ()) -> None:
+        self._name, self._entries, self._prefix, self._transposed = name, dict(entries), prefix, set(transposed)
+        self._used: set[str] = set()
+        self._ties: dict[str, str] = {}
+
+    def _key(self, name: str) -> str:
+        return name if name in self._entries else name.removeprefix(self._prefix)
+
+    def has(self, name: str) -> bool:
+        return self._key(name) in self._entries
+
+    def entry(self, name: str, shape: tuple[int, ...], kind: Kind) -> Entry:
+        if not self.has(name):
+            raise CheckpointError(f"{self._name} has no tensor {name}, which the model's config calls for.")
+        self._used.add(self._key(name))
+        entry = self._entries[self._key(name)]
+        if entry.dtype not in (*DTYPES, "float64"):
+            raise CheckpointError(
+                f"{entry.name} in {entry.file} has the dtype {entry.dtype}. Quantized checkpoints are not supported: "
+                "use one in bfloat16, float16 or float32."
+            )
+        stored = shape[::-1] if kind in self._transposed else shape
+        if kind == "head" and entry.shape == stored[::-1] and self._transposed:
+            # Paddle's libraries turn a head round or not, by version and by whether it was once tied.
+            stored = entry.shape
+        if entry.shape != stored:
+            raise CheckpointError(
+                f"{entry.name} in {entry.file} has the shape {list(entry.shape)}, "
+                f"but the model's config calls for {list(stored)}."
+            )
+        turned = stored != shape or (kind in self._transposed and len(set(shape)) == 1)
+        if entry.dtype == "float64":
+            entry = entry._replace(dtype="float32", read=lambda wide=entry: wide.read().astype(np.float32))  # type: ignore[misc]
+        return entry.transposed() if turned else entry
+
+    def tie(self, name: str, owner: str) -> str:
+        if name not in self._ties:
+            self._ties[name] = owner
+            if self.has(name) and not self.has(owner):
+                self._entries[owner] = self._entries.pop(self._key(name))
+            elif self.has(name) and self._same(self._entries[self._key(name)], self._entries[self._key(owner)]):
+                self._used.add(self._key(name))
+            elif self.has(name):
+                self._ties[name] = name
+        return self._ties[name]
+
+    def _same(self, copy: Entry, owner: Entry) -> bool:
+        if copy.shape != owner.shape and self._transposed:
+            copy = copy.transposed()
+        if copy.shape != owner.shape or not {copy.dtype, owner.dtype} <= set(DTYPES):
+            return False
+        # In pieces, each mapped anew, since both tensors whole can be most of a small model.
+        pieces = (slice(start, start + 4096) for start in range(0, copy.shape[0], 4096))
+        return all(
+            np.array_equal(convert(copy.read()[piece], "float32"), convert(owner.read()[piece], "float32"))
+            for piece in pieces
+        )
+
+    def check_all_used(self) -> None:
+        unused = [entry for key, entry in self._entries.items() if key not in self._used and not _LEFTOVERS.search(key)]
+        if unused:
+            more = f" and {len(unused) - 1} more" if len(unused) > 1 else ""
+            raise CheckpointError(
+                f"{unused[0].file} holds an unexpected tensor {unused[0].name}{more}, "
+                "for which the model's config has no place."
+            )

@@ -1,0 +1,9 @@
+"""The parts of which a model family is written. Each loads its own slice of the weights, on either backend."""
+
+from paddlegen.layers.attention import Context, CrossAttention, SelfAttention
+from paddlegen.layers.embedding import Embedding, Head
+from paddlegen.layers.mlp import MLP
+from paddlegen.layers.stack import Network, Stack
+from paddlegen.layers.weights import Weights
+
+__all__ = ["MLP", "Context", "CrossAttention", "Embedding", "Head", "Network", "SelfAttention", "Stack", "Weights"]

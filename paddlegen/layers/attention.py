@@ -1,0 +1,144 @@
+"""Attention layers. Masks, positions and past tokens are the cache's business."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+from paddle import Tensor
+
+from paddlegen.cache import AttentionSpec, DistanceBias, Rope, Step
+from paddlegen.errors import CheckpointError
+from paddlegen.layers.weights import Part, Weights
+from paddlegen.ops import Norm
+from paddlegen.parallel.flow import Flow
+from paddlegen.parallel.heads import HeadShare, share_heads
+
+
+class Context(NamedTuple):
+    """What a block passes on to its layers without looking inside."""
+
+    step: Step
+    flow: Flow
+    memory: Step | None = None  # the encoder's keys and values
+
+
+class HeadNorm(NamedTuple):
+    """Norms on each head's query and key, named "q_norm" and "k_norm"."""
+
+    epsilon: float
+    centered: bool = False
+    for_each_head: bool = False  # and not one weight for all
+
+
+def _span(heads: range, head_dim: int) -> range:
+    return range(heads.start * head_dim, heads.stop * head_dim)
+
+
+def _projections(names: Sequence[str], share: HeadShare, heads: int, kv_heads: int, head_dim: int) -> list[Part]:
+    """The query, key and value parts, from three stored weights or from one that holds them in turn."""
+    sizes = [heads * head_dim, kv_heads * head_dim, kv_heads * head_dim]
+    runs = [_span(own, head_dim) for own in (share.heads, share.kv_heads, share.kv_heads)]
+    if len(names) == 3:
+        return [Part(name, size, [run]) for name, size, run in zip(names, sizes, runs, strict=True)]
+    starts = [0, sizes[0], sizes[0] + sizes[1]]
+    return [Part(names[0], sum(sizes), [range(at + run.start, at + run.stop) for at, run in zip(starts, runs, strict=True)])]
+
+
+class SelfAttention:
+    """`residual + out(attention(qkv(norm(x))))`. `scale` is 1 / sqrt(head_dim) unless given."""
+
+    def __init__(
+        self,
+        weights: Weights,
+        width: int,
+        heads: int,
+        kv_heads: int | None = None,
+        head_dim: int | None = None,
+        *,
+        qkv: Sequence[str] = ("q_proj", "k_proj", "v_proj"),
+        out: str = "o_proj",
+        qkv_bias: bool = False,
+        out_bias: bool = False,
+        transposed: bool = False,
+        norm: Norm | None = None,
+        head_norm: HeadNorm | None = None,
+        scale: float | None = None,
+        causal: bool = True,
+        window: int | None = None,
+        rope: Rope | None = None,
+        bias: DistanceBias | None = None,
+    ) -> None:
+        kv_heads, head_dim = kv_heads or heads, head_dim or _head_dim(width, heads)
+        if heads % kv_heads:
+            raise CheckpointError(f"{heads} attention heads cannot share {kv_heads} key-value heads evenly.")
+        share = share_heads(weights.mesh.tensor, heads, kv_heads)
+        parts = _projections(qkv, share, heads, kv_heads, head_dim)
+        self._qkv = weights.expanding(parts, width, bias=qkv_bias, norm=norm, transposed=transposed)
+        self._out = weights.contracting(
+            out, width, heads * head_dim, _span(share.heads, head_dim), bias=out_bias, transposed=transposed
+        )
+        self._head_norm = None
+        if head_norm is not None:
+            rows = []
+            for name, count, own in [("q_norm", heads, share.heads), ("k_norm", kv_heads, share.kv_heads)]:
+                stored = weights.array(f"{name}.weight", (count, head_dim)[not head_norm.for_each_head :], "norm")
+                rows.append(np.broadcast_to(stored, (count, head_dim))[own.start : own.stop])
+            self._head_norm = weights.make_norm(np.concatenate(rows), None, head_norm.centered, head_norm.epsilon)
+        scale = head_dim**-0.5 if scale is None else scale
+        self._spec = AttentionSpec(len(share.heads), len(share.kv_heads), head_dim, scale, causal, window or 0, rope, bias)
+        # An encoder never looks back at a layer, so one layer of cache serves all of its own.
+        self._layer = weights.cache_layer("decoder" if causal else "encoder", self._spec, reuse=not causal)
+
+    def __call__(self, x: Tensor, context: Context, residual: Tensor) -> Tensor:
+        step, flow, _ = context
+        qkv = flow.expand(self._qkv, x)
+        if self._head_norm is not None:
+            qkv = self._head_norm(qkv)
+        return flow.contract(self._out, step.attend(self._layer, qkv, self._spec), residual)
+
+
+class CrossAttention:
+    """As `SelfAttention`, but over the encoder's output. The four `names` are of query, key, value and output."""
+
+    def __init__(
+        self,
+        weights: Weights,
+        width: int,
+        heads: int,
+        head_dim: int | None = None,
+        *,
+        names: Sequence[str],
+        bias: bool = False,
+        norm: Norm | None = None,
+        scale: float | None = None,
+    ) -> None:
+        head_dim = head_dim or _head_dim(width, heads)
+        share = share_heads(weights.mesh.tensor, heads, heads)
+        query, *key_value = _projections(names[:3], share, heads, heads, head_dim)
+        self._query = weights.expanding([query], width, bias=bias, norm=norm)
+        self._key_value = weights.expanding(key_value, width, bias=bias)
+        self._out = weights.contracting(names[3], width, heads * head_dim, _span(share.heads, head_dim), bias=bias)
+        scale = head_dim**-0.5 if scale is None else scale
+        self._spec = AttentionSpec(len(share.heads), len(share.heads), head_dim, scale, causal=False)
+        self._layer = weights.cache_layer("memory", self._spec)
+        weights.readers.append(self.remember)
+
+    def remember(self, encoded: Tensor, memory: Step) -> None:
+        memory.store(self._layer, self._key_value(encoded), self._spec)
+
+    def __call__(self, x: Tensor, context: Context, residual: Tensor) -> Tensor:
+        _, flow, memory = context
+        assert memory is not None
+        return flow.contract(self._out, memory.read(self._layer, flow.expand(self._query, x), self._spec), residual)
+
+
+def _head_dim(width: int, heads: int) -> int:
+    if width % heads:
+        raise CheckpointError(f"A width of {width} cannot be split into {heads} attention heads.")
+    return width // heads
+
+
+def distance_bias(weights: Weights, table: np.ndarray) -> DistanceBias:
+    """This rank's part of a table of shape [heads, 2 * reach + 1]."""
+    own = share_heads(weights.mesh.tensor, len(table), len(table)).heads
+    return DistanceBias(np.ascontiguousarray(table[own.start : own.stop], np.float32))

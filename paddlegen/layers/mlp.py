@@ -1,0 +1,51 @@
+"""The feed-forward layer."""
+
+from paddle import Tensor
+
+from paddlegen.errors import CheckpointError
+from paddlegen.layers.attention import Context
+from paddlegen.layers.weights import Part, Weights
+from paddlegen.ops import Norm
+
+# By the names that configs use.
+_ACTIVATIONS = {
+    "relu": "relu",
+    "silu": "silu",
+    "swish": "silu",
+    "gelu": "gelu",
+    "gelu_python": "gelu",
+    "gelu_new": "gelu_tanh",
+    "gelu_fast": "gelu_tanh",
+    "gelu_pytorch_tanh": "gelu_tanh",
+}
+
+
+class MLP:
+    """`residual + down(activation(gate(norm(x))) * up(norm(x)))`, or with no `gate`, `down(activation(up(...)))`."""
+
+    def __init__(
+        self,
+        weights: Weights,
+        width: int,
+        inner: int,
+        activation: str,
+        *,
+        gate: str | None = "gate_proj",
+        up: str = "up_proj",
+        down: str = "down_proj",
+        bias: bool = False,
+        transposed: bool = False,
+        norm: Norm | None = None,
+    ) -> None:
+        if activation not in _ACTIVATIONS:
+            raise CheckpointError(f"The activation {activation!r} is not supported, only {', '.join(_ACTIVATIONS)}.")
+        share = weights.mesh.tensor.share(inner)
+        parts = [Part(name, inner, [share]) for name in (gate, up) if name]
+        self._up = weights.expanding(
+            parts, width, bias=bias, norm=norm, activation=_ACTIVATIONS[activation], gated=bool(gate), transposed=transposed
+        )
+        self._down = weights.contracting(down, width, inner, share, bias=bias, transposed=transposed)
+
+    def __call__(self, x: Tensor, context: Context, residual: Tensor) -> Tensor:
+        flow = context.flow
+        return flow.contract(self._down, flow.expand(self._up, x), residual)

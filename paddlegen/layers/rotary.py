@@ -1,0 +1,59 @@
+"""Rotary frequencies from a config's rope parameters."""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from paddlegen.cache import Rope
+from paddlegen.errors import CheckpointError
+
+
+def make_rope(parameters: dict[str, Any], head_dim: int, context: int, interleaved: bool = False) -> Rope:
+    """`parameters` are as in transformers' `rope_parameters`."""
+    kind = parameters.get("rope_type") or parameters.get("type") or "default"
+
+    def number(name: str, default: float | None = None) -> float:
+        value = default if parameters.get(name) is None else parameters[name]
+        if isinstance(value, bool) or not isinstance(value, int | float) or not 0 < value < math.inf:
+            raise CheckpointError(f"Rope of type {kind!r} needs a positive number for {name}, not {value!r}.")
+        return value
+
+    if number("partial_rotary_factor", 1) != 1 or head_dim % 2:
+        raise CheckpointError("Rope on only a part of each head (partial_rotary_factor, an odd head_dim) is not supported.")
+    theta, scale = number("rope_theta"), 1.0
+    # Rounded where transformers rounds, since an error here grows with the position.
+    exponents = np.arange(0, head_dim, 2, dtype=np.float32) / np.float32(head_dim)
+    frequencies = 1 / (theta ** exponents.astype(np.float64)).astype(np.float32)
+
+    if kind == "linear":
+        frequencies = frequencies / number("factor")
+    elif kind == "llama3":
+        turns = frequencies * (number("original_max_position_embeddings", context) / math.tau)
+        frequencies = _stretch(frequencies, number("factor"), turns, number("low_freq_factor"), number("high_freq_factor"))
+    elif kind == "yarn":
+        trained = number("original_max_position_embeddings", context)
+        factor = number("factor", context / trained)
+        # The pairs that make so many turns within the trained context.
+        fast, slow = (
+            head_dim * math.log(trained / (math.tau * turns)) / (2 * math.log(theta) or 1e-9)
+            for turns in (number("beta_fast", 32), number("beta_slow", 1))
+        )
+        if parameters.get("truncate", True):
+            fast, slow = math.floor(fast), math.ceil(slow)
+        frequencies = _stretch(frequencies, factor, -np.arange(head_dim // 2), -min(slow, head_dim - 1), -max(fast, 0))
+        growth = 0.1 * math.log(max(factor, 1))
+        scale = 1 + growth
+        if parameters.get("mscale") and parameters.get("mscale_all_dim"):
+            scale = (1 + growth * number("mscale")) / (1 + growth * number("mscale_all_dim"))
+        scale = number("attention_factor", scale)
+    # Dynamic scaling sets in only past max_position_embeddings, where generation stops.
+    elif kind not in ("default", "dynamic"):
+        raise CheckpointError(f"Rope of type {kind!r} is not supported, only default, linear, dynamic, llama3 and yarn.")
+    return Rope(frequencies.astype(np.float32), scale, interleaved)
+
+
+def _stretch(frequencies: np.ndarray, factor: float, measure: np.ndarray, low: float, high: float) -> np.ndarray:
+    """Slows by `factor` the pairs whose measure is below `low`, keeps those above `high`, and blends between."""
+    kept = np.clip((measure - high) / (high - low or 1e-3) + 1, 0, 1)
+    return frequencies * (kept + (1 - kept) / factor)

@@ -1,0 +1,52 @@
+"""An embedding, blocks and a head, of which a pipeline stage builds only its own."""
+
+from collections.abc import Callable
+from typing import Generic, NamedTuple, TypeVar
+
+from paddle import Tensor
+
+from paddlegen.errors import OptionError
+from paddlegen.layers.attention import Context
+from paddlegen.layers.embedding import Embedding, Head
+from paddlegen.layers.weights import Weights
+
+Block = Callable[[Tensor, Context], Tensor]
+End = TypeVar("End")
+
+
+class Stack(Generic[End]):
+    """`head` makes a decoder's `Head`, or an encoder's last norm."""
+
+    def __init__(
+        self,
+        weights: Weights,
+        depth: int,
+        *,
+        embedding: Callable[[], Embedding],
+        block: Callable[[int], Block],
+        head: Callable[[], End],
+    ) -> None:
+        stages = weights.mesh.pipeline
+        if depth < stages.size:
+            raise OptionError(f"{depth} layers cannot be shared among {stages.size} pipeline stages.")
+        if stages.rank == 0:
+            self.embedding = embedding()
+        self.blocks = [block(index) for index in stages.share(depth)]
+        if stages.rank == stages.size - 1:
+            self.head = head()
+
+    def __call__(self, x: Tensor, context: Context, states: list[Tensor] | None = None) -> Tensor:
+        """Runs this stage's blocks. `states` collects the input of each."""
+        x = context.flow.enter(x)
+        for block in self.blocks:
+            if states is not None:
+                states.append(context.flow.leave(x))
+            x = block(x, context)
+        return context.flow.leave(x)
+
+
+class Network(NamedTuple):
+    """What a family's `build` returns."""
+
+    decoder: Stack[Head]
+    encoder: Stack[Callable[[Tensor], Tensor]] | None = None

@@ -1,0 +1,179 @@
+"""Hands layers their weights, and remembers how to get each back."""
+
+import copy
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from paddlegen.cache import AttentionSpec, CacheShape
+from paddlegen.checkpoint.source import Entry, Kind, Source
+from paddlegen.errors import CheckpointError, OptionError
+from paddlegen.ops import Backend, Matrix, Norm, Product
+from paddlegen.ops.arrays import convert
+from paddlegen.parallel.mesh import SINGLE, Mesh
+
+
+class Part(NamedTuple):
+    """A stored weight with `outputs` rows, of which this rank takes `runs`."""
+
+    name: str
+    outputs: int
+    runs: Sequence[range]
+
+
+class _Unbuilt:
+    """Stands for every matrix and norm in a dry run."""
+
+    def product(self, *arguments: Any) -> None:
+        return None
+
+
+class Weights:
+    """A place in a checkpoint. `weights / "mlp"` is the place below it.
+
+    Without a backend nothing is read: such a dry run checks all names and shapes before any memory is spent.
+    """
+
+    def __init__(
+        self, source: Source, backend: Backend | None = None, dtype: str | None = None, mesh: Mesh = SINGLE
+    ) -> None:
+        self._source, self._backend, self._dtype, self._prefix = source, backend, dtype, ""
+        self.mesh = mesh
+        self.held: dict[str, Entry] = {}  # this rank's slices, by name
+        self.matrices: dict[tuple[str, ...], Matrix] = {}
+        self.cache_shapes: dict[str, CacheShape] = {}
+        self.readers: list[Callable[[Any, Any], None]] = []  # of the encoder's output
+
+    def __truediv__(self, name: str | int) -> "Weights":
+        below = copy.copy(self)
+        below._prefix = f"{self._prefix}{name}."
+        return below
+
+    def optional(self, name: str, shape: tuple[int, ...], kind: Kind) -> np.ndarray | None:
+        """`array`, for a tensor that a checkpoint may lack."""
+        return self.array(name, shape, kind) if self._source.has(self._prefix + name) else None
+
+    def tie(self, name: str, owner: str, tied: bool | None = True) -> str:
+        """The layer to load for `name`: `owner` if the two are tied, unless the checkpoint holds another weight.
+
+        None, from a config that is silent, means whatever the checkpoint holds.
+        """
+        weight = f"{self._prefix}{name}.weight"
+        if tied is False or (tied is None and self._source.has(weight)):
+            return name
+        return name if self._source.tie(weight, f"{self._prefix}{owner}.weight") == weight else owner
+
+    def norm(self, name: str, width: int, epsilon: float, *, centered: bool = False, bias: bool = False) -> Norm:
+        """An RMS norm, or with `centered` a layer norm."""
+        weight = self.array(f"{name}.weight", (width,), "norm")
+        return self.make_norm(weight, self.array(f"{name}.bias", (width,), "bias") if bias else None, centered, epsilon)
+
+    def make_norm(self, weight: np.ndarray, bias: np.ndarray | None, centered: bool, epsilon: float) -> Norm:
+        return _Unbuilt() if self._backend is None else self._backend.norm(weight, bias, centered, epsilon)  # type: ignore[return-value]
+
+    def array(self, name: str, shape: tuple[int, ...], kind: Kind) -> np.ndarray:
+        """A small tensor, whole, in float32."""
+        entry = self._source.entry(self._prefix + name, shape, kind)
+        dtype = self._dtype or entry.dtype
+        values = np.zeros(shape, np.float32) if self._backend is None else np.array(_read(entry, dtype))
+        self._hold(name, shape, dtype, lambda: values)
+        return convert(values, "float32")
+
+    def matrix(
+        self,
+        parts: Sequence[Part],
+        inputs: int,
+        *,
+        columns: range | None = None,
+        gated: bool = False,
+        kind: Kind = "linear",
+        transposed: bool = False,
+    ) -> Matrix:
+        """The parts' weights as one matrix. Asking twice gives the same one, which is how a head is tied.
+
+        `transposed` is for a family that stores [inputs, outputs].
+        """
+        names = tuple(f"{self._prefix}{part.name}.weight" for part in parts)
+        if names in self.matrices:
+            return self.matrices[names]
+        columns = range(inputs) if columns is None else columns
+        if not columns or not all(run for part in parts for run in part.runs):
+            raise OptionError(f"{names[0]} is too small to be shared among {self.mesh.tensor.size} ranks.")
+        if transposed:
+            entries = [self._source.entry(n, (inputs, p.outputs), "table").transposed() for n, p in zip(names, parts, strict=True)]
+        else:
+            entries = [self._source.entry(n, (p.outputs, inputs), kind) for n, p in zip(names, parts, strict=True)]
+        matrix: Any = _Unbuilt()
+        if self._backend is not None:
+            pieces = [
+                _read(entry, self._dtype or entry.dtype, part.runs, columns)
+                for entry, part in zip(entries, parts, strict=True)
+            ]
+            matrix = self._backend.matrix(pieces, gated)
+        for index, (entry, part) in enumerate(zip(entries, parts, strict=True)):
+            shape = (sum(map(len, part.runs)), len(columns))
+            read = functools.partial(_read_back, matrix, index, transposed)
+            self._hold(f"{part.name}.weight", shape[::-1] if transposed else shape, self._dtype or entry.dtype, read)
+        self.matrices[names] = matrix
+        return matrix
+
+    def bias(self, parts: Sequence[Part]) -> np.ndarray:
+        return np.concatenate([_rows(self.array(f"{p.name}.bias", (p.outputs,), "bias"), p.runs) for p in parts])
+
+    def expanding(
+        self,
+        parts: Sequence[Part],
+        inputs: int,
+        *,
+        bias: bool,
+        norm: Norm | None = None,
+        activation: str = "identity",
+        gated: bool = False,
+        transposed: bool = False,
+    ) -> Product:
+        """A linear layer of which this rank computes some outputs."""
+        matrix = self.matrix(parts, inputs, gated=gated, transposed=transposed)
+        return matrix.product(self.bias(parts) if bias else None, norm, activation)
+
+    def contracting(
+        self, name: str, outputs: int, inputs: int, columns: range, *, bias: bool, transposed: bool = False
+    ) -> Product:
+        """A linear layer of which this rank has some inputs. The ranks' results add up to the layer's."""
+        parts = [Part(name, outputs, [range(outputs)])]
+        offset = self.bias(parts) if bias else None
+        matrix = self.matrix(parts, inputs, columns=columns, transposed=transposed)
+        return matrix.product(offset if self.mesh.tensor.rank == 0 else None)
+
+    def cache_layer(self, cache: str, spec: AttentionSpec, reuse: bool = False) -> int:
+        """Adds a layer to one of the model's caches, and gives its number."""
+        shape = self.cache_shapes.get(cache, CacheShape(0, spec.kv_heads, spec.head_dim))
+        if shape[1:] != (spec.kv_heads, spec.head_dim):
+            raise CheckpointError("All attention layers of a stack must have the same key-value heads.")
+        layer = 0 if reuse else shape.layers
+        self.cache_shapes[cache] = shape._replace(layers=layer + 1)
+        return layer
+
+    def _hold(self, name: str, shape: tuple[int, ...], dtype: str, read: Callable[[], np.ndarray]) -> None:
+        name = self._prefix + name
+        self.held[name] = Entry("the model", name, shape, dtype, lambda: convert(read(), dtype))
+
+
+def _rows(array: np.ndarray, runs: Sequence[range]) -> np.ndarray:
+    pieces = [array[run.start : run.stop] for run in runs]
+    if len(pieces) == 1:
+        return pieces[0]
+    return array if sum(map(len, runs)) == len(array) else np.concatenate(pieces)
+
+
+def _read(entry: Entry, dtype: str, runs: Sequence[range] | None = None, columns: range | None = None) -> np.ndarray:
+    array = entry.read()
+    if runs is not None and columns is not None:
+        array = _rows(array[:, columns.start : columns.stop], runs)
+    # Widening is left to the backend, which may not need it.
+    return array if dtype == "float32" else convert(array, dtype)
+
+
+def _read_back(matrix: Matrix, index: int, transposed: bool) -> np.ndarray:
+    return matrix.part(index).T if transposed else matrix.part(index)

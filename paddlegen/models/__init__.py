@@ -1,0 +1,1 @@
+"""The model classes: one file a family, over what they all share."""

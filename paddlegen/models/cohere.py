@@ -1,0 +1,54 @@
+"""Cohere's Command-R: attention and MLP side by side, off one layer norm."""
+
+from paddle import Tensor
+
+from paddlegen.cache import Rope
+from paddlegen.layers import Context, Network, Weights
+from paddlegen.layers.attention import HeadNorm
+from paddlegen.models.causal import CausalLM
+from paddlegen.models.llama import RotaryConfig
+
+
+class CohereConfig(RotaryConfig):
+    model_type = "cohere"
+
+    vocab_size: int = 256000
+    hidden_size: int = 8192
+    intermediate_size: int = 22528
+    num_hidden_layers: int = 40
+    num_attention_heads: int = 64
+    max_position_embeddings: int = 8192
+    layer_norm_eps: float = 1e-5
+    logit_scale: float = 0.0625
+    attention_bias: bool = False
+    use_qk_norm: bool | None = False
+    tie_word_embeddings: bool | None = True
+    pad_token_id: int | None = 0
+    bos_token_id: int | None = 5
+    eos_token_id: int | list | None = 255001
+
+
+class CohereBlock:
+    def __init__(self, config: CohereConfig, weights: Weights, rope: Rope) -> None:
+        norm = weights.norm("input_layernorm", config.hidden_size, config.layer_norm_eps, centered=True)
+        head_norm = HeadNorm(config.layer_norm_eps, centered=True, for_each_head=True) if config.use_qk_norm else None
+        bias = config.attention_bias
+        self.attention = config.attention(weights, norm=norm, head_norm=head_norm, rope=rope, qkv_bias=bias, out_bias=bias)
+        self.mlp = config.mlp(weights, norm=norm)
+
+    def __call__(self, x: Tensor, context: Context) -> Tensor:
+        return self.mlp(x, context, self.attention(x, context, x))
+
+
+class CohereForCausalLM(CausalLM):
+    config_class = CohereConfig
+
+    @staticmethod
+    def build(config: CohereConfig, weights: Weights) -> Network:
+        rope = config.rope(500000.0, interleaved=True)
+        return config.network(
+            weights,
+            lambda weights, index: CohereBlock(config, weights, rope),
+            lambda name: weights.norm(name, config.hidden_size, config.layer_norm_eps, centered=True),
+            config.logit_scale,
+        )

@@ -1,0 +1,99 @@
+"""Llama, and the parts that its relatives share."""
+
+from typing import Any
+
+from paddle import Tensor
+
+from paddlegen.cache import Rope
+from paddlegen.layers import MLP, Context, Embedding, Head, Network, SelfAttention, Stack, Weights
+from paddlegen.layers.rotary import make_rope
+from paddlegen.models.causal import CausalLM
+from paddlegen.models.config import ModelConfig
+
+
+class RotaryConfig(ModelConfig):
+    """A decoder with rotary positions, grouped keys and a gated MLP."""
+
+    hidden_size: int = 4096
+    intermediate_size: int = 11008
+    num_hidden_layers: int = 32
+    num_attention_heads: int = 32
+    num_key_value_heads: int | None = None
+    head_dim: int | None = None
+    hidden_act: str = "silu"
+    max_position_embeddings: int = 2048
+    rope_theta: float | None = None
+    rope_scaling: dict | None = None
+    rope_parameters: dict | None = None
+
+    def rope(self, default_theta: float = 10000.0, interleaved: bool = False) -> Rope:
+        beside = {
+            "rope_theta": self.rope_theta or default_theta,
+            "partial_rotary_factor": getattr(self, "partial_rotary_factor", None),
+        }
+        parameters = beside | (self.rope_parameters or {}) | (self.rope_scaling or {})
+        head_dim = self.head_dim or self.hidden_size // self.num_attention_heads
+        return make_rope(parameters, head_dim, self.max_position_embeddings, interleaved)
+
+    def attention(self, weights: Weights, **options: Any) -> SelfAttention:
+        sizes = self.hidden_size, self.num_attention_heads, self.num_key_value_heads, self.head_dim
+        return SelfAttention(weights / "self_attn", *sizes, **options)
+
+    def mlp(self, weights: Weights, **options: Any) -> MLP:
+        return MLP(weights / "mlp", self.hidden_size, self.intermediate_size, self.hidden_act, **options)
+
+    def network(self, weights: Weights, block: Any, norm: Any, scale: float = 1.0) -> Network:
+        """`block` makes a block from its weights and number, and `norm` the last norm from its name."""
+        sizes = self.vocab_size, self.hidden_size
+        head = weights.tie("lm_head", "model.embed_tokens", self.tie_word_embeddings)
+        return Network(
+            Stack(
+                weights,
+                self.num_hidden_layers,
+                embedding=lambda: Embedding(weights, "model.embed_tokens", *sizes),
+                block=lambda index: block(weights / "model.layers" / index, index),
+                head=lambda: Head(weights, head, *sizes, norm=norm("model.norm"), scale=scale),
+            )
+        )
+
+
+class LlamaConfig(RotaryConfig):
+    model_type = "llama"
+
+    rms_norm_eps: float = 1e-6
+    attention_bias: bool = False
+    mlp_bias: bool = False
+    bos_token_id: int | None = 1
+    eos_token_id: int | list | None = 2
+
+
+class LlamaBlock:
+    def __init__(self, config: Any, weights: Weights, mlp_bias: bool, attention: dict[str, Any]) -> None:
+        first, second = (
+            weights.norm(name, config.hidden_size, config.rms_norm_eps)
+            for name in ("input_layernorm", "post_attention_layernorm")
+        )
+        self.attention = config.attention(weights, norm=first, **attention)
+        self.mlp = config.mlp(weights, norm=second, bias=mlp_bias)
+
+    def __call__(self, x: Tensor, context: Context) -> Tensor:
+        x = self.attention(x, context, x)
+        return self.mlp(x, context, x)
+
+
+def llama_network(config: Any, weights: Weights, *, mlp_bias: bool = False, window: Any = None, **attention: Any) -> Network:
+    """`window` gives a layer's sliding window from its number. The other options are `SelfAttention`'s."""
+
+    def block(weights: Weights, index: int) -> LlamaBlock:
+        return LlamaBlock(config, weights, mlp_bias, {**attention, "window": window and window(index)})
+
+    return config.network(weights, block, lambda name: weights.norm(name, config.hidden_size, config.rms_norm_eps))
+
+
+class LlamaForCausalLM(CausalLM):
+    config_class = LlamaConfig
+
+    @staticmethod
+    def build(config: LlamaConfig, weights: Weights) -> Network:
+        bias = config.attention_bias
+        return llama_network(config, weights, mlp_bias=config.mlp_bias, qkv_bias=bias, out_bias=bias, rope=config.rope())

@@ -1,0 +1,26 @@
+"""Which attention heads each rank has."""
+
+from typing import NamedTuple
+
+from paddlegen.errors import OptionError
+from paddlegen.parallel.axis import Axis
+
+
+class HeadShare(NamedTuple):
+    heads: range
+    kv_heads: range
+
+
+def share_heads(axis: Axis, heads: int, kv_heads: int, rank: int | None = None) -> HeadShare:
+    """Whole key-value heads with their queries, or, where there are too few, one copy and some of its queries."""
+    rank = axis.rank if rank is None else rank
+    group = heads // kv_heads
+    if kv_heads >= axis.size:
+        own = axis.share(kv_heads, rank)
+        return HeadShare(range(own.start * group, own.stop * group), own)
+    kv_head = rank * kv_heads // axis.size
+    holders = [other for other in range(axis.size) if other * kv_heads // axis.size == kv_head]
+    if -(-axis.size // kv_heads) > group:
+        raise OptionError(f"{heads} attention heads cannot be shared among {axis.size} ranks.")
+    start, stop = (kv_head * group + (holders.index(rank) + end) * group // len(holders) for end in (0, 1))
+    return HeadShare(range(start, stop), range(kv_head, kv_head + 1))
