@@ -43,6 +43,12 @@ def unpadded(values, mask):
     return [row[real == 1] for row, real in zip(values.numpy(), mask.numpy(), strict=True)]
 
 
+def through_end(tokens, end):
+    """The tokens up to and with the first end token. `end` is an id, a list of them, or None."""
+    ends = end if isinstance(end, list) else [end]
+    return next((tokens[: place + 1] for place, token in enumerate(tokens) if token in ends), tokens)
+
+
 def new_tokens(output):
     """The rows of a `generate` output, without their padding."""
     return [row[: int(length)] for row, length in zip(output.sequences.tolist(), output.lengths, strict=True)]

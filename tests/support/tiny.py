@@ -263,3 +263,9 @@ def write_tiny(folder, name, *, dtype="float32", nan_tokens=(), **config_overrid
         weights["lm_head.weight"][token] = stored_as(np.float32([np.nan]), dtype)
     write_safetensors(folder / "model.safetensors", weights)
     return folder
+
+
+def edit_json(path, omit=(), **fields):
+    """Sets and removes fields of a JSON file, such as a checkpoint's config."""
+    content = {**json.loads(Path(path).read_text()), **fields}
+    Path(path).write_text(json.dumps({key: value for key, value in content.items() if key not in omit}, indent=2))

@@ -9,11 +9,11 @@ import numpy as np
 import torch
 import transformers
 
-from tests.support.references import TINY_TOLERANCE
-from tests.support.tiny import TINY, write_tiny
-from tools.references import recipes, texts
+from tests.support.references import TINY_TOLERANCE, through_end
+from tests.support.tiny import TINY, edit_json, write_tiny
+from tools.references import config_fields, recipes, texts
 from tools.references.cases import Recipe, UnsoundError, random_prompts
-from tools.references.peer import Options, Peer, Tokens, through_end
+from tools.references.peer import Options, Peer, Tokens
 from tools.references.recording import Recording, run
 
 
@@ -107,6 +107,21 @@ def record_tiny(name: str, scratch: Path, **overrides: Any) -> Recording:
     return recording
 
 
+def record_config_fields(scratch: Path) -> Recording:
+    """Logits for one prompt under each variant of a config. They are small, so one recording holds them all."""
+    prompt, decoder_ids = next(random_prompts([12, 6]))
+    variants, arrays = {}, {}
+    for label, (name, overrides, omitted) in config_fields.VARIANTS.items():
+        folder = write_tiny(scratch / label, name, **overrides)
+        edit_json(folder / "config.json", omitted)
+        peer = TransformersPeer(folder)
+        arrays[label] = peer.logits(prompt, decoder_ids if peer.seq2seq else None)
+        variants[label] = {"tiny": name, "overrides": overrides, "omitted": omitted}
+    recording = Recording(peer, prompts=[prompt], decoder_ids=[decoder_ids], variants=variants)
+    recording.arrays = arrays
+    return recording
+
+
 def record_real(hub_name: str, batches: list[list[str]], cases: dict[str, Recipe], _scratch: Path) -> Recording:
     peer = TransformersPeer(hub_name)
     recording = Recording(peer, hub_name=hub_name)
@@ -196,6 +211,7 @@ def jobs() -> dict[str, Callable[[Path], Recording]]:
         **{f"tiny/{name}": partial(record_tiny, name) for name in TINY},
         **{f"tiny/llama-{dtype}": partial(record_tiny, "llama", dtype=dtype) for dtype in ("bfloat16", "float16")},
         **{f"decoding/{name}": partial(record_tiny_decoding, name) for name in ("llama", "t5")},
+        "config-fields": record_config_fields,
         "decoding/llama-few-tokens": record_few_tokens,
         "decoding/llama-nan": record_invalid_values,
         "decoding/smollm": record_smollm_decoding,

@@ -5,7 +5,8 @@ from typing import Any
 import numpy as np
 import paddle
 
-from tools.references.peer import Options, Peer, Tokens, through_end
+from tests.support.references import through_end
+from tools.references.peer import Options, Peer, Tokens
 
 
 class PaddlePeer(Peer):

@@ -35,9 +35,3 @@ class Peer(abc.ABC):
 
     def _jitter(self, shape: list[int]) -> np.ndarray:
         return (self._random.uniform(-1, 1, shape) * self._noise).astype(np.float32)
-
-
-def through_end(tokens: Tokens, end: int | Tokens | None) -> Tokens:
-    """Drops the padding that follows the first end token."""
-    ends = end if isinstance(end, list) else [end]
-    return next((tokens[: place + 1] for place, token in enumerate(tokens) if token in ends), tokens)

@@ -22,7 +22,7 @@ _SPREAD_COLUMNS = 24
 
 class Recording:
     def __init__(self, peer: Peer, **source: Any) -> None:
-        """`source` is `hub_name=`, or `tiny=` with its `overrides=`."""
+        """`source` says which model this is, as `hub_name=`, or as `tiny=` with its `overrides=`."""
         self._peer = peer
         self._real = "hub_name" in source
         self._cases = CaseRecorder(peer, REAL_TOLERANCE if self._real else TINY_TOLERANCE)
