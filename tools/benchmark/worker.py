@@ -35,16 +35,19 @@ class Worker:
                 )
             except OSError as error:
                 raise Failure(f"{python}: {error.strerror}") from error
+        assert self._process.stdin is not None
+        assert self._process.stdout is not None
+        self._questions, self._answers = self._process.stdin, self._process.stdout
 
     def ask(self, method: str, **arguments: Any) -> dict[str, Any]:
         """Call a method of serve.Server."""
         self._signal(signal.SIGCONT)
         with contextlib.suppress(BrokenPipeError):  # The read below reports the death.
-            print(json.dumps([method, arguments]), file=self._process.stdin, flush=True)
-        if not select.select([self._process.stdout], [], [], _PATIENCE_SECONDS)[0]:
+            print(json.dumps([method, arguments]), file=self._questions, flush=True)
+        if not select.select([self._answers], [], [], _PATIENCE_SECONDS)[0]:
             self._signal(signal.SIGKILL)
             raise Failure(f"no answer in {_PATIENCE_SECONDS} s")
-        line = self._process.stdout.readline()
+        line = self._answers.readline()
         # Thread pools spin for a while after their work, on the cores that the next system needs.
         self._signal(signal.SIGSTOP)
         if not line:
@@ -69,9 +72,9 @@ class Worker:
     def close(self) -> None:
         self._signal(signal.SIGKILL)
         self._process.wait()
-        self._process.stdout.close()
+        self._answers.close()
         with contextlib.suppress(BrokenPipeError):
-            self._process.stdin.close()
+            self._questions.close()
 
     def _signal(self, number: int) -> None:
         # Once the process is reaped, its id may be someone else's.
