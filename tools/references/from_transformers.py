@@ -191,7 +191,8 @@ def record_smollm_decoding(_scratch: Path) -> Recording:
     cases = {name: recipe for name, recipe in cases.items() if name.removeprefix("beams-") not in skipped}
     stopped = {"greedy-stop-strings": [recipes.greedy(20), {"stop_strings": ["ve 100°", "hat to sh", "user_i"]}]}
     recording.add_cases(stopped, peer.encode(texts.OPENINGS[1:]))
-    recording.add_cases({"greedy-forced-bos": [recipes.greedy(8), {"forced_bos_token_id": 504}]}, [[[1], [198]]])
+    single_tokens = peer.encode([["In", "When"], ["\n", "If"], ["On", "For"]])
+    recording.add_cases({"greedy-forced-bos": [recipes.greedy(8), {"forced_bos_token_id": 260}]}, single_tokens)
     recording.add_cases(cases, peer.encode(texts.SHORT_OPENINGS))
     return recording
 
