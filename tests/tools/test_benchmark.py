@@ -64,9 +64,10 @@ def measure(tmp_path):
     source = tmp_path / "models" / model.name / "source"
     source.mkdir(parents=True)
     (source / "config.json").write_text(json.dumps(SMOLLM_CONFIG))
+    (source / "model.safetensors").write_bytes(bytes(100))
 
-    def measure(*names):
-        systems = [System(name, THIS_MODULE, None, ("toy",), (Setting(options={"name": name}),)) for name in names]
+    def measure(*names, **fields):
+        systems = [System(n, THIS_MODULE, None, ("toy",), (Setting(options={"name": n}),), **fields) for n in names]
         results = Results(threads=3, rounds=3, machine={})
         run = ModelRun(model, tmp_path, Environments(tmp_path, {"peers": Path(sys.executable)}), results)
         run.measure(systems, [Workload("toy", model, batch=2, prompt=8, new=6)], None)
@@ -108,6 +109,13 @@ def test_a_failing_system_is_reported_and_the_rest_go_on(measure):
     assert "made [3, 3] tokens, not 4" in errors["short"]
     assert "made [1, 1] tokens, not 4" in errors["padded"]
     assert len(results.best("sound", "toy").rates) == 3
+
+
+def test_memory_is_measured_for_the_systems_that_ask(measure):
+    assert not measure("one")[0].footprints
+    (footprint,) = measure("one", weight_bytes=2)[0].footprints
+    assert footprint.file_bytes == 100
+    assert 1e6 < footprint.paddle_bytes < 2 * footprint.peak_bytes
 
 
 def test_an_idle_worker_is_stopped(worker):
