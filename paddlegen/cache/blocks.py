@@ -70,7 +70,9 @@ class BlockPool(ABC):
             while len(row.blocks) * size < row.length + count:
                 row.blocks.append(self._take())
             row.length += count
-        places = [place for row, count in zip(rows, counts, strict=True) for place in range(row.length - count, row.length)]
+        places = [
+            place for row, count in zip(rows, counts, strict=True) for place in range(row.length - count, row.length)
+        ]
         if positions is not None and np.shape(positions) != (len(places),):
             raise InputError(f"{len(places)} tokens cannot have positions of shape {np.shape(positions)}.")
         return self._step(rows, counts, np.array(places if positions is None else positions, np.int64), writable=True)

@@ -49,10 +49,14 @@ class StockStep(PaddedStep):
         keys, queries = np.arange(lengths.max()), np.arange(new.max())
         # Padding repeats a row's last token, so it is never anything that another row left behind.
         places, offsets = np.minimum(keys, lengths - 1), np.minimum(queries, new - 1)
-        super().__init__(positions, integers(lengths - new + offsets), integers(np.where(keys < lengths, keys, -1)), pool.dtype)
+        super().__init__(
+            positions, integers(lengths - new + offsets), integers(np.where(keys < lengths, keys, -1)), pool.dtype
+        )
 
         size, kv_heads = pool.block_size, pool.shape.kv_heads
-        slots = np.stack([np.array(row.blocks)[at // size] * size + at % size for row, at in zip(rows, places, strict=True)])
+        slots = np.stack(
+            [np.array(row.blocks)[at // size] * size + at % size for row, at in zip(rows, places, strict=True)]
+        )
         lines = slots[:, :, None] * kv_heads + np.arange(kv_heads)
         self._tensors = pool.tensors
         self._written = integers(lines[(keys >= lengths - new) & (keys < lengths)].ravel())

@@ -87,7 +87,9 @@ def translate_entries(entries: dict[str, Entry], heads: int, kv_heads: int, padd
 def _split(entry: Entry, groups: int, shares: Sequence[int], axis: int) -> list[Entry]:
     """Each of `groups` runs along the axis holds a share of every part."""
     if not entry.shape or entry.shape[axis] % (groups * sum(shares)):
-        raise CheckpointError(f"{entry.name} in {entry.file} has the shape {list(entry.shape)}, which its parts do not fit.")
+        raise CheckpointError(
+            f"{entry.name} in {entry.file} has the shape {list(entry.shape)}, which its parts do not fit."
+        )
     runs = np.split(np.arange(entry.shape[axis]).reshape(groups, sum(shares), -1), np.cumsum(shares)[:-1], axis=1)
 
     def part(indices: np.ndarray) -> Entry:

@@ -41,7 +41,9 @@ def _projections(names: Sequence[str], share: HeadShare, heads: int, kv_heads: i
     if len(names) == 3:
         return [Part(name, size, [run]) for name, size, run in zip(names, sizes, runs, strict=True)]
     starts = [0, sizes[0], sizes[0] + sizes[1]]
-    return [Part(names[0], sum(sizes), [range(at + run.start, at + run.stop) for at, run in zip(starts, runs, strict=True)])]
+    return [
+        Part(names[0], sum(sizes), [range(at + run.start, at + run.stop) for at, run in zip(starts, runs, strict=True)])
+    ]
 
 
 class SelfAttention:
@@ -85,7 +87,9 @@ class SelfAttention:
                 rows.append(np.broadcast_to(stored, (count, head_dim))[own.start : own.stop])
             self._head_norm = weights.make_norm(np.concatenate(rows), None, head_norm.centered, head_norm.epsilon)
         scale = head_dim**-0.5 if scale is None else scale
-        self._spec = AttentionSpec(len(share.heads), len(share.kv_heads), head_dim, scale, causal, window or 0, rope, bias)
+        self._spec = AttentionSpec(
+            len(share.heads), len(share.kv_heads), head_dim, scale, causal, window or 0, rope, bias
+        )
         # An encoder never looks back at a layer, so one layer of cache serves all of its own.
         self._layer = weights.cache_layer("decoder" if causal else "encoder", self._spec, reuse=not causal)
 

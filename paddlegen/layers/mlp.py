@@ -42,7 +42,13 @@ class MLP:
         share = weights.mesh.tensor.share(inner)
         parts = [Part(name, inner, [share]) for name in (gate, up) if name]
         self._up = weights.expanding(
-            parts, width, bias=bias, norm=norm, activation=_ACTIVATIONS[activation], gated=bool(gate), transposed=transposed
+            parts,
+            width,
+            bias=bias,
+            norm=norm,
+            activation=_ACTIVATIONS[activation],
+            gated=bool(gate),
+            transposed=transposed,
         )
         self._down = weights.contracting(down, width, inner, share, bias=bias, transposed=transposed)
 

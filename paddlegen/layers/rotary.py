@@ -20,7 +20,9 @@ def make_rope(parameters: dict[str, Any], head_dim: int, context: int, interleav
         return value
 
     if number("partial_rotary_factor", 1) != 1 or head_dim % 2:
-        raise CheckpointError("Rope on only a part of each head (partial_rotary_factor, an odd head_dim) is not supported.")
+        raise CheckpointError(
+            "Rope on only a part of each head (partial_rotary_factor, an odd head_dim) is not supported."
+        )
     theta, scale = number("rope_theta"), 1.0
     # Rounded where transformers rounds, since an error here grows with the position.
     exponents = np.arange(0, head_dim, 2, dtype=np.float32) / np.float32(head_dim)
@@ -30,7 +32,9 @@ def make_rope(parameters: dict[str, Any], head_dim: int, context: int, interleav
         frequencies = frequencies / number("factor")
     elif kind == "llama3":
         turns = frequencies * (number("original_max_position_embeddings", context) / math.tau)
-        frequencies = _stretch(frequencies, number("factor"), turns, number("low_freq_factor"), number("high_freq_factor"))
+        frequencies = _stretch(
+            frequencies, number("factor"), turns, number("low_freq_factor"), number("high_freq_factor")
+        )
     elif kind == "yarn":
         trained = number("original_max_position_embeddings", context)
         factor = number("factor", context / trained)
@@ -49,7 +53,9 @@ def make_rope(parameters: dict[str, Any], head_dim: int, context: int, interleav
         scale = number("attention_factor", scale)
     # Dynamic scaling sets in only past max_position_embeddings, where generation stops.
     elif kind not in ("default", "dynamic"):
-        raise CheckpointError(f"Rope of type {kind!r} is not supported, only default, linear, dynamic, llama3 and yarn.")
+        raise CheckpointError(
+            f"Rope of type {kind!r} is not supported, only default, linear, dynamic, llama3 and yarn."
+        )
     return Rope(frequencies.astype(np.float32), scale, interleaved)
 
 

@@ -102,7 +102,10 @@ class Weights:
         if not columns or not all(run for part in parts for run in part.runs):
             raise OptionError(f"{names[0]} is too small to be shared among {self.mesh.tensor.size} ranks.")
         if transposed:
-            entries = [self._source.entry(n, (inputs, p.outputs), "table").transposed() for n, p in zip(names, parts, strict=True)]
+            entries = [
+                self._source.entry(n, (inputs, p.outputs), "table").transposed()
+                for n, p in zip(names, parts, strict=True)
+            ]
         else:
             entries = [self._source.entry(n, (p.outputs, inputs), kind) for n, p in zip(names, parts, strict=True)]
         matrix: Any = _Unbuilt()

@@ -47,7 +47,11 @@ def _norm(config: BartConfig, weights: Weights, name: str) -> Norm:
 
 class BartBlock:
     def __init__(self, config: BartConfig, weights: Weights, side: str) -> None:
-        width, heads, inner = config.d_model, getattr(config, f"{side}_attention_heads"), getattr(config, f"{side}_ffn_dim")
+        width, heads, inner = (
+            config.d_model,
+            getattr(config, f"{side}_attention_heads"),
+            getattr(config, f"{side}_ffn_dim"),
+        )
         causal = side == "decoder"
         layers: dict[str, Any] = {
             "self_attn": SelfAttention(
@@ -57,7 +61,9 @@ class BartBlock:
         if causal:
             names = ["q_proj", "k_proj", "v_proj", "out_proj"]
             layers["encoder_attn"] = CrossAttention(weights / "encoder_attn", width, heads, names=names, bias=True)
-        layers["final"] = MLP(weights, width, inner, config.activation_function, gate=None, up="fc1", down="fc2", bias=True)
+        layers["final"] = MLP(
+            weights, width, inner, config.activation_function, gate=None, up="fc1", down="fc2", bias=True
+        )
         self.layers = [(layer, _norm(config, weights, f"{name}_layer_norm")) for name, layer in layers.items()]
 
     def __call__(self, x: Tensor, context: Context) -> Tensor:

@@ -33,7 +33,9 @@ class CohereBlock:
         norm = weights.norm("input_layernorm", config.hidden_size, config.layer_norm_eps, centered=True)
         head_norm = HeadNorm(config.layer_norm_eps, centered=True, for_each_head=True) if config.use_qk_norm else None
         bias = config.attention_bias
-        self.attention = config.attention(weights, norm=norm, head_norm=head_norm, rope=rope, qkv_bias=bias, out_bias=bias)
+        self.attention = config.attention(
+            weights, norm=norm, head_norm=head_norm, rope=rope, qkv_bias=bias, out_bias=bias
+        )
         self.mlp = config.mlp(weights, norm=norm)
 
     def __call__(self, x: Tensor, context: Context) -> Tensor:

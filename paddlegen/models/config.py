@@ -98,7 +98,9 @@ class ModelConfig:
     @classmethod
     def from_dict(cls: type[Self], fields: dict[str, Any]) -> Self:
         if fields.get("model_type", cls.model_type) != cls.model_type:
-            raise CheckpointError(f"model_type is {fields['model_type']!r}, but {cls.__name__} is for {cls.model_type!r}.")
+            raise CheckpointError(
+                f"model_type is {fields['model_type']!r}, but {cls.__name__} is for {cls.model_type!r}."
+            )
         return cls(**fields)
 
     @classmethod

@@ -81,7 +81,9 @@ class LlamaBlock:
         return self.mlp(x, context, x)
 
 
-def llama_network(config: Any, weights: Weights, *, mlp_bias: bool = False, window: Any = None, **attention: Any) -> Network:
+def llama_network(
+    config: Any, weights: Weights, *, mlp_bias: bool = False, window: Any = None, **attention: Any
+) -> Network:
     """`window` gives a layer's sliding window from its number. The other options are `SelfAttention`'s."""
 
     def block(weights: Weights, index: int) -> LlamaBlock:
@@ -96,4 +98,6 @@ class LlamaForCausalLM(CausalLM):
     @staticmethod
     def build(config: LlamaConfig, weights: Weights) -> Network:
         bias = config.attention_bias
-        return llama_network(config, weights, mlp_bias=config.mlp_bias, qkv_bias=bias, out_bias=bias, rope=config.rope())
+        return llama_network(
+            config, weights, mlp_bias=config.mlp_bias, qkv_bias=bias, out_bias=bias, rope=config.rope()
+        )

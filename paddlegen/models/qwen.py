@@ -21,7 +21,8 @@ class _QwenConfig(RotaryConfig):
         super().validate()
         kinds = self.layer_types
         if kinds is not None and (
-            len(kinds) != self.num_hidden_layers or any(kind not in ("full_attention", "sliding_attention") for kind in kinds)
+            len(kinds) != self.num_hidden_layers
+            or any(kind not in ("full_attention", "sliding_attention") for kind in kinds)
         ):
             raise CheckpointError("layer_types must say 'full_attention' or 'sliding_attention' for each layer.")
 

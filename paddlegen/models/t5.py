@@ -43,7 +43,9 @@ class T5Config(ModelConfig):
     def validate(self) -> None:
         super().validate()
         if not 4 <= self.relative_attention_num_buckets < 2 * self.relative_attention_max_distance <= 1 << 21:
-            raise CheckpointError("relative_attention_num_buckets and relative_attention_max_distance do not fit together.")
+            raise CheckpointError(
+                "relative_attention_num_buckets and relative_attention_max_distance do not fit together."
+            )
 
     @property
     def context_length(self) -> None:
@@ -111,4 +113,6 @@ class T5ForConditionalGeneration(Seq2SeqLM):
         scale = config.d_model**-0.5 if scaled else 1.0
         depth = config.num_decoder_layers or config.num_layers
         encoder = stack("encoder", config.num_layers, lambda norm: norm)
-        return Network(stack("decoder", depth, lambda norm: Head(weights, head, *sizes, norm=norm, scale=scale)), encoder)
+        return Network(
+            stack("decoder", depth, lambda norm: Head(weights, head, *sizes, norm=norm, scale=scale)), encoder
+        )

@@ -36,7 +36,9 @@ class Matrix(ABC):
     nbytes: int
 
     @abstractmethod
-    def product(self, bias: np.ndarray | None = None, norm: Norm | None = None, activation: str = "identity") -> Product:
+    def product(
+        self, bias: np.ndarray | None = None, norm: Norm | None = None, activation: str = "identity"
+    ) -> Product:
         """The function that multiplies by this matrix."""
 
     @abstractmethod

@@ -109,7 +109,9 @@ class NativeMatrix(Matrix):
         self._copy(index, plain, unpack=True)
         return plain
 
-    def product(self, bias: np.ndarray | None = None, norm: Norm | None = None, activation: str = "identity") -> Product:
+    def product(
+        self, bias: np.ndarray | None = None, norm: Norm | None = None, activation: str = "identity"
+    ) -> Product:
         inputs, outputs = self.inputs, self.outputs
         if norm is not None and not (isinstance(norm, NativeNorm) and norm.weight.shape == (inputs,)):
             raise InputError(f"A product with {inputs} inputs needs a native norm of that width.")

@@ -64,7 +64,9 @@ class StockMatrix(Matrix):
         self._weight = backend.keep(paddle.concat(tensors, axis=1) if len(tensors) > 1 else tensors[0])
         self.nbytes = self.inputs * self._starts[-1] * self._weight.element_size()
 
-    def product(self, bias: np.ndarray | None = None, norm: Norm | None = None, activation: str = "identity") -> Product:
+    def product(
+        self, bias: np.ndarray | None = None, norm: Norm | None = None, activation: str = "identity"
+    ) -> Product:
         offset = None if bias is None else self._backend.hold(bias, self._backend.dtype)
         activate = _ACTIVATIONS[activation]
 
@@ -111,7 +113,7 @@ class StockBackend(Backend):
     def logsumexp(self, logits: Tensor) -> Tensor:
         # Paddle's own gives NaN for a row of minus infinities, and its log_softmax takes seconds on a CPU.
         top = paddle.clip(logits.max(-1, keepdim=True), min=-3e38)
-        return top + paddle.log(paddle.exp(logits - top).sum(-1, keepdim=True))
+        return top + paddle.log(paddle.exp(logits - top).sum(-1, "float64", keepdim=True)).astype("float32")
 
     def top_k(self, logits: Tensor, k: int) -> tuple[Tensor, Tensor]:
         return paddle.topk(logits, k)

@@ -17,6 +17,9 @@ class Axis:
     def sum(self, x: Tensor) -> Tensor:
         return x
 
+    def max(self, x: Tensor) -> Tensor:
+        return x
+
     def gather(self, x: Tensor, sizes: list[int] | None = None, axis: int = 0) -> Tensor:
         """Every rank's tensor, joined along `axis`. `sizes` are their lengths there, if they differ."""
         return x

@@ -1,0 +1,147 @@
+"""PaddleNLP's objects for a beam loop of one's own, over the rules that our search uses."""
+
+import math
+from typing import Any
+
+import numpy as np
+import paddle
+from paddle import Tensor
+
+from paddlegen.errors import InputError, OptionError
+from paddlegen.generation import checks
+from paddlegen.generation.beam_rules import BeamRules, best_running, may_finish
+from paddlegen.generation.config import GenerationConfig
+from paddlegen.ops import sampling_backend
+from paddlegen.ops.arrays import integers
+from paddlegen.ops.stock import pick
+
+
+class BeamHypotheses:
+    """The best `num_beams` finished hypotheses, in `beams` as (score, tokens) from the best down."""
+
+    def __init__(self, num_beams: int, length_penalty: float, early_stopping: bool | str) -> None:
+        self.num_beams, self.length_penalty, self.early_stopping = num_beams, length_penalty, early_stopping
+        self.beams: list[tuple[float, Tensor]] = []
+        self._rules = BeamRules(length_penalty, early_stopping)
+
+    def __len__(self) -> int:
+        return len(self.beams)
+
+    @property
+    def worst_score(self) -> float:
+        return self.beams[-1][0] if self.beams else math.inf
+
+    def add(self, hyp: Tensor, sum_logprobs: float, origin_len: int = 0) -> None:
+        """`hyp` holds the prompt's `origin_len` tokens and the new ones, without the end token."""
+        self.beams.append((self._rules.score(float(sum_logprobs), hyp.shape[-1] - origin_len), hyp))
+        self.beams = sorted(self.beams, key=lambda beam: -beam[0])[: self.num_beams]
+
+    def is_done(self, best_sum_logprobs: float, cur_len: int, origin_len: int = 0) -> bool:
+        worst = self.worst_score if len(self) == self.num_beams else -math.inf
+        best, length = float(best_sum_logprobs), cur_len - origin_len + 1
+        return bool(self._rules.settled(worst, best, best, length, length))
+
+
+class BeamSearchScorer:
+    """With groups, call `process` for each group in turn. Each group keeps hypotheses of its own."""
+
+    def __init__(
+        self,
+        batch_size: int,
+        max_length: int,
+        num_beams: int,
+        length_penalty: float = 1.0,
+        do_early_stopping: bool = False,
+        num_beam_hyps_to_keep: int = 1,
+        num_beam_groups: int = 1,
+    ) -> None:
+        self._options = {
+            "num_beams": num_beams,
+            "num_beam_groups": num_beam_groups,
+            "length_penalty": length_penalty,
+            "early_stopping": checks.flag("do_early_stopping", do_early_stopping),
+            "num_return_sequences": num_beam_hyps_to_keep,
+        }
+        GenerationConfig(decode_strategy="beam_search", **self._options).validate()
+        self.max_length, self.num_beams, self.length_penalty = max_length, num_beams, length_penalty
+        self.do_early_stopping, self.num_beam_hyps_to_keep = do_early_stopping, num_beam_hyps_to_keep
+        self.num_beam_groups, self.group_size = num_beam_groups, num_beams // num_beam_groups
+        self._hypotheses = [
+            [BeamHypotheses(self.group_size, length_penalty, do_early_stopping) for _ in range(num_beam_groups)]
+            for _ in range(checks.positive_count("batch_size", batch_size))
+        ]
+        self._done = np.zeros((batch_size, num_beam_groups), bool)
+        self._endings: dict[int, int] = {}  # the end token of each hypothesis, by the id of its tensor
+        self._calls = 0
+
+    @property
+    def is_done(self) -> bool:
+        return bool(self._done.all())
+
+    def process(
+        self,
+        input_ids: Tensor,
+        next_scores: Tensor,
+        next_tokens: Tensor,
+        next_indices: Tensor,
+        origin_len: int = 0,
+        pad_token_id: int | None = None,
+        eos_token_id: Any = None,
+    ) -> dict[str, Tensor]:
+        """Takes each prompt's candidates, the best first, and gives the beams that go on."""
+        prompts, beams, group = len(self._done), self.group_size, self._calls % self.num_beam_groups
+        if len(input_ids) != prompts * beams:
+            raise InputError(f"input_ids must have {prompts} x {beams} rows, but has {len(input_ids)}.")
+        self._calls += 1
+        ended = paddle.to_tensor(np.isin(next_tokens.numpy(), checks.as_list(checks.plain(eos_token_id))))
+        ranks = paddle.arange(next_tokens.shape[1])
+        rows = next_indices + paddle.arange(prompts).unsqueeze(1).astype(next_indices.dtype) * beams
+        idle = self._done[:, [group]]
+        for prompt, rank in np.argwhere(may_finish(ended, ranks, beams).numpy() & ~idle).tolist():
+            tokens = input_ids[int(rows[prompt, rank])].clone()
+            self._endings[id(tokens)] = int(next_tokens[prompt, rank])
+            self._hypotheses[prompt][group].add(tokens, next_scores[prompt, rank], origin_len)
+        for prompt, best in enumerate(next_scores.max(1).tolist()):
+            self._done[prompt, group] |= self._hypotheses[prompt][group].is_done(best, input_ids.shape[1], origin_len)
+
+        merits = paddle.zeros_like(next_scores, "float32") - ranks.astype("float32")
+        missing, running = best_running(sampling_backend(), merits, ended, beams)
+        idle = paddle.to_tensor(idle)
+        return {
+            "next_beam_scores": pick(next_scores, running)
+            .masked_fill(missing, -math.inf)
+            .masked_fill(idle, 0)
+            .flatten(),
+            "next_beam_tokens": pick(next_tokens, running).masked_fill(idle, pad_token_id or 0).flatten(),
+            "next_beam_indices": pick(rows, running).flatten(),
+        }
+
+    def finalize(
+        self,
+        input_ids: Tensor,
+        final_beam_scores: Tensor,
+        final_beam_tokens: Tensor | None = None,
+        final_beam_indices: Tensor | None = None,
+        origin_len: int = 0,
+        pad_token_id: int | None = None,
+        eos_token_id: Any = None,
+    ) -> tuple[Tensor, Tensor]:
+        """Each prompt's best hypotheses with their prompts, padded on the right, and their scores [N, 1]."""
+        for row, total in enumerate(final_beam_scores.flatten().tolist()):
+            prompt, group = divmod(row // self.group_size, self.num_beam_groups)
+            if not self._done[prompt, group]:
+                tokens = input_ids[row]
+                self._endings.pop(id(tokens), None)
+                self._hypotheses[prompt][group].add(tokens, total, origin_len)
+        best = []
+        for groups in self._hypotheses:
+            ranked = sorted((beam for group in groups for beam in group.beams), key=lambda beam: -beam[0])
+            best += ranked[: self.num_beam_hyps_to_keep]
+        rows = [
+            (tokens.tolist() + checks.as_list(self._endings.get(id(tokens))))[: self.max_length] for _, tokens in best
+        ]
+        width = max(map(len, rows))
+        if pad_token_id is None and min(map(len, rows)) < width:
+            raise OptionError("The hypotheses differ in length, so finalize needs a pad_token_id.")
+        ids = integers([row + [pad_token_id] * (width - len(row)) for row in rows])
+        return ids, paddle.to_tensor([[score] for score, _ in best], "float32")

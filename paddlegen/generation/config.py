@@ -1,0 +1,215 @@
+"""The options of `generate`."""
+
+import copy
+import json
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, Generic, TypeVar
+
+from paddlegen.checkpoint.folder import staged
+from paddlegen.errors import CheckpointError, OptionError, UnknownOptionError, suggestion
+from paddlegen.generation import checks, stored
+from paddlegen.hub import ModelFiles
+
+T = TypeVar("T")
+FILE = "generation_config.json"
+HUB_OPTIONS = ("revision", "cache_dir", "local_files_only", "token", "subfolder")
+ALIASES = {"diversity_penalty": "diversity_rate"}
+# What transformers' users write to switch something off.
+_NULL_MEANS = {"top_k": 0}
+
+
+class Option(Generic[T]):
+    """A config's own dict holds only what was set, in the order of setting. The rest reads as the default."""
+
+    def __init__(self, default: T, check: checks.Check) -> None:
+        self.default, self.check = default, check
+
+    def __get__(self, config: Any, owner: type) -> T:
+        return self.default
+
+
+class _Implied(Option[T]):
+    """One of the two ways to name the strategy, read off the other."""
+
+    def __get__(self, config: Any, owner: type) -> Any:
+        strategy = strategy_after(vars(config) if config is not None else {})
+        return strategy == "sampling" if self.default is False else strategy
+
+
+def strategy_after(options: Mapping[str, Any]) -> str:
+    """The strategy that these options choose, of which the later ones have the last word."""
+    strategy, samples, beams = "greedy_search", False, 1
+    for name, value in options.items():
+        if name == "decode_strategy":
+            strategy, samples = value, value == "sampling"
+        elif name == "do_sample":
+            samples = value
+            strategy = "sampling" if value else "beam_search" if beams > 1 else "greedy_search"
+        elif name == "num_beams":
+            beams = value
+            strategy = "beam_search" if value > 1 else "sampling" if samples else "greedy_search"
+    return strategy
+
+
+class GenerationConfig:
+    """Options for `generate`. Values are checked as they are set, and only those that were set outrank a checkpoint's."""
+
+    max_new_tokens = Option(20, checks.count)
+    min_new_tokens = Option(0, checks.count)
+    max_length = Option[int | None](None, checks.count)
+    min_length = Option[int | None](None, checks.count)
+    max_total_length = Option[int | None](None, checks.count)
+    min_total_length = Option[int | None](None, checks.count)
+    max_time = Option[float | None](None, checks.not_negative)
+    eos_token_id = Option[Any](None, checks.end_tokens)
+    stop_strings = Option[Any](None, checks.strings)
+
+    decode_strategy = _Implied("greedy_search", checks.one_of("greedy_search", "sampling", "beam_search"))
+    do_sample = _Implied(False, checks.flag)
+    num_return_sequences = Option(1, checks.positive_count)
+
+    temperature = Option(1.0, checks.not_negative)
+    top_k = Option(50, checks.count)
+    top_p = Option(1.0, checks.fraction)
+    min_p = Option(0.0, checks.fraction)
+    seed = Option[Any](None, checks.seeds)
+
+    num_beams = Option(1, checks.positive_count)
+    num_beam_groups = Option(1, checks.positive_count)
+    diversity_rate = Option(0.0, checks.not_negative)
+    length_penalty = Option(1.0, checks.number)
+    length_normalization = Option("gnmt", checks.one_of("gnmt", "power"))
+    early_stopping = Option[bool | str](False, checks.one_of(True, False, "never"))
+
+    repetition_penalty = Option(1.0, checks.positive)
+    presence_penalty = Option(0.0, checks.number)
+    frequency_penalty = Option(0.0, checks.number)
+    no_repeat_ngram_size = Option(0, checks.count)
+    forced_bos_token_id = Option[int | None](None, checks.token)
+    forced_eos_token_id = Option[Any](None, checks.tokens)
+    bad_words_ids = Option[Any](None, checks.sequences)
+    sequence_bias = Option[Any](None, checks.biases)
+    suppress_tokens = Option[Any](None, checks.tokens)
+    begin_suppress_tokens = Option[Any](None, checks.tokens)
+    remove_invalid_values = Option(False, checks.flag)
+    vocab_limit = Option[int | None](None, checks.positive_count)
+
+    pad_token_id = Option[int | None](None, checks.token)
+    bos_token_id = Option[int | None](None, checks.token)
+    decoder_start_token_id = Option[int | None](None, checks.token)
+    use_cache = Option(True, checks.flag)
+    fast_ptq_sampling = Option(False, checks.flag)
+
+    trunc_input = Option(True, checks.flag)
+    return_dict_in_generate = Option(False, checks.flag)
+    output_scores = Option(False, checks.flag)
+    output_attentions = Option(False, checks.flag)
+    output_hidden_states = Option(False, checks.flag)
+    top_logprobs = Option(0, checks.count)
+
+    def __init__(self, **options: Any) -> None:
+        # The strategy's own name has the last word among options that come together.
+        for name in sorted(options, key=lambda name: (name == "decode_strategy", name == "num_beams")):
+            setattr(self, name, options[name])
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        name = ALIASES.get(name, name)
+        if name not in OPTIONS:
+            raise UnknownOptionError(f"There is no generation option {name!r}.{suggestion(name, [*OPTIONS, *ALIASES])}")
+        value = _NULL_MEANS.get(name) if value is None else OPTIONS[name].check(name, value)
+        vars(self).pop(name, None)
+        if value is not None:
+            vars(self)[name] = value
+
+    def __getattr__(self, name: str) -> Any:
+        if name in ALIASES:
+            return getattr(self, ALIASES[name])
+        raise AttributeError(f"There is no generation option {name!r}.{suggestion(name, OPTIONS)}")
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, GenerationConfig) and all(
+            getattr(self, name) == getattr(other, name) for name in OPTIONS
+        )
+
+    def __repr__(self) -> str:
+        return f"GenerationConfig({', '.join(f'{name}={value!r}' for name, value in vars(self).items())})"
+
+    def to_dict(self) -> dict[str, Any]:
+        """The options that were set."""
+        return copy.deepcopy(vars(self))
+
+    def update(self, **options: Any) -> dict[str, Any]:
+        """Sets all these options or, if one is bad, none. Returns the keywords that are not options."""
+        known = {name: options.pop(name) for name in list(options) if name in OPTIONS or name in ALIASES}
+        checked = vars(GenerationConfig(**known))
+        for name in known:
+            setattr(self, name, None)
+        for name, value in checked.items():
+            setattr(self, name, value)
+        return options
+
+    def validate(self) -> None:
+        """Raises if the options do not go together."""
+        beams, groups, wanted = self.num_beams, self.num_beam_groups, self.num_return_sequences
+        if self.decode_strategy == "greedy_search" and wanted > 1:
+            raise OptionError(
+                f"Greedy search has one result, so num_return_sequences={wanted} needs sampling or beams."
+            )
+        if self.decode_strategy != "beam_search":
+            return
+        if beams == 1:
+            raise OptionError("Beam search needs num_beams above 1.")
+        if wanted > beams:
+            raise OptionError(f"num_return_sequences={wanted} is more than num_beams={beams}.")
+        if beams % groups:
+            raise OptionError(f"num_beams={beams} cannot be split into num_beam_groups={groups} equal groups.")
+
+    @classmethod
+    def from_dict(cls, fields: Mapping[str, Any]) -> "GenerationConfig":
+        """From the fields of a generation_config.json, with the meanings of the library that wrote them."""
+        return cls(**stored.read(fields, {**OPTIONS, **ALIASES}))
+
+    @classmethod
+    def from_model_config(cls, model_config: Any) -> "GenerationConfig":
+        """From a model's config, where older checkpoints keep their options."""
+        return cls(**stored.read_model_config(stored.fields_of(model_config), OPTIONS))
+
+    @classmethod
+    def from_pretrained(cls, name_or_folder: str | os.PathLike[str], **options: Any) -> "GenerationConfig":
+        """Reads a model's generation_config.json, or a JSON file by its path. Options given here outrank it."""
+        hub = {name: options.pop(name) for name in HUB_OPTIONS if name in options}
+        path = Path(name_or_folder)
+        files, name = (
+            (ModelFiles(path.parent), path.name) if path.is_file() else (ModelFiles(name_or_folder, **hub), FILE)
+        )
+        config = cls._from_file(files, name, cls.from_dict)
+        GenerationConfig(**config.update(**options))
+        return config
+
+    @classmethod
+    def _of_checkpoint(cls, files: ModelFiles, model_config: Any) -> "GenerationConfig":
+        name, read = (FILE, cls.from_dict) if files.has(FILE) else ("config.json", cls.from_model_config)
+        config = cls._from_file(files, name, read)
+        # Training leaves it off, and it changes only the speed.
+        vars(config).pop("use_cache", None)
+        for option, value in vars(cls.from_model_config(stored.token_ids(model_config))).items():
+            vars(config).setdefault(option, value)
+        return config
+
+    @staticmethod
+    def _from_file(files: ModelFiles, name: str, read: Any) -> "GenerationConfig":
+        try:
+            return read(files.read_json(name))
+        except OptionError as error:
+            raise CheckpointError(f"{files.path(name)}: {error}") from None
+
+    def save_pretrained(self, folder: str | os.PathLike[str]) -> None:
+        """Writes a generation_config.json that transformers reads with the same lengths and strategy."""
+        fields = stored.write(self.to_dict(), self.decode_strategy)
+        with staged(folder) as stage:
+            (stage / FILE).write_text(json.dumps(fields, indent=2) + "\n")
+
+
+OPTIONS = {name: option for name, option in vars(GenerationConfig).items() if isinstance(option, Option)}

@@ -1,0 +1,56 @@
+"""Changes to a few tokens' logits. Ids that the logits do not cover, NO_TOKEN among them, change nothing.
+
+Outside a graph these write into `logits`.
+"""
+
+import math
+from collections.abc import Callable
+
+import paddle
+from paddle import Tensor
+
+from paddlegen.ops.stock import pick
+
+
+def _columns(logits: Tensor, ids: Tensor, offset: int) -> tuple[Tensor, Tensor]:
+    """Columns that are safe to index, and where they are stand-ins."""
+    wanted = ids - offset if offset else ids
+    columns = paddle.clip(wanted, 0, logits.shape[1] - 1)
+    return columns, columns != wanted
+
+
+def _put(logits: Tensor, columns: Tensor, values: Tensor, reduce: str) -> Tensor:
+    # The public wrappers spend longer on broadcasting than the operator takes.
+    put = paddle._C_ops.put_along_axis_ if paddle.in_dynamic_mode() else paddle._C_ops.put_along_axis
+    return put(logits, columns, values, 1, reduce, True)
+
+
+def add(logits: Tensor, offset: int, ids: Tensor, amounts: Tensor | float, where: Tensor | None = None) -> Tensor:
+    """Adds to each of `ids` [rows, n], as often as it occurs."""
+    columns, idle = _columns(
+        logits, ids if where is None else paddle.where(where, ids, paddle.full([], -1, "int64")), offset
+    )
+    amounts = paddle.zeros_like(columns, "float32") + amounts
+    return _put(logits, columns, amounts.masked_fill(idle, 0.0), "add")
+
+
+def ban(logits: Tensor, offset: int, ids: Tensor, where: Tensor | None = None) -> Tensor:
+    return add(logits, offset, ids, -math.inf, where)
+
+
+def revise(logits: Tensor, offset: int, ids: Tensor, change: Callable[[Tensor], Tensor], lowers: bool) -> Tensor:
+    """Changes each of `ids` once, however often it occurs. `change` must only lower, or only raise."""
+    columns, idle = _columns(logits, ids, offset)
+    values = change(pick(logits, columns)).masked_fill(idle, math.inf if lowers else -math.inf)
+    return _put(logits, columns, values, "amin" if lowers else "amax")
+
+
+def token_ids(logits: Tensor, offset: int) -> Tensor:
+    """The id of each column."""
+    return paddle.arange(offset, offset + logits.shape[1], dtype="int64")
+
+
+def force(logits: Tensor, offset: int, ids: Tensor, where: Tensor) -> Tensor:
+    """In the rows `where` [rows, 1], leaves only `ids` [n], at 0."""
+    allowed = (token_ids(logits, offset).unsqueeze(1) == ids).any(1)
+    return paddle.where(where, paddle.log(allowed.astype("float32")), logits)

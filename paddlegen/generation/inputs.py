@@ -1,0 +1,133 @@
+"""The door: ids, embeddings and masks in any usual form are checked, and the padding is found."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+import paddle
+from paddle import Tensor
+
+from paddlegen.errors import InputError
+from paddlegen.ops.arrays import integers
+
+
+class Batch(NamedTuple):
+    """Inputs as the caller laid them out."""
+
+    ids: np.ndarray  # int64 [rows, width]; -1 where only embeddings were given
+    real: np.ndarray  # bool [rows, width]
+    embeds: Tensor | None = None  # [rows, width, hidden]
+
+    def row_ids(self, row: int) -> list[int]:
+        return self.ids[row, self.real[row]].tolist()
+
+    def row_of(self, x: Tensor, row: int) -> Tensor:
+        """The real tokens' entries in a tensor of shape [rows, width, ...]."""
+        return paddle.gather(x[row], integers(np.flatnonzero(self.real[row])))
+
+
+def as_array(value: Any, name: str) -> np.ndarray:
+    if isinstance(value, Tensor):
+        return (value.astype("float32") if value.dtype == paddle.bfloat16 else value).numpy()
+    try:
+        return np.asarray(value)
+    except ValueError:
+        raise InputError(f"The rows of {name} differ in length.") from None
+
+
+def as_floats(value: Any, name: str) -> Tensor:
+    """A tensor of shape [rows, tokens, hidden]."""
+    tensor = value if isinstance(value, Tensor) else paddle.to_tensor(as_array(value, name).astype(np.float32))
+    if tensor.ndim != 3 or not tensor.is_floating_point():
+        raise InputError(
+            f"{name} must be floats of shape [rows, tokens, hidden], not {tensor.dtype} {list(tensor.shape)}."
+        )
+    return tensor
+
+
+def as_ids(value: Any, name: str) -> np.ndarray:
+    """int64 [rows, tokens]. One flat row counts as a batch of one."""
+    array = as_array(value, name)
+    if array.dtype.kind in "US":
+        raise InputError(f"{name} takes token ids, not text. Encode the text with the model's tokenizer first.")
+    if array.ndim not in (1, 2) or (array.size and array.dtype.kind not in "iu"):
+        raise InputError(f"{name} must be integers of shape [rows, tokens], not {array.dtype} {list(array.shape)}.")
+    return np.atleast_2d(array).astype(np.int64)
+
+
+def real_tokens(mask: Any, shape: tuple[int, ...], name: str = "attention_mask") -> np.ndarray:
+    """From a 2-D mask of ones and zeros, or a 4-D one as PaddleNLP has them, which may also be additive."""
+    array = as_array(mask, name)
+    given = list(array.shape)
+    if array.ndim == 4 and array.size:
+        array = array[:, 0, -1]
+        if array.dtype.kind == "f" and array.max() <= 0:
+            array = array > -1
+    if np.atleast_2d(array).shape != shape:
+        raise InputError(f"{name} has the shape {given}, but its input has {list(shape)}.")
+    if array.dtype.kind not in "biuf" or not np.isin(array, (0, 1)).all():
+        raise InputError(f"{name} must hold 1 for a token and 0 for padding, and nothing else.")
+    return np.atleast_2d(array).astype(bool)
+
+
+def read_batch(
+    input_ids: Any,
+    attention_mask: Any = None,
+    inputs_embeds: Any = None,
+    *,
+    vocabulary: int | None = None,
+    padding_id: int | None = None,
+    name: str = "input_ids",
+) -> Batch:
+    """Without a mask, `padding_id` marks the padding. Lists of ids may differ in length, and are padded on the left."""
+    embeds = None if inputs_embeds is None else as_floats(inputs_embeds, "inputs_embeds")
+    if input_ids is None:
+        if embeds is None:
+            raise InputError(f"{name} or inputs_embeds must be given.")
+        ids = np.full(embeds.shape[:2], -1, np.int64)
+        real = np.ones(ids.shape, bool)
+    elif _is_ragged(input_ids):
+        rows = [as_ids(row, name).ravel() for row in input_ids]
+        ids, real = _pad_left(rows), _pad_left([np.ones(len(row), np.int64) for row in rows]) > 0
+        if attention_mask is not None:
+            if not _is_ragged(attention_mask) or list(map(len, attention_mask)) != list(map(len, rows)):
+                raise InputError(f"The rows of the attention mask must be as long as those of {name}.")
+            attention_mask = _pad_left([as_array(row, "attention_mask") for row in attention_mask])
+        ids[~real] = padding_id or 0
+    else:
+        ids = as_ids(input_ids, name)
+        real = np.ones(ids.shape, bool) if padding_id is None else ids != padding_id
+    if embeds is not None and tuple(embeds.shape[:2]) != ids.shape:
+        raise InputError(f"inputs_embeds has the shape {list(embeds.shape)}, but {name} has {list(ids.shape)}.")
+    if not ids.size:
+        raise InputError(f"The prompt is empty: {name if embeds is None else 'inputs_embeds'} holds no tokens.")
+    if attention_mask is not None:
+        real = real_tokens(attention_mask, ids.shape)
+    if not real.any(axis=1).all():
+        raise InputError(f"Row {real.any(axis=1).argmin()} of {name} is empty, or all padding.")
+    if input_ids is not None:
+        check_ids(ids[real], vocabulary, name)
+    return Batch(ids, real, embeds)
+
+
+def check_ids(ids: np.ndarray, vocabulary: int | None, name: str) -> None:
+    outside = ids[(ids < 0) | (ids >= (vocabulary or np.inf))]
+    if outside.size:
+        size = f" of {vocabulary} tokens" if vocabulary else ""
+        raise InputError(f"{name} holds the id {outside[0]}, which is outside the vocabulary{size}.")
+
+
+def check_fits(length: int, context: int | None, what: str = "A prompt") -> None:
+    if context is not None and length > context:
+        raise InputError(f"{what} of {length} tokens does not fit the model's context of {context}.")
+
+
+def _is_ragged(value: Any) -> bool:
+    rows = isinstance(value, list | tuple) and all(
+        isinstance(row, list | tuple) or getattr(row, "ndim", 0) for row in value
+    )
+    return rows and len(set(map(len, value))) > 1
+
+
+def _pad_left(rows: list[np.ndarray]) -> np.ndarray:
+    width = max(map(len, rows))
+    return np.stack([np.pad(row, (width - len(row), 0)) for row in rows])

@@ -1,0 +1,72 @@
+"""Sampling, and greedy search as its limit at temperature 0."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import paddle
+from paddle import Tensor
+
+from paddlegen.generation.chain import Chain
+from paddlegen.generation.history import History, repeat_rows
+from paddlegen.generation.search import Move, Result, Search
+from paddlegen.generation.stops import Reason, Stops, coded
+from paddlegen.generation.vocabulary import Vocabulary
+from paddlegen.ops import Draw, noise
+from paddlegen.ops.arrays import integers
+from paddlegen.ops.tracing import size
+
+
+class Samples(NamedTuple):
+    history: History
+    streams: Tensor  # [rows, 1]: which of its prompt's samples
+    keys: Tensor  # [rows, 1]
+    logprobs: Tensor  # [rows, step + 1], of which the first is 0, so that the tensor is never empty
+
+
+class Sampling(Search[Samples]):
+    def __init__(self, how: Draw, streams: range, chain: Chain, stops: Stops, vocabulary: Vocabulary) -> None:
+        self.width = len(streams)
+        self._how, self._first, self._chain, self._stops, self._vocabulary = (
+            how,
+            streams.start,
+            chain,
+            stops,
+            vocabulary,
+        )
+
+    def start(self, prompts: History, seeds: Tensor) -> Samples:
+        history = prompts.repeat(self.width)
+        streams = (paddle.arange(size(history.tokens, 0), dtype="int64") % self.width + self._first).unsqueeze(1)
+        keys = noise.row_keys(repeat_rows(seeds, self.width), streams)
+        return Samples(history, streams, keys, paddle.zeros_like(streams, "float32"))
+
+    def step(self, state: Samples, logits: Tensor) -> tuple[Samples, Move]:
+        logits = self._chain(state.history, logits)
+        tokens, logprob = self._vocabulary.draw(logits, self._how, state.keys, state.history.step)
+        history, logprobs = state.history.extend(tokens), paddle.concat([state.logprobs, logprob], 1)
+        reasons = self._stops(history, lambda: logprobs[:, 1:].mean(1, keepdim=True))
+        reasons = paddle.maximum(reasons, coded(history.limits <= history.step, Reason.LENGTH))
+        reasons = paddle.maximum(reasons, coded(paddle.isnan(logprob), Reason.FAILED))
+        return Samples(history, state.streams, state.keys, logprobs), Move(None, tokens, reasons, logits)
+
+    def keep(self, state: Samples, rows: Sequence[int]) -> Samples:
+        index = integers(rows)
+        return Samples(state.history.select(index), *(paddle.gather(tensor, index) for tensor in state[1:]))
+
+    def results(self, state: Samples, reasons: Sequence[int]) -> list[Result]:
+        step = state.history.step
+        tokens, logprobs = state.history.tokens[:, -step:].numpy(), state.logprobs[:, 1:].numpy().astype(float)
+        prompts, streams = state.history.prompts.numpy().ravel().tolist(), state.streams.numpy().ravel().tolist()
+        return [
+            Result(
+                prompts[row],
+                streams[row],
+                tokens[row].tolist(),
+                logprobs[row].tolist(),
+                float(logprobs[row].mean()),
+                Reason(reason),
+                [streams[row]] * step,
+            )
+            for row, reason in enumerate(reasons)
+            if reason
+        ]

@@ -1,0 +1,132 @@
+"""What the fields of a stored generation config mean, which depends on the library that wrote them."""
+
+import warnings
+from collections.abc import Container, Mapping
+from typing import Any
+
+from paddlegen.errors import OptionError, PaddlegenWarning
+
+FORMAT = 1
+_TOKEN_IDS = ("pad_token_id", "bos_token_id", "eos_token_id", "decoder_start_token_id")
+# Options of transformers that change the text and that we lack, with the values at which they do nothing.
+_LACKING = {
+    "typical_p": 1,
+    "top_h": 0,
+    "epsilon_cutoff": 0,
+    "eta_cutoff": 0,
+    "penalty_alpha": 0,
+    "guidance_scale": 1,
+    "encoder_repetition_penalty": 1,
+    "encoder_no_repeat_ngram_size": 0,
+    "renormalize_logits": False,
+    "token_healing": False,
+    "dola_layers": None,
+    "exponential_decay_length_penalty": None,
+    "force_words_ids": None,
+    "forced_decoder_ids": None,
+    "watermarking_config": None,
+}
+# What the other libraries fill in where nobody chose.
+_STOCK = {
+    "max_new_tokens": 20,
+    "min_new_tokens": 0,
+    "min_length": 0,
+    "temperature": 1,
+    "top_k": 50,
+    "top_p": 1,
+    "repetition_penalty": 1,
+    "length_penalty": 1,
+    "num_beam_groups": 1,
+    "num_return_sequences": 1,
+    "diversity_rate": 0,
+    "early_stopping": False,
+}
+
+
+def fields_of(config: Any) -> dict[str, Any]:
+    """The fields that were set in a dict or in another library's config object."""
+    if isinstance(config, Mapping):
+        return dict(config)
+    fields = (
+        config.to_dict() if hasattr(config, "to_dict") else {**vars(type(config)), **getattr(config, "__dict__", {})}
+    )
+    return {name: value for name, value in fields.items() if name not in _STOCK or value != _STOCK[name]}
+
+
+def token_ids(model_config: Any) -> dict[str, Any]:
+    return {name: getattr(model_config, name, None) for name in _TOKEN_IDS}
+
+
+def read(fields: Mapping[str, Any], known: Container[str]) -> dict[str, Any]:
+    fields = {name: value for name, value in fields.items() if value is not None}
+    for name, idle in _LACKING.items():
+        if fields.get(name, idle) != idle:
+            warnings.warn(f"The generation config sets {name}, which paddlegen does not apply.", PaddlegenWarning, 2)
+    if "paddlegen" in fields:
+        fields = _from_ours(fields)
+    elif "transformers_version" in fields and "paddlenlp_version" not in fields:
+        fields = _from_transformers(fields)
+    else:
+        fields = _from_paddlenlp(fields)
+    # Some checkpoints write -1 for "none".
+    return {name: value for name, value in fields.items() if name in known and not (name in _TOKEN_IDS and value == -1)}
+
+
+def read_model_config(fields: Mapping[str, Any], known: Container[str]) -> dict[str, Any]:
+    # Old configs hold every default, and their `seed`, `use_cache` and `output_*` are about training.
+    chosen = {
+        name: value
+        for name, value in fields.items()
+        if not name.startswith(("output_", "seed", "use_cache", "return_")) and (name, value) != ("max_length", 20)
+    }
+    return read(chosen, known)
+
+
+def _from_ours(fields: dict[str, Any]) -> dict[str, Any]:
+    own = fields["paddlegen"]
+    if not isinstance(own, dict) or own.get("format") != FORMAT or not isinstance(own.get("renamed", {}), dict):
+        raise OptionError(f"it is in a format that this paddlegen does not read ({own!r}). Upgrade paddlegen.")
+    return {str(own.get("renamed", {}).get(name, name)): value for name, value in fields.items()}
+
+
+def _from_transformers(fields: dict[str, Any]) -> dict[str, Any]:
+    for end in ("max", "min"):
+        if f"{end}_length" in fields:
+            fields[f"{end}_total_length"] = fields.pop(f"{end}_length")
+    if "length_penalty" in fields or fields.get("num_beams", 1) != 1:
+        fields.setdefault("length_normalization", "power")
+    return fields
+
+
+def _from_paddlenlp(fields: dict[str, Any]) -> dict[str, Any]:
+    if fields.get("max_length") in (0, 20):
+        del fields["max_length"]
+    if "max_length" in fields and fields.get("max_new_tokens") == 20:
+        del fields["max_new_tokens"]
+    if "min_length" in fields and fields.get("min_new_tokens") == 0:
+        del fields["min_new_tokens"]
+    # It fixes the strategy when the object is made, and later edits leave that behind.
+    if fields.get("decode_strategy") == "greedy_search" and (
+        fields.get("do_sample") or fields.get("num_beams", 1) != 1
+    ):
+        del fields["decode_strategy"]
+    elif "decode_strategy" in fields:
+        fields.pop("do_sample", None)
+    return fields
+
+
+def write(options: dict[str, Any], strategy: str) -> dict[str, Any]:
+    """Fields under transformers' names, and a note of those that we call otherwise."""
+    if strategy != "greedy_search" or {"decode_strategy", "do_sample", "num_beams"} & options.keys():
+        options.update(do_sample=strategy == "sampling", decode_strategy=strategy)
+    renamed = {}
+    for end in ("max", "min"):
+        new, either, total = f"{end}_new_tokens", f"{end}_length", f"{end}_total_length"
+        if either in options:
+            renamed[f"unused_{either}" if new in options else new] = either
+        if total in options:
+            renamed[either] = total
+    if options.get("num_beam_groups", 1) > 1 and "diversity_rate" in options:
+        renamed["diversity_penalty"] = "diversity_rate"
+    theirs = {ours: name for name, ours in renamed.items()}
+    return {"paddlegen": {"format": FORMAT, "renamed": renamed}} | {theirs.get(n, n): v for n, v in options.items()}

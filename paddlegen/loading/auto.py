@@ -1,0 +1,111 @@
+"""The Auto classes, and the families that they know."""
+
+import os
+from typing import Any, ClassVar, TypeVar
+
+from paddlegen.errors import CheckpointError, OptionError
+from paddlegen.hub import ModelFiles
+from paddlegen.models.bart import BartForConditionalGeneration
+from paddlegen.models.base import Model, open_files
+from paddlegen.models.causal import CausalLM
+from paddlegen.models.cohere import CohereForCausalLM
+from paddlegen.models.config import CONFIG, ModelConfig, read_config
+from paddlegen.models.ernie import Ernie4_5ForCausalLM
+from paddlegen.models.gpt2 import GPT2LMHeadModel
+from paddlegen.models.llama import LlamaForCausalLM
+from paddlegen.models.mistral import MistralForCausalLM
+from paddlegen.models.qwen import Qwen2ForCausalLM, Qwen3ForCausalLM
+from paddlegen.models.seq2seq import Seq2SeqLM
+from paddlegen.models.t5 import T5ForConditionalGeneration
+
+Family = TypeVar("Family", bound=type[Model])
+_FAMILIES: dict[str, type[Model]] = {
+    family.config_class.model_type: family
+    for family in (
+        BartForConditionalGeneration,
+        CohereForCausalLM,
+        Ernie4_5ForCausalLM,
+        GPT2LMHeadModel,
+        LlamaForCausalLM,
+        MistralForCausalLM,
+        Qwen2ForCausalLM,
+        Qwen3ForCausalLM,
+        T5ForConditionalGeneration,
+    )
+}
+
+
+def register_model(family: Family) -> Family:
+    """Makes the Auto classes load this class for its config's `model_type`. It also works as a decorator."""
+    model_type = getattr(getattr(family, "config_class", None), "model_type", None)
+    if not isinstance(family, type) or not issubclass(family, CausalLM | Seq2SeqLM) or not isinstance(model_type, str):
+        raise OptionError(f"{family!r} must be a CausalLM or a Seq2SeqLM whose config_class has a model_type.")
+    _FAMILIES[model_type] = family
+    return family
+
+
+def _family(model_type: Any, where: str) -> type[Model]:
+    if not isinstance(model_type, str) or model_type not in _FAMILIES:
+        what = "no model_type" if model_type is None else f"the model_type {model_type!r}, which is not supported"
+        raise CheckpointError(f"{where} has {what}. The known types are {', '.join(sorted(_FAMILIES))}.")
+    return _FAMILIES[model_type]
+
+
+def _family_in(files: ModelFiles) -> type[Model]:
+    return _family(read_config(files).get("model_type"), str(files.path(CONFIG)))
+
+
+def load_model(name_or_folder: str | os.PathLike[str], **options: Any) -> Any:
+    """A model of either kind."""
+    files = open_files(name_or_folder, options)
+    return _family_in(files)._from_files(files, options)
+
+
+class AutoConfig:
+    @staticmethod
+    def from_pretrained(name_or_folder: str | os.PathLike[str], **hub_options: Any) -> ModelConfig:
+        """The config of a model, of its family's class."""
+        files = ModelFiles(name_or_folder, **hub_options)
+        return _family_in(files).config_class._from_files(files)
+
+
+class _AutoModel:
+    _kind: ClassVar[type[Model]]
+
+    @classmethod
+    def from_pretrained(cls, name_or_folder: str | os.PathLike[str], **options: Any) -> Any:
+        """Loads a folder or a model on the Hugging Face hub, in eval mode, on Paddle's current device.
+
+        dtype: None keeps the weights as stored; "float32", "bfloat16" or "float16" converts them.
+        quantize: None or "int8".
+        backend: "auto", "native" (C++ kernels, CPU) or "paddle" (Paddle's operators, any device).
+        parallel: what `init_parallel` returned.
+        revision, cache_dir, local_files_only, token, subfolder: as in huggingface_hub.
+        """
+        files = open_files(name_or_folder, options)
+        return cls._checked(_family_in(files), files.name)._from_files(files, options)
+
+    @classmethod
+    def from_config(cls, config: ModelConfig, **options: Any) -> Any:
+        """A model with random weights."""
+        family = _family(getattr(config, "model_type", None), "The config")
+        return cls._checked(family, "The config")(config, **options)
+
+    @classmethod
+    def _checked(cls, family: type[Model], where: str) -> type[Model]:
+        if not issubclass(family, cls._kind):
+            other = "AutoModelForCausalLM" if issubclass(family, CausalLM) else "AutoModelForSeq2SeqLM"
+            raise CheckpointError(f"{where} is a {family.config_class.model_type} model: load it with {other}.")
+        return family
+
+
+class AutoModelForCausalLM(_AutoModel):
+    """Loads a decoder-only model."""
+
+    _kind = CausalLM
+
+
+class AutoModelForSeq2SeqLM(_AutoModel):
+    """Loads an encoder-decoder."""
+
+    _kind = Seq2SeqLM

@@ -1,0 +1,263 @@
+"""What every model has: its weights, loading and saving, and the way into generation."""
+
+import copy
+import os
+from collections.abc import Iterator, Mapping
+from typing import Any, ClassVar, TypeVar
+
+import numpy as np
+import paddle
+from paddle import Tensor
+
+from paddlegen.checkpoint import folder, safetensors_file
+from paddlegen.checkpoint.paddle_forms import translate_entries
+from paddlegen.checkpoint.source import Entry, RandomSource, Source, StoredSource
+from paddlegen.errors import CheckpointError, InputError, OptionError, UnknownOptionError, suggestion
+from paddlegen.generation import hooks, options
+from paddlegen.generation.config import HUB_OPTIONS, GenerationConfig
+from paddlegen.generation.decoder import Decoder
+from paddlegen.generation.inputs import as_array, check_ids
+from paddlegen.generation.mixin import GenerationMixin
+from paddlegen.generation.request import Request, prompts_of
+from paddlegen.hub import ModelFiles
+from paddlegen.layers import Network, Weights
+from paddlegen.models.config import CONFIG, ModelConfig
+from paddlegen.models.runner import Built, Runner
+from paddlegen.ops import Backend, make_backend
+from paddlegen.ops.arrays import DTYPES, to_tensor
+from paddlegen.parallel.mesh import SINGLE, Mesh
+
+Self = TypeVar("Self", bound="Model")
+_LOAD_OPTIONS = ("dtype", "quantize", "backend", "parallel")
+
+
+def open_files(name_or_folder: str | os.PathLike[str], load_options: dict[str, Any]) -> ModelFiles:
+    """Takes the hub's options out of `load_options`, and checks the names of the rest."""
+    if "torch_dtype" in load_options:
+        load_options.setdefault("dtype", load_options.pop("torch_dtype"))
+    for name in load_options.keys() - {*_LOAD_OPTIONS, *HUB_OPTIONS}:
+        raise UnknownOptionError(
+            f"from_pretrained has no option {name!r}.{suggestion(name, _LOAD_OPTIONS + HUB_OPTIONS)}"
+        )
+    return ModelFiles(name_or_folder, **{name: load_options.pop(name) for name in HUB_OPTIONS if name in load_options})
+
+
+def _dtype_name(dtype: Any) -> str | None:
+    if dtype is None or dtype == "auto":
+        return None
+    name = str(getattr(dtype, "__name__", dtype)).removeprefix("paddle.")
+    if name not in DTYPES:
+        raise OptionError(f"dtype must be None, 'float32', 'bfloat16' or 'float16', not {dtype!r}.")
+    return name
+
+
+class Model(paddle.nn.Layer, GenerationMixin):
+    """For inference only. Weights are held in the form that the backend computes with, so `state_dict` gives copies."""
+
+    config_class: ClassVar[type[ModelConfig]]
+    base_model_prefix: ClassVar[str] = "model"  # which a checkpoint's names may lack
+    config: Any
+
+    @staticmethod
+    def build(config: Any, weights: Weights) -> Network:
+        """A family's layers."""
+        raise TypeError("A model family must define build(config, weights).")
+
+    def __init__(
+        self,
+        config: ModelConfig,
+        *,
+        dtype: Any = None,
+        quantize: str | None = None,
+        backend: str = "auto",
+        parallel: Mesh | None = None,
+    ) -> None:
+        """Built from a config, a model has random weights, seeded from Paddle's generator."""
+        super().__init__()
+        if not isinstance(config, self.config_class):
+            raise OptionError(
+                f"{type(self).__name__} needs a {self.config_class.__name__}, not a {type(config).__name__}."
+            )
+        if quantize is not None:
+            raise OptionError(f"quantize must be None, not {quantize!r}.")
+        if parallel is not None and not isinstance(parallel, Mesh):
+            raise OptionError(f"parallel must be what init_parallel() returned, not {parallel!r}.")
+        # Only `from_pretrained` puts it there, which lets a subclass keep the plain signature `(config)`.
+        source = vars(config).pop("_source", None)
+        config.validate()
+        self.config = config
+        self.generation_config = GenerationConfig() if source else GenerationConfig.from_model_config(config)
+        self._settings = (_dtype_name(dtype), backend, parallel or SINGLE)
+        self._load(source or RandomSource(int(paddle.randint(0, 2**31 - 1)), config.initializer_range))
+        self.eval()
+
+    def _load(self, source: Source) -> None:
+        dtype, backend, mesh = self._settings
+        survey = Weights(source)
+        self.build(self.config, survey)
+        source.check_all_used()
+        stored = max(survey.held.values(), key=lambda entry: np.prod(entry.shape)).dtype
+        self._built, self._held = self._build(source, make_backend(backend, dtype or stored))
+        self._dtype = dtype or stored
+
+    def _build(self, source: Source, backend: Backend) -> tuple[Built, dict[str, Entry]]:
+        dtype, _, mesh = self._settings
+        weights = Weights(source, backend, dtype, mesh)
+        network = self.build(self.config, weights)
+        sizes = self.config.vocab_size, self.config.hidden_size
+        return Built(network, backend, mesh, weights.cache_shapes, weights.readers, *sizes), weights.held
+
+    @classmethod
+    def from_pretrained(cls: type[Self], name_or_folder: str | os.PathLike[str], **load_options: Any) -> Self:
+        """Takes `dtype`, `quantize`, `backend` and `parallel`, and for a hub name `revision`, `cache_dir`,
+        `local_files_only`, `token` and `subfolder`."""
+        return cls._from_files(open_files(name_or_folder, load_options), load_options)
+
+    @classmethod
+    def _from_files(cls: type[Self], files: ModelFiles, load_options: dict[str, Any]) -> Self:
+        config = cls.config_class._from_files(files)
+        generation_config = GenerationConfig._of_checkpoint(files, config)
+        stored = folder.read_weights(files)
+        heads = getattr(config, "num_attention_heads", 1)
+        kv_heads = getattr(config, "num_key_value_heads", None) or heads
+        entries = translate_entries(stored.entries, heads, kv_heads, stored.paddle_layout)
+        transposed = ("linear", "head") if stored.paddle_layout else ()
+        config._source = StoredSource(stored.name, entries, f"{cls.base_model_prefix}.", transposed)  # type: ignore[arg-type]
+        try:
+            model = cls(config, **load_options)
+        except CheckpointError as error:
+            raise CheckpointError(
+                error.args[0]
+                if files.name in str(error) or stored.name in str(error)
+                else f"{files.path(CONFIG)}: {error}"
+            ) from None
+        model.generation_config = generation_config
+        return model
+
+    def save_pretrained(self, save_directory: str | os.PathLike[str]) -> None:
+        """Writes the weights and both configs in Hugging Face's layout."""
+        if self._built.mesh.world.size > 1:
+            raise OptionError("A sharded model cannot be saved: load it in one process for that.")
+        config = copy.deepcopy(self.config)
+        config.architectures, config.dtype, config.torch_dtype = [self._family().__name__], self._dtype, self._dtype
+        if config.tie_word_embeddings is None:
+            config.tie_word_embeddings = "lm_head.weight" not in self._held
+        with folder.staged(save_directory) as stage:
+            config.save_pretrained(stage)
+            options.as_config(self.generation_config).save_pretrained(stage)
+            safetensors_file.write(stage / folder.WEIGHTS, self._held)
+        folder.remove_shards(save_directory)
+
+    @classmethod
+    def _family(cls) -> type:
+        return next(base for base in cls.__mro__ if "config_class" in vars(base))
+
+    @property
+    def backend(self) -> str:
+        """Either "native" or "paddle"."""
+        return self._built.backend.name
+
+    @property
+    def context_length(self) -> int | None:
+        return self.config.context_length
+
+    def state_dict(self, *arguments: Any, **keywords: Any) -> dict[str, Tensor]:
+        """Copies of the weights, under Hugging Face's names. A tied head appears only as the embedding."""
+        own = {name: to_tensor(entry.read()) for name, entry in self._held.items()}
+        return own | super().state_dict(*arguments, **keywords)
+
+    def named_parameters(self, prefix: str = "", *arguments: Any, **keywords: Any) -> Iterator[tuple[str, Tensor]]:
+        for name, entry in self._held.items():
+            yield f"{prefix}.{name}" if prefix else name, to_tensor(entry.read())
+        yield from super().named_parameters(prefix, *arguments, **keywords)
+
+    def set_state_dict(
+        self, state_dict: Mapping[str, Any], use_structured_name: bool = True
+    ) -> tuple[list[str], list[str]]:
+        """Replaces the given weights, all or none. Returns the names that were not given, and an empty list."""
+        if self._built.mesh.world.size > 1:
+            raise OptionError("A sharded model cannot take a state dict: load it with from_pretrained.")
+        others = {name: state_dict[name] for name in super().state_dict() if name in state_dict}
+        given = {
+            name: value.numpy() if isinstance(value, Tensor) else np.asarray(value)
+            for name, value in state_dict.items()
+        }
+        entries = {name: Entry.of("the state dict", name, array) for name, array in given.items() if name not in others}
+        self._load(StoredSource("The state dict", self._held | entries))
+        if others:
+            super().set_state_dict(others)
+        return [name for name in self._held if name not in given], []
+
+    set_dict = load_dict = set_state_dict
+
+    def _apply(self, *arguments: Any, **keywords: Any) -> None:
+        raise OptionError(
+            "A loaded model cannot be moved or cast. Call paddle.set_device, and from_pretrained with dtype=."
+        )
+
+    def get_input_embeddings(self) -> "InputEmbeddings":
+        """A function from ids to `inputs_embeds`."""
+        return InputEmbeddings(self._built)
+
+    def _has_own_hooks(self) -> bool:
+        """Whether a subclass has changed how inputs reach the network, so that only its hooks can drive it."""
+        plain = next(
+            base for base in reversed(type(self).__mro__) if issubclass(base, Model) and "forward" in vars(base)
+        )
+        return any(hooks.overrides(self, name, plain) for name in ("forward", "prepare_inputs_for_generation"))
+
+    def _with_cache(
+        self, inputs: dict[str, Any], model_kwargs: dict[str, Any], per_token: tuple[str, ...]
+    ) -> dict[str, Any]:
+        """Adds the cache to the default hook's inputs, if `forward` takes one."""
+        if not {"past_key_values", "use_cache"} <= set(hooks.parameters(self)):
+            return inputs
+        past = model_kwargs.get("past_key_values")
+        if past is not None:
+            inputs |= {name: inputs[name][:, -1:] for name in per_token if inputs.get(name) is not None}
+        return inputs | {"past_key_values": past, "use_cache": model_kwargs.get("use_cache", True)}
+
+    def reorder_cache(self, cache: Any, beam_idx: Tensor) -> Any:
+        return cache.select(beam_idx)
+
+    def _model_keywords(self) -> list[str]:
+        return super()._model_keywords() if self._has_own_hooks() else []
+
+    def _decoder(self, request: Request) -> Decoder:
+        if self._has_own_hooks():
+            return super()._decoder(request)
+        config, positions = request.rules.config, request.model_keywords.get("position_ids")
+        if positions is not None:
+            if request.source is not None:
+                raise OptionError("An encoder-decoder takes no position_ids.")
+            for prompt, placed in zip(
+                request.prompts, prompts_of(request.batch._replace(embeds=None), positions), strict=True
+            ):
+                prompt.positions = placed.positions
+        shown = config.return_dict_in_generate
+        runner = Runner(
+            self._built,
+            use_cache=config.use_cache,
+            hidden_states=shown and config.output_hidden_states,
+            attentions=shown and config.output_attentions,
+        )
+        if hooks.overrides(self, "adjust_logits_during_generation"):
+            runner.adjust = self.adjust_logits_during_generation
+        return runner
+
+
+class InputEmbeddings:
+    def __init__(self, built: Built) -> None:
+        self._built = built
+
+    def __call__(self, input_ids: Any) -> Tensor:
+        ids = as_array(input_ids, "input_ids")
+        if ids.dtype.kind not in "iu" or not ids.size:
+            raise InputError(f"input_ids must be integers, not {ids.dtype} of shape {list(ids.shape)}.")
+        check_ids(ids, self._built.vocab_size, "input_ids")
+        stack = self._built.network.encoder or self._built.network.decoder
+        return stack.embedding.lookup(ids.astype(np.int64).ravel()).reshape([*ids.shape, -1])
+
+    @property
+    def weight(self) -> Tensor:
+        return self(np.arange(self._built.vocab_size))
