@@ -64,3 +64,46 @@ def test_closing_wakes_the_reader(smollm_tokenizer):
         reading = pool.submit(list, streamer)
         streamer.close()
         assert reading.result() == []
+
+
+@pytest.fixture(scope="module")
+def model(load_tiny, smollm_tokenizer):
+    return load_tiny(vocab_size=len(smollm_tokenizer), max_position_embeddings=4096)
+
+
+def test_generate_streams_its_text_up_to_a_stop_string(model, smollm_tokenizer):
+    inputs = {**smollm_tokenizer("Once", return_tensors="pd"), "max_new_tokens": 30}
+    whole = smollm_tokenizer.decode(model.generate(**inputs)[0][0])
+    stop = whole[40:55]
+    for options, expected in [({}, whole), ({"stop_strings": [stop]}, whole[: whole.index(stop)])]:
+        streamer = TextIteratorStreamer(smollm_tokenizer, skip_prompt=True, timeout=60)
+        with ThreadPoolExecutor() as pool:
+            pool.submit(model.generate, **inputs, **options, tokenizer=smollm_tokenizer, streamer=streamer)
+            assert "".join(streamer) == expected
+
+
+def fail_at_the_third_token(input_ids, logits):
+    if input_ids.shape[1] == 3:
+        raise ValueError("a fault in a processor")
+    return logits
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [({"top_p": 2}, "top_p"), ({"logits_processors": [fail_at_the_third_token]}, "a fault in a processor")],
+)
+def test_an_exception_reaches_the_reader(model, smollm_tokenizer, options, message):
+    streamer = TextIteratorStreamer(smollm_tokenizer, timeout=60)
+    with ThreadPoolExecutor() as pool:
+        work = pool.submit(model.generate, [[5]], streamer=streamer, **options)
+        with pytest.raises(ValueError, match=message) as raised:
+            list(streamer)
+        assert work.exception() is raised.value
+
+
+def test_closing_the_stream_stops_generation(model, smollm_tokenizer):
+    with ThreadPoolExecutor() as pool:
+        with TextIteratorStreamer(smollm_tokenizer, skip_prompt=True, timeout=60) as streamer:
+            work = pool.submit(model.generate, [[5]], streamer=streamer, min_new_tokens=4000, max_new_tokens=4000)
+            next(streamer)
+        assert 0 < work.result()[0].shape[1] < 4000

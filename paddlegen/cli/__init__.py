@@ -1,0 +1,57 @@
+"""The command line. Modules here import the library inside functions, so that `--help` answers at once."""
+
+import functools
+import io
+import sys
+import warnings
+from typing import NoReturn
+
+import click
+
+import paddlegen
+from paddlegen.cli import _chat, _generate, _info, _perplexity
+from paddlegen.cli._console import note
+from paddlegen.errors import PaddlegenError
+
+_INTERRUPTED = 130
+
+
+@click.group(
+    commands=[_chat.chat, _generate.generate, _info.info, _perplexity.perplexity],
+    invoke_without_command=True,
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 120},
+)
+@click.version_option(paddlegen.__version__, message="paddlegen %(version)s")
+@click.pass_context
+def _commands(context: click.Context) -> None:
+    """Fast, repeatable text generation for PaddlePaddle."""
+    if context.invoked_subcommand is None:
+        click.echo(context.get_help())
+
+
+def main() -> NoReturn:
+    """Runs a command. A mistake gets one line on stderr and a non-zero exit."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # a model may write what the terminal cannot show
+    warnings.showwarning = lambda message, *_: _warn_once(str(message))
+    try:
+        # Click itself ends quietly when the reader of stdout has gone.
+        sys.exit(_commands.main(prog_name="paddlegen", standalone_mode=False))
+    except (click.Abort, KeyboardInterrupt):
+        sys.exit(_INTERRUPTED)
+    except click.ClickException as error:
+        _fail(error.format_message(), error.exit_code)
+    except (PaddlegenError, OSError) as error:
+        _fail(str(error))
+    except MemoryError:
+        _fail("There is not enough memory.")
+
+
+@functools.cache
+def _warn_once(message: str) -> None:
+    note(f"Warning: {message}")
+
+
+def _fail(message: str, status: int = 1) -> NoReturn:
+    note("Error: " + " ".join(message.splitlines()))
+    sys.exit(status)

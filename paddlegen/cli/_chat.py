@@ -1,0 +1,82 @@
+"""`paddlegen chat`."""
+
+import contextlib
+import importlib
+import sys
+from collections.abc import Iterator
+from typing import Any
+
+import click
+
+from paddlegen.cli import _options
+from paddlegen.cli._console import note, show
+from paddlegen.cli._loading import load_model, load_tokenizer
+from paddlegen.cli._prompts import Prompt
+from paddlegen.errors import InputError
+
+
+@_options.with_flags(generation=_options.GENERATION, loading=_options.MODEL)
+@click.command(short_help="Talk with a chat model.")
+@click.argument("model")
+@_options.SYSTEM
+def chat(model: str, system: str | None, generation: dict[str, Any], loading: dict[str, Any]) -> None:
+    """Talk with MODEL, a folder or a Hugging Face name. Each line of stdin is a message.
+
+    /reset forgets the conversation, and /exit or Ctrl-D ends it. In a terminal, Ctrl-C stops an answer.
+    """
+    tokenizer = load_tokenizer(model, loading)
+    # A model that cannot chat is refused before anyone has waited or typed.
+    Prompt({"prompt": "Hello"}).encode(tokenizer, True, system)
+    network = load_model(model, loading)
+
+    from paddlegen.cli._writer import Writer
+
+    writer = Writer(network, tokenizer, generation)
+
+    def answered(messages: list[dict[str, str]]) -> list[dict[str, str]]:
+        kept = messages
+        request = Prompt({"messages": kept}).encode(tokenizer, True, system)
+        while len(kept) > 1 and not writer.has_room_to_answer(request):
+            kept = kept[2:]
+            request = Prompt({"messages": kept}).encode(tokenizer, True, system)
+        writer.check(request)
+        if len(kept) < len(messages):
+            note(f"The context is full, so the oldest {len(messages) - len(kept)} messages are forgotten.")
+        return [*kept, {"role": "assistant", "content": writer.print(request)[0].text}]
+
+    in_terminal = sys.stdin.isatty()
+    history: list[dict[str, str]] = []
+    for line in _typed_lines() if in_terminal else _piped_lines():
+        if line.strip() == "/exit":
+            break
+        if line.strip() == "/reset":
+            history = []
+        elif line.strip():
+            try:
+                history = answered([*history, {"role": "user", "content": line}])
+            except (InputError, KeyboardInterrupt) as error:
+                if not in_terminal:
+                    raise
+                show("\n")
+                note(f"{str(error) or 'Stopped.'} The conversation goes on without that message.")
+
+
+def _piped_lines() -> Iterator[str]:
+    for line in sys.stdin:
+        yield line.removeprefix("\ufeff").rstrip("\r\n")
+
+
+def _typed_lines() -> Iterator[str]:
+    with contextlib.suppress(ImportError):
+        importlib.import_module("readline")  # gives `input` editing keys and a history
+    note("/reset forgets the conversation, and /exit or Ctrl-D ends it.")
+    while True:
+        try:
+            if sys.stdout.isatty():
+                yield input("> ")
+            else:
+                click.echo("> ", nl=False, err=True)
+                yield input()
+        except EOFError:
+            note("")
+            return

@@ -1,0 +1,32 @@
+"""Results go to stdout, and everything else to stderr."""
+
+import sys
+from typing import Any
+
+
+def show(text: str) -> None:
+    print(text, end="", flush=True)
+
+
+def note(line: str) -> None:
+    print(line, file=sys.stderr, flush=True)
+
+
+def note_speed(tokens: int, seconds: float) -> None:
+    note(f"{tokens} token{'s' * (tokens != 1)} in {seconds:.2f} s ({tokens / seconds:.1f} tokens/s)")
+
+
+def progress(total: int, unit: str) -> Any:
+    from tqdm import tqdm
+
+    # A log file needs far fewer updates than a terminal.
+    return tqdm(total=total, unit=unit, file=sys.stderr, mininterval=0.1 if sys.stderr.isatty() else 10)
+
+
+def read_input(path: str) -> tuple[str, str]:
+    """The text of a file, or of stdin for "-", and what to call it in messages."""
+    from paddlegen.text._files import decode_text, read_text
+
+    if path == "-":
+        return decode_text(sys.stdin.buffer.read(), "stdin"), "stdin"
+    return read_text(path), path

@@ -1,0 +1,71 @@
+"""`paddlegen perplexity`."""
+
+import math
+import time
+from collections.abc import Iterator
+from typing import Any
+
+import click
+
+from paddlegen import _paddle
+from paddlegen.cli import _options
+from paddlegen.cli._console import note_speed, progress, read_input
+from paddlegen.cli._loading import load_model, load_tokenizer
+from paddlegen.errors import InputError, OptionError
+
+_WINDOW = 1024
+_IGNORED = -100
+
+
+@_options.with_flags(loading=_options.MODEL)
+@click.command(short_help="Measure how well a model predicts a text.")
+@click.argument("model")
+@click.argument("file")
+@click.option(
+    "--window", type=click.IntRange(2), metavar="N", help=f"Tokens seen at once. By default {_WINDOW}, if they fit."
+)
+@click.option(
+    "--stride", type=click.IntRange(1), metavar="N", help="New tokens in each later window. By default half of it."
+)
+def perplexity(model: str, file: str, window: int | None, stride: int | None, loading: dict[str, Any]) -> None:
+    """Print the perplexity of MODEL on the text in FILE ("-" for stdin).
+
+    Every token but the first is scored once, given the tokens before it in its window.
+    """
+    text, name = read_input(file)
+    tokenizer = load_tokenizer(model, loading)
+    ids = tokenizer.encode(text)
+    if len(ids) < 2 or not text.strip():
+        raise InputError(f"{name} is too short to score: that takes a text of at least two tokens.")
+    network = load_model(model, loading)
+    if network.config.is_encoder_decoder:
+        raise OptionError(f"{model} is an encoder-decoder model. Perplexity needs one that continues a text.")
+    context = network.context_length or math.inf
+    window = window or int(min(_WINDOW, context))
+    if window > context:
+        raise OptionError(f"--window is {window}, but the model takes {context} tokens.")
+    stride = stride or window // 2
+    if stride >= window:
+        raise OptionError(f"--stride is {stride}, but must be less than the window of {window} tokens.")
+
+    # A model that was trained with a BOS is lost without it, so each window starts with one.
+    keeps_first = tokenizer.encode("")[:1] == [tokenizer.bos_token_id]
+    paddle = _paddle.require()
+    started, total, count = time.perf_counter(), 0.0, len(ids) - 1
+    with paddle.no_grad(), progress(count, "token") as bar:
+        for row, scored in _windows(ids, window, stride, keeps_first):
+            labels = [_IGNORED] * (len(row) - scored) + row[-scored:]
+            loss = network(paddle.to_tensor([row]), labels=paddle.to_tensor([labels]), output_logits=False).loss
+            total += float(loss) * scored
+            bar.update(scored)
+    note_speed(count, time.perf_counter() - started)
+    click.echo(f"perplexity: {math.exp(total / count):.4f}")
+
+
+def _windows(ids: list[int], size: int, stride: int, keeps_first: bool) -> Iterator[tuple[list[int], int]]:
+    """Each window's tokens, and how many at its end are scored."""
+    done = 1
+    for end in [*range(size, len(ids), stride), len(ids)]:
+        row = ids[max(0, end - size) : end]
+        yield [ids[0], *row[1:]] if keeps_first else row, end - done
+        done = end

@@ -1,0 +1,125 @@
+"""Prompts as users give them: on the command line, or as a file of plain lines or JSON Lines."""
+
+import json
+import os
+import re
+from dataclasses import dataclass
+from typing import Any
+
+from paddlegen.cli._console import read_input
+from paddlegen.errors import InputError, suggestion
+
+FORMATS = ("text", "jsonl")
+_KINDS = {"prompt": (str, "text"), "messages": (list, "a list")}
+_ROLES = ("system", "user", "assistant", "tool")
+_JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
+_TABLE_SUFFIXES = (".csv", ".tsv", ".xls", ".xlsx")
+
+
+@dataclass(frozen=True)
+class Prompt:
+    # "prompt" or "messages", and whatever else its line holds.
+    fields: dict[str, Any]
+    where: str = ""
+
+    def refusal(self, cause: object) -> InputError:
+        return InputError(f"{self.where}: {cause}" if self.where else str(cause))
+
+    def encode(self, tokenizer: Any, chat: bool, system: str | None) -> "Request":
+        """`chat` makes plain text a user's message. `system` opens each conversation that has no such message."""
+        from paddlegen.text._chat_template import check_messages
+
+        try:
+            if self.is_chat(chat):
+                messages = self.fields.get("messages", [{"role": "user", "content": self.fields.get("prompt")}])
+                check_messages(messages)
+                _check_roles(messages, tokenizer.chat_template)
+                if system is not None and messages[0]["role"] != "system":
+                    messages = [{"role": "system", "content": system}, *messages]
+                ids = tokenizer.apply_chat_template(messages, add_generation_prompt=True)
+            else:
+                ids = tokenizer.encode(self.fields["prompt"])
+        except InputError as error:
+            raise self.refusal(error) from error
+        if not ids or self.fields.get("prompt") == "":
+            raise self.refusal("The prompt is empty.")
+        return Request(self, ids, self.is_chat(chat))
+
+    def is_chat(self, chat: bool) -> bool:
+        return chat or "messages" in self.fields
+
+
+@dataclass(frozen=True)
+class Request:
+    prompt: Prompt
+    ids: list[int]
+    is_chat: bool
+
+
+def read_prompts(path: str, form: str | None) -> list[Prompt]:
+    """Every line that is not blank. Without a `form`, the file's name and content say which it has."""
+    suffix = os.path.splitext(path)[1].lower()
+    if form is None and suffix in _TABLE_SUFFIXES:
+        raise InputError(f"{path} is a table. Save it as JSON Lines, or pass --input-format text to use whole lines.")
+    text, name = read_input(path)
+    # Joined files have byte-order marks in the middle. splitlines would also split at characters inside a prompt.
+    numbered = enumerate((line.removeprefix("\ufeff") for line in text.split("\n")), 1)
+    lines = {f"{name}, line {number}": line for number, line in numbered if line.strip()}
+    if not lines:
+        raise InputError(f"{name} holds no prompts.")
+    if form == "jsonl" or (form is None and _is_json(suffix, list(lines.values()))):
+        return [_from_json(line, where) for where, line in lines.items()]
+    return [Prompt({"prompt": line}, where) for where, line in lines.items()]
+
+
+def _check_roles(messages: list[dict[str, Any]], templates: object) -> None:
+    # Many templates write any role as it is, and the model then reads one that it has never seen.
+    for role in (message["role"] for message in messages):
+        if role not in _ROLES and not re.search(rf"""['"]{re.escape(role)}\\?['"]""", str(templates)):
+            raise InputError(f"The chat template knows no role {role!r}.{suggestion(role.lower(), _ROLES)}")
+
+
+def _is_json(suffix: str, lines: list[str]) -> bool:
+    if suffix in _JSON_SUFFIXES:
+        return True
+    values = [value[0] if isinstance(value, list) and value else value for value in map(_parsed, lines)]
+    objects = [value for value in values if isinstance(value, dict)]
+    return len(objects) == len(lines) or any(_KINDS.keys() & fields.keys() for fields in objects)
+
+
+def _parsed(line: str) -> Any:
+    try:
+        return json.loads(line)
+    except (ValueError, RecursionError):
+        return None
+
+
+def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    fields = {}
+    for name, value in pairs:
+        if name in fields:
+            raise InputError(f"The field {name!r} is given twice.")
+        fields[name] = value
+    return fields
+
+
+def _from_json(line: str, where: str) -> Prompt:
+    try:
+        fields = json.loads(line, object_pairs_hook=_without_repeats)
+    except InputError as error:
+        raise InputError(f"{where}: {error}") from None
+    except (ValueError, RecursionError) as error:
+        cause = f"{error.msg}, column {error.colno}" if isinstance(error, json.JSONDecodeError) else error
+        raise InputError(
+            f"{where}: This is not JSON ({cause}). Put one whole object on each line, or pass --input-format text."
+        ) from error
+    if not isinstance(fields, dict):
+        raise InputError(f'{where}: Each line must be one object, such as {{"prompt": "..."}}, not {fields!r:.40}.')
+    kinds = [kind for kind in _KINDS if kind in fields]
+    if len(kinds) != 1:
+        hint = "" if kinds else max((suggestion(name.lower(), _KINDS) for name in fields), default="")
+        raise InputError(f'{where}: A line needs either "prompt" or "messages", but has {list(fields)}.{hint}')
+    expected, described = _KINDS[kinds[0]]
+    if not isinstance(fields[kinds[0]], expected):
+        raise InputError(f'{where}: "{kinds[0]}" must be {described}, not {json.dumps(fields[kinds[0]]):.40}.')
+    return Prompt(fields, where)

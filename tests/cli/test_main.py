@@ -1,0 +1,89 @@
+import signal
+import subprocess
+
+import pytest
+
+import paddlegen
+
+
+@pytest.mark.parametrize("command", [[], ["generate"], ["chat"], ["perplexity"], ["info"]])
+def test_help_imports_nothing_heavy(run, command):
+    out, imports = run(*command, "--help", PYTHONPROFILEIMPORTTIME="1")
+    assert out.startswith("Usage: paddlegen")
+    modules = {line.rpartition("|")[2].strip() for line in imports.splitlines()}
+    assert "click" in modules
+    assert not modules & {"paddle", "numpy", "tokenizers", "huggingface_hub", "jinja2"}
+
+
+def test_version_and_no_command(run):
+    assert run("--version")[0] == f"paddlegen {paddlegen.__version__}\n"
+    assert run()[0] == run("--help")[0]
+
+
+def test_info(run):
+    out, err = run("info", PADDLEGEN_NUM_THREADS="3", CUDA_VISIBLE_DEVICES="")
+    facts = dict(map(str.strip, line.split(":", 1)) for line in out.splitlines())
+    assert facts.items() >= {"paddlegen": paddlegen.__version__, "device": "cpu", "threads": "3"}.items()
+    assert facts.keys() >= {"python", "paddle", "backend", "instruction set"}
+    assert err == ""
+
+
+@pytest.mark.parametrize(
+    ("arguments", "status", "message"),
+    [
+        ("generat", 2, "No such command"),
+        ("generate ./absent hi", 1, "There is no folder ./absent"),
+        ("generate MODEL", 2, "Give a PROMPT"),
+        ("generate MODEL hi --input -", 2, "not both"),
+        ("generate MODEL hi --input-format text", 2, "needs --input"),
+        ("generate MODEL hi --system x", 2, "needs --chat"),
+        ("generate MODEL -", 1, "The prompt is empty"),
+        ("generate MODEL --input absent.txt", 1, "absent.txt cannot be read"),
+        ("generate MODEL hi --max-new-token 3", 2, "--max-new-tokens"),
+        ("generate MODEL hi --top-k many", 2, "--top-k"),
+        ("generate MODEL hi --top-p 2", 1, "top_p"),
+        ("generate MODEL hi --device gpu:99", 1, "no device 'gpu:99'"),
+        ("generate MODEL hi --output absent/out.jsonl", 1, "absent/out.jsonl cannot be written"),
+        ("perplexity MODEL -", 1, "stdin is too short"),
+        ("chat openai-community/gpt2", 1, "no chat template"),
+    ],
+)
+def test_a_mistake_gets_one_line(run, folder, arguments, status, message):
+    out, err = run(*(folder if word == "MODEL" else word for word in arguments.split()), status=status)
+    (line,) = err.splitlines()
+    assert (out, line[:7]) == ("", "Error: ")
+    assert message in line
+
+
+def test_an_unknown_model_type(run, folder_of):
+    folder = folder_of("llama")
+    config = folder / "config.json"
+    config.write_text(config.read_text().replace('"llama"', '"mamba"'))
+    (line,) = run("generate", folder, "hi", status=1)[1].splitlines()
+    assert "mamba" in line
+
+
+@pytest.fixture
+def endless(start, folder_of):
+    """A process that has begun to print a text which would take very long."""
+    folder = folder_of("llama", max_position_embeddings=100_000)
+    process = start("generate", folder, "hi", "--min-new-tokens", 90_000, "--max-new-tokens", 90_000)
+    assert process.stdout.read(1)
+    return process
+
+
+@pytest.mark.parametrize(("sent", "status"), [(signal.SIGINT, 130), (signal.SIGTERM, -signal.SIGTERM)])
+def test_signals_end_a_run_quietly(endless, sent, status):
+    endless.send_signal(sent)
+    assert (endless.communicate(timeout=60)[1].strip(), endless.returncode) == (b"", status)
+
+
+def test_a_closed_pipe_ends_a_run_quietly(endless):
+    endless.stdout.close()
+    assert (endless.wait(60), endless.stderr.read()) == (1, b"")
+
+
+def test_a_full_disk(start, folder):
+    with open("/dev/full", "wb") as full:
+        process = start("generate", folder, "hi", stdout=full, stdin=subprocess.DEVNULL)
+    assert process.communicate(timeout=120)[1] == b"Error: [Errno 28] No space left on device\n"

@@ -1,0 +1,51 @@
+import json
+
+import pytest
+
+from paddlegen.cli._prompts import read_prompts
+from paddlegen.errors import InputError
+
+TEXTS = ["007", "  naïve, with spaces ", '{"name": "unfinished', "北京\u2028🎉\x0c", "null", r"C:\new"]
+
+
+def read(path, data, form=None):
+    path.write_bytes(data if isinstance(data, bytes) else data.encode())
+    return [prompt.fields for prompt in read_prompts(str(path), form)]
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"])
+@pytest.mark.parametrize("line_end", ["\n", "\r\n", "\r", "\n \n\t\n", "\n\ufeff"])
+@pytest.mark.parametrize("as_json", [False, True])
+def test_how_a_file_was_saved_makes_no_difference(tmp_path, encoding, line_end, as_json):
+    expected = [{"prompt": text} for text in TEXTS]
+    lines = [json.dumps(fields, ensure_ascii=False) for fields in expected] if as_json else TEXTS
+    assert read(tmp_path / "prompts.txt", line_end.join(lines).encode(encoding)) == expected
+
+
+def test_the_format_can_be_forced(tmp_path):
+    line = '{"prompt": "a,b"}'
+    assert read(tmp_path / "a.jsonl", line, "text") == [{"prompt": line}]
+    assert read(tmp_path / "a.csv", line, "jsonl") == [{"prompt": "a,b"}]
+
+
+@pytest.mark.parametrize(
+    ("name", "data", "message"),
+    [
+        ("a.txt", " \n\n", "holds no prompts"),
+        ("a.txt", b"one\r\n\r\ncaf\xe9", "line 3: this is not UTF-8"),
+        ("a.txt", b"one\nand a zero \0 byte, as binary files have them", "line 2: this is not UTF-8"),
+        ("a.csv", "prompt\none", "is a table"),
+        ("a.txt", '\n{"prompt": "a"\n{"prompt": "b"}', "line 2: This is not JSON"),
+        ("a.json", '[\n{"prompt": "a"}\n]', "line 1: .* one whole object on each line"),
+        ("a.txt", '[{"prompt": "a"}]', "line 1: Each line must be one object"),
+        ("a.jsonl", '"a"', "line 1: Each line must be one object"),
+        ("a.txt", '{"Promt": "a"}', "line 1: .* Did you mean 'prompt'"),
+        ("a.jsonl", '{"prompt": "a", "messages": []}', 'either "prompt" or "messages"'),
+        ("a.jsonl", '{"prompt": "a", "prompt": "b"}', "line 1: .*'prompt' is given twice"),
+        ("a.jsonl", '{"prompt": "a"}\n{"prompt": 7}', 'line 2: "prompt" must be text, not 7'),
+        ("a.jsonl", '{"messages": "a"}', '"messages" must be a list'),
+    ],
+)
+def test_bad_files(tmp_path, name, data, message):
+    with pytest.raises(InputError, match=message):
+        read(tmp_path / name, data)
