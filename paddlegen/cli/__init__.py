@@ -10,10 +10,8 @@ import click
 
 import paddlegen
 from paddlegen.cli import _chat, _generate, _info, _perplexity
-from paddlegen.cli._console import note
+from paddlegen.cli._console import INTERRUPTED, note
 from paddlegen.errors import PaddlegenError
-
-_INTERRUPTED = 130
 
 
 @click.group(
@@ -38,7 +36,7 @@ def main() -> NoReturn:
         # Click itself ends quietly when the reader of stdout has gone.
         sys.exit(_commands.main(prog_name="paddlegen", standalone_mode=False))
     except (click.Abort, KeyboardInterrupt):
-        sys.exit(_INTERRUPTED)
+        sys.exit(INTERRUPTED)
     except click.ClickException as error:
         _fail(error.format_message(), error.exit_code)
     except (PaddlegenError, OSError) as error:

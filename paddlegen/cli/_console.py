@@ -3,6 +3,8 @@
 import sys
 from typing import Any
 
+INTERRUPTED = 130  # the exit status after Ctrl-C
+
 
 def show(text: str) -> None:
     print(text, end="", flush=True)

@@ -1,9 +1,12 @@
 """Load what the model flags describe. The tokenizer needs no Paddle, so mistakes in the input show before the wait."""
 
+import logging
 import os
+import signal
 from typing import Any
 
 from paddlegen import _paddle
+from paddlegen.cli._console import INTERRUPTED
 from paddlegen.errors import OptionError
 
 _WHERE = ("revision", "subfolder", "cache_dir", "local_files_only")
@@ -27,11 +30,21 @@ def load_model(name: str, flags: dict[str, Any]) -> Any:
 def start_paddle(device: str | None = None, threads: int | None = None) -> Any:
     if threads is not None:
         os.environ["PADDLEGEN_NUM_THREADS"] = str(threads)
-    paddle = _paddle.require()
+    paddle = _import_paddle()
     paddle.disable_signal_handler()  # it answers a plain `kill` with a C++ stack trace
+    logging.getLogger().setLevel(logging.WARNING)  # Paddle lowers it, and every request to the hub would show
     if device is not None:
         usable = ["cpu", *(paddle.device.get_available_device() if device != "cpu" else [])]
         if device not in usable and f"{device}:0" not in usable:
             raise OptionError(f"This Paddle has no device {device!r}, only {', '.join(dict.fromkeys(usable))}.")
         paddle.set_device(device)
     return paddle
+
+
+def _import_paddle() -> Any:
+    # Ctrl-C inside Paddle's C++ start-up comes out as an ImportError. Nothing needs cleaning up this early.
+    usual = signal.signal(signal.SIGINT, lambda *_: os._exit(INTERRUPTED))
+    try:
+        return _paddle.require()
+    finally:
+        signal.signal(signal.SIGINT, usual)

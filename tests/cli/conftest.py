@@ -1,5 +1,6 @@
 import contextlib
 import os
+import signal
 import subprocess
 import sys
 
@@ -37,11 +38,15 @@ def start():
     """`start(*arguments, **streams)`: a running process, which does not outlive the test."""
     with contextlib.ExitStack() as stack:
 
-        def start(*arguments, **streams):
-            streams = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, **streams}
-            process = stack.enter_context(
-                subprocess.Popen([*PROGRAM, *map(str, arguments)], env=ENVIRONMENT, **streams)
+        def start(*arguments, variables=(), **streams):
+            process = subprocess.Popen(
+                [*PROGRAM, *map(str, arguments)],
+                env=ENVIRONMENT | dict(variables),
+                # A shell's background jobs inherit an ignored Ctrl-C.
+                preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
+                **{"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, **streams},
             )
+            stack.enter_context(process)
             stack.callback(process.kill)
             return process
 

@@ -20,6 +20,7 @@ def test_a_real_model(run):
     out, err = run("generate", SMOLLM, "The capital of France is", "--max-new-tokens", 2)
     assert out == " Paris.\n"
     assert err.endswith("tokens/s)\n")
+    assert "HTTP" not in err
 
 
 @pytest.mark.parametrize(
@@ -58,6 +59,12 @@ def test_the_default_length(run, folder_of, checkpoint, expected):
     files = {"generation_config.json": {"suppress_tokens": [2], **checkpoint}}
     out, _ = run("generate", cases.fill(folder_of("llama", max_position_embeddings=600), files), "hi", "--output", "-")
     assert records(out)[0].items() >= {"new_tokens": expected, "finish_reason": "length"}.items()
+
+
+def test_a_prompt_beyond_the_checkpoints_max_length(run, folder_of):
+    folder = cases.fill(folder_of("llama"), {"generation_config.json": {"max_length": 4, "transformers_version": "5"}})
+    _, err = run("generate", folder, "--input", "-", stdin=b"a\na a a", status=1)
+    assert "line 2: The prompt has 4 tokens, but the checkpoint's max_length is 4" in err
 
 
 def test_the_tokenizers_end_token_ends_the_text(run, folder_of, model, tokenizer):

@@ -78,6 +78,14 @@ def test_signals_end_a_run_quietly(endless, sent, status):
     assert (endless.communicate(timeout=60)[1].strip(), endless.returncode) == (b"", status)
 
 
+def test_ctrl_c_while_paddle_is_imported(start):
+    process = start("info", variables={"PYTHONPROFILEIMPORTTIME": "1"})
+    next(line for line in process.stderr if b" paddle." in line)
+    process.send_signal(signal.SIGINT)
+    assert b"Traceback" not in process.stderr.read()
+    assert process.wait(60) == 130
+
+
 def test_a_closed_pipe_ends_a_run_quietly(endless):
     endless.stdout.close()
     assert (endless.wait(60), endless.stderr.read()) == (1, b"")
