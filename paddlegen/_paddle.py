@@ -2,6 +2,7 @@
 
 import importlib
 import importlib.util
+import logging
 import sys
 import warnings
 from typing import Any
@@ -15,7 +16,14 @@ def require() -> Any:
         raise MissingDependencyError(
             "PaddlePaddle is not installed. Run `pip install 'paddlegen[cpu]'`, or install paddlepaddle-gpu for a GPU."
         )
-    with warnings.catch_warnings():
-        # It is about building custom operators, which we never do.
-        warnings.filterwarnings("ignore", message="No ccache found")
-        return importlib.import_module("paddle")
+    root = logging.getLogger()
+    level, handlers = root.level, list(root.handlers)
+    try:
+        with warnings.catch_warnings():
+            # It is about building custom operators, which we never do.
+            warnings.filterwarnings("ignore", message="No ccache found")
+            return importlib.import_module("paddle")
+    finally:
+        # The import turns on the root logger, after which every library's notes are printed.
+        root.setLevel(level)
+        root.handlers[:] = handlers

@@ -1,5 +1,7 @@
 """`generate`, for our models and for anyone's Layer."""
 
+import importlib
+import os
 from typing import Any
 
 import paddle
@@ -55,6 +57,13 @@ class GenerationMixin(Entries, hooks.Hooks):
             if isinstance(streamer, BaseStreamer):
                 request.rules.cancelled = lambda: streamer.closed
             return self._run_request(request, streamer)
+
+    def to_static(self, path: str | os.PathLike[str], config: Any = None) -> None:
+        """Exports the whole generation loop as one Paddle program, whose files all start with `path`.
+
+        `config` is a dict or a `GenerationConfig`. `paddlegen.ExportedModel(path)` runs the result.
+        """
+        importlib.import_module("paddlegen.export.writer").export(self, path, config)
 
     def _read_request(
         self, input_ids: Any, generation_config: Any, stopping_criteria: Any, keywords: dict[str, Any]

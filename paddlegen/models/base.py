@@ -3,7 +3,7 @@
 import copy
 import os
 from collections.abc import Iterator, Mapping
-from typing import Any, ClassVar, TypeVar
+from typing import Any, ClassVar, NamedTuple, TypeVar
 
 import numpy as np
 import paddle
@@ -51,6 +51,13 @@ def _dtype_name(dtype: Any) -> str | None:
     return name
 
 
+class Settings(NamedTuple):
+    dtype: str | None
+    quantize: str | None
+    backend: str
+    mesh: Mesh
+
+
 class Model(paddle.nn.Layer, GenerationMixin):
     """For inference only. Weights are held in the form that the backend computes with, so `state_dict` gives copies."""
 
@@ -78,8 +85,6 @@ class Model(paddle.nn.Layer, GenerationMixin):
             raise OptionError(
                 f"{type(self).__name__} needs a {self.config_class.__name__}, not a {type(config).__name__}."
             )
-        if quantize is not None:
-            raise OptionError(f"quantize must be None, not {quantize!r}.")
         if parallel is not None and not isinstance(parallel, Mesh):
             raise OptionError(f"parallel must be what init_parallel() returned, not {parallel!r}.")
         # Only `from_pretrained` puts it there, which lets a subclass keep the plain signature `(config)`.
@@ -87,21 +92,28 @@ class Model(paddle.nn.Layer, GenerationMixin):
         config.validate()
         self.config = config
         self.generation_config = GenerationConfig() if source else GenerationConfig.from_model_config(config)
-        self._settings = (_dtype_name(dtype), backend, parallel or SINGLE)
-        self._load(source or RandomSource(int(paddle.randint(0, 2**31 - 1)), config.initializer_range))
+        self._settings = Settings(_dtype_name(dtype), quantize, backend, parallel or SINGLE)
+        self._files: ModelFiles | None = None
+        self._load(source or RandomSource(paddle.randint(0, 2**31 - 1).item(), config.initializer_range))
         self.eval()
 
     def _load(self, source: Source) -> None:
-        dtype, backend, mesh = self._settings
+        dtype, quantize, backend, _ = self._settings
         survey = Weights(source)
         self.build(self.config, survey)
         source.check_all_used()
         stored = max(survey.held.values(), key=lambda entry: np.prod(entry.shape)).dtype
-        self._built, self._held = self._build(source, make_backend(backend, dtype or stored))
+        self._built, self._held = self._build(source, make_backend(backend, dtype or stored, quantize))
         self._dtype = dtype or stored
+        # Slices cannot be cut again, so a shard remembers where the whole came from.
+        self._whole = source if self._built.mesh.world.size > 1 else None
+
+    def _rebuilt(self, backend: Backend) -> Built:
+        """The same network on another backend."""
+        return self._build(self._whole or StoredSource("The model", self._held), backend)[0]
 
     def _build(self, source: Source, backend: Backend) -> tuple[Built, dict[str, Entry]]:
-        dtype, _, mesh = self._settings
+        dtype, _, _, mesh = self._settings
         weights = Weights(source, backend, dtype, mesh)
         network = self.build(self.config, weights)
         sizes = self.config.vocab_size, self.config.hidden_size
@@ -131,7 +143,7 @@ class Model(paddle.nn.Layer, GenerationMixin):
                 if files.name in str(error) or stored.name in str(error)
                 else f"{files.path(CONFIG)}: {error}"
             ) from None
-        model.generation_config = generation_config
+        model.generation_config, model._files = generation_config, files
         return model
 
     def save_pretrained(self, save_directory: str | os.PathLike[str]) -> None:

@@ -23,10 +23,12 @@ def _say_slow() -> None:
     warnings.warn(f"{_NOT_BUILT}, so the slow Paddle backend is in use.", PaddlegenWarning, stacklevel=2)
 
 
-def make_backend(name: str, dtype: str) -> Backend:
+def make_backend(name: str, dtype: str, quantize: str | None = None) -> Backend:
     """A backend for one model whose weights have this dtype, on Paddle's current device."""
     if name not in ("auto", "native", "paddle"):
         raise OptionError(f"backend must be 'auto', 'native' or 'paddle', not {name!r}.")
+    if quantize is not None:
+        raise OptionError(f"quantize must be None, not {quantize!r}.")
     if name == "native" and not _on_cpu():
         raise OptionError(f"backend='native' runs on a CPU, but Paddle's current device is {paddle.get_device()}.")
     if name == "native" and runtime.kernels is None:

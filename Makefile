@@ -1,0 +1,34 @@
+PYTHON ?= python3
+VENV ?= .venv
+NLP_VENV ?= .venv-paddlenlp
+BUILD_INPUTS := pyproject.toml setup.py $(wildcard paddlegen/ops/csrc/*)
+
+.PHONY: demo test test-paddlenlp lint benchmark
+
+demo: $(VENV)/.installed
+	$(VENV)/bin/paddlegen generate HuggingFaceTB/SmolLM2-135M-Instruct "Why is the sky blue?" --chat --max-new-tokens 120
+
+test: $(VENV)/.installed
+	$(VENV)/bin/pytest $(ARGS)
+
+test-paddlenlp: $(NLP_VENV)/.installed
+	$(NLP_VENV)/bin/pytest tests/paddlenlp $(ARGS)
+
+lint: $(VENV)/.installed
+	$(VENV)/bin/ruff check .
+	$(VENV)/bin/ruff format --check .
+	$(VENV)/bin/mypy
+	$(VENV)/bin/lint-imports
+
+benchmark: $(VENV)/.installed
+	$(VENV)/bin/python -m tools.benchmark $(ARGS)
+
+$(VENV)/.installed: $(BUILD_INPUTS)
+	$(PYTHON) -m venv $(VENV)
+	$(VENV)/bin/pip install --quiet --editable '.[cpu,dev]'
+	touch $@
+
+$(NLP_VENV)/.installed: $(BUILD_INPUTS)
+	$(PYTHON) -m venv $(NLP_VENV)
+	$(NLP_VENV)/bin/pip install --quiet --editable '.[cpu,paddlenlp]' pytest hypothesis
+	touch $@
