@@ -1,5 +1,6 @@
 """Checks on option values. Each returns the value in its plain form, or raises `OptionError` with the option's name."""
 
+import json
 import math
 import numbers
 from collections.abc import Callable, Mapping
@@ -68,6 +69,22 @@ seeds = _rule(
 strings = _rule(
     "a string or a list of strings, none empty", lambda x: all(s and isinstance(s, str) for s in as_list(x))
 )
+text = _rule("a string", lambda x: isinstance(x, str))
+texts = _rule(
+    "a list of one or more strings", lambda x: isinstance(x, list) and bool(x) and all(isinstance(s, str) for s in x)
+)
+
+
+def schema(name: str, value: Any) -> Any:
+    """A dict or the JSON text of one, kept in the form given."""
+    try:
+        text = value if isinstance(value, str) else json.dumps(value)
+        parsed = json.loads(text)
+    except (TypeError, ValueError, RecursionError) as error:
+        raise OptionError(f"{name} is not valid JSON: {error}") from None
+    if not isinstance(parsed, dict):
+        refuse(name, "a dict, or a JSON object as a string", value)
+    return value if isinstance(value, str) else parsed
 
 
 def biases(name: str, value: Any) -> list[list[Any]]:

@@ -96,10 +96,15 @@ class GenerationConfig:
     remove_invalid_values = Option(False, checks.flag)
     vocab_limit = Option[int | None](None, checks.positive_count)
 
+    json_schema = Option[Any](None, checks.schema)
+    regex = Option[str | None](None, checks.text)
+    choices = Option[list[str] | None](None, checks.texts)
+
     pad_token_id = Option[int | None](None, checks.token)
     bos_token_id = Option[int | None](None, checks.token)
     decoder_start_token_id = Option[int | None](None, checks.token)
     use_cache = Option(True, checks.flag)
+    prompt_lookup_num_tokens = Option(0, checks.count)
     fast_ptq_sampling = Option(False, checks.flag)
 
     trunc_input = Option(True, checks.flag)
