@@ -22,6 +22,7 @@ __all__, __getattr__, __dir__ = exports(
         "models.qwen": ["Qwen2Config", "Qwen2ForCausalLM", "Qwen3Config", "Qwen3ForCausalLM"],
         "models.seq2seq": ["Seq2SeqLM"],
         "models.t5": ["T5Config", "T5ForConditionalGeneration"],
+        "parallel.fleet": ["init_parallel"],
         "text.auto": ["AutoTokenizer"],
     },
 )

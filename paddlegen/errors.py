@@ -32,6 +32,10 @@ class ModelNotFoundError(PaddlegenError, OSError):
     """A folder, hub name or revision cannot be found or reached."""
 
 
+class ParallelError(PaddlegenError, OSError):
+    """Another rank has ended, or is not making the same call."""
+
+
 class MissingDependencyError(PaddlegenError, OSError):
     """A package that the call needs is not installed."""
 

@@ -47,8 +47,8 @@ class Decoder(ABC):
     def open(self, prompt: Prompt) -> Row: ...
 
     @abstractmethod
-    def step(self, rows: Sequence[Row]) -> Tensor:
-        """Float32 logits of each row's next token, which the caller may overwrite."""
+    def step(self, rows: Sequence[Row]) -> Tensor | None:
+        """Float32 logits of each row's next token, which the caller may overwrite. None before the last stage."""
 
     def fork(self, row: Row) -> Row:
         return Row(row.prompt, list(row.tokens), row.state, row.stream)

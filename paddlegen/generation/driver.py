@@ -1,5 +1,6 @@
 """The loop of plain `generate`."""
 
+from collections import deque
 from collections.abc import Callable, Sequence
 
 from paddlegen.generation.decoder import Decoder, Prompt
@@ -14,10 +15,23 @@ Listener = Callable[[Sequence[Place], Turn], None]
 def drive(
     rules: Rules, prompts: Sequence[Prompt], decoder: Decoder, recorder: Recorder | None, listener: Listener | None
 ) -> list[Result]:
-    job = Job(rules.search(decoder.vocabulary), prompts, decoder, recorder)
-    while job.rows:
-        turn = job.decide(decoder.step(job.rows))
+    """With a micro-batch in flight for each stage of a pipeline, all stages work at once."""
+    stages = decoder.mesh.pipeline
+    shares = [stages.share(len(prompts), stage) for stage in range(stages.size)]
+    search = rules.search(decoder.vocabulary)
+    jobs = [Job(search, prompts[share.start : share.stop], decoder, recorder) for share in shares if share]
+    for job in jobs:
+        job.submit(decoder.step(job.rows))
+    flying = deque(jobs)
+    while flying:
+        job = flying.popleft()
+        turn = job.collect()
         if listener is not None:
             listener(job.places, turn)
+        if rules.cancelled is not None and not decoder.mesh.is_last_stage:
+            rules.cancelled()  # asking passes it on to the stage that searches
         job.follow(turn)
-    return job.results
+        if job.rows:
+            job.submit(decoder.step(job.rows))
+            flying.append(job)
+    return [result for job in jobs for result in job.results]

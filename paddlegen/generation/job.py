@@ -1,8 +1,9 @@
 """A search together with the decoder's rows that it drives."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+import numpy as np
 import paddle
 from paddle import Tensor
 
@@ -13,6 +14,7 @@ from paddlegen.generation.recorder import Recorder
 from paddlegen.generation.search import Result, Search
 from paddlegen.generation.stops import Reason
 from paddlegen.ops.arrays import integers
+from paddlegen.parallel.links import portable
 
 
 class Turn(NamedTuple):
@@ -21,6 +23,7 @@ class Turn(NamedTuple):
     parents: list[int]  # among the rows that the decoder ran
     tokens: list[int]
     reasons: list[int]
+    logprobs: list[float]  # when sampling
 
 
 class Job:
@@ -38,17 +41,59 @@ class Job:
         self.places = [(prompt.index, first + place) for prompt in prompts for place in range(search.width)]
         self.results: list[Result] = []
         self.steps = 0
+        self._turn: Any = None
         self._search, self._decoder, self._recorder = search, decoder, recorder
         self._state = search.start(History.of_prompts(prompts), integers([[prompt.seed] for prompt in prompts]))
         for row in self.rows:
             row.stream = first
 
+    def settle(self, logits: Tensor | None) -> Turn:
+        """One step of the search. Only the last stage of a pipeline has logits, but every rank gets the turn."""
+        self.submit(logits)
+        return self.collect()
+
+    def submit(self, logits: Tensor | None) -> None:
+        """The first half of `settle`, which waits for no other stage."""
+        mesh = self._decoder.mesh
+        if logits is None:
+            return
+        if mesh.pipeline.size == 1:
+            self._turn = self.decide(logits)
+            return
+        known = len(self.results)
+        try:
+            self._turn = self.decide(logits)
+        except Exception as error:
+            self._turn = error
+            mesh.from_last_stage(portable(error))
+        else:
+            notes = [self._recorder.notes[place][-1] for place in self.places] if self._recorder else []
+            mesh.from_last_stage((self._turn, self.results[known:], notes))
+
+    def collect(self) -> Turn:
+        """The second half."""
+        news = self._turn if self._decoder.mesh.is_last_stage else self._decoder.mesh.from_last_stage(None)
+        if isinstance(news, Exception):
+            raise news
+        if isinstance(news, Turn):
+            return news
+        turn, results, notes = news
+        self.results += results
+        if self._recorder is not None:
+            for place, note in zip(self.places, notes, strict=True):
+                self._recorder.notes[place].append(note)
+        return turn
+
     def decide(self, logits: Tensor) -> Turn:
-        """Steps the search, with one read of the device unless rows end."""
+        """Steps the search on this rank, with one read of the device unless rows end."""
         copies = len(self.places) // len(self.rows)
         self._state, move = self._search.step(self._state, repeat_rows(logits, copies))
-        columns = [move.tokens, move.reasons] + ([] if move.parents is None else [move.parents])
-        tokens, reasons, *parents = paddle.concat(columns, 1).numpy().T.tolist()
+        sampled = move.parents is None
+        # A log-probability travels as its bits, among the integers.
+        third = self._state.logprobs[:, -1:].astype("float64").view("int64") if sampled else move.parents
+        numbers = paddle.concat([move.tokens, move.reasons, third], 1).numpy()
+        tokens, reasons, parents = numbers.T.tolist()
+        logprobs = numbers[:, 2].view(np.float64).tolist() if sampled else []
         if self._recorder is not None:
             self._recorder.note(self.places, [row for row in self.rows for _ in range(copies)], move.scores)
         if any(reasons):
@@ -56,13 +101,14 @@ class Job:
             for result in results:
                 if result.reason == Reason.FAILED:
                     raise GenerationError(
-                        f"Prompt {result.prompt} has no token to go on with after {self.steps} new ones: every token is "
+                        f"Prompt {result.prompt} cannot go on after {self.steps} new tokens: every token is "
                         "banned, or the logits hold NaN or infinity (remove_invalid_values=True mends those)."
                     )
             self.results += results
             if not all(reasons):
                 self._state = self._search.keep(self._state, [row for row, reason in enumerate(reasons) if not reason])
-        return Turn([row // copies for row in (parents[0] if parents else range(len(tokens)))], tokens, reasons)
+        parents = [row // copies for row in (range(len(tokens)) if sampled else parents)]
+        return Turn(parents, tokens, reasons, logprobs)
 
     def follow(self, turn: Turn) -> None:
         """Makes the decoder's rows those that go on."""

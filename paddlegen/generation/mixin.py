@@ -9,8 +9,8 @@ import paddle
 from paddlegen.errors import OptionError, UnknownOptionError, suggestion
 from paddlegen.generation import hooks, options, stream
 from paddlegen.generation.config import ALIASES, OPTIONS
-from paddlegen.generation.decoder import Decoder
-from paddlegen.generation.driver import drive
+from paddlegen.generation.decoder import Decoder, Prompt
+from paddlegen.generation.driver import Listener, drive
 from paddlegen.generation.entries import Entries
 from paddlegen.generation.hook_decoder import HookDecoder
 from paddlegen.generation.inputs import as_ids
@@ -27,12 +27,15 @@ from paddlegen.generation.request import (
 )
 from paddlegen.generation.search import Result
 from paddlegen.generation.stops import Reason
-from paddlegen.generation.streamers import BaseStreamer
+from paddlegen.generation.streamers import BaseStreamer, TextIteratorStreamer
 from paddlegen.ops.arrays import integers
+from paddlegen.parallel.mesh import SINGLE
 
 
 class GenerationMixin(Entries, hooks.Hooks):
     """Gives every decoding strategy to a `paddle.nn.Layer` whose `forward(input_ids)` returns logits."""
+
+    _mesh = SINGLE
 
     def generate(
         self,
@@ -49,14 +52,26 @@ class GenerationMixin(Entries, hooks.Hooks):
         `logits_processors`, `prefix_allowed_tokens_fn`, `tokenizer` for stop strings, and whatever the model's
         `forward` names. With `return_dict_in_generate=True` the result is a `GenerateOutput`.
         """
-        with stream.ending(streamer), paddle.no_grad():
+        mesh = self._mesh
+        # Only rank 0 streams, but a reader on another rank must not wait for ever.
+        ended = streamer if mesh.rank == 0 or isinstance(streamer, TextIteratorStreamer) else None
+        with stream.ending(ended), paddle.no_grad(), mesh.together():
             request = self._read_request(input_ids, generation_config, stopping_criteria, keywords)
             request.synced = bool(synced_gpus)
             if streamer is not None and request.rules.beams:
                 raise OptionError("Beam search cannot stream: its best sequence is known only at the end.")
-            if isinstance(streamer, BaseStreamer):
-                request.rules.cancelled = lambda: streamer.closed
-            return self._run_request(request, streamer)
+            if streamer is not None and min(mesh.data.size, len(request.prompts)) > 1:
+                raise OptionError("With data replicas, only a single prompt can stream.")
+            mesh.agree(request.facts)
+            # Unseeded, each rank has drawn seeds of its own.
+            seeds, closable = mesh.world.broadcast_object(
+                ([prompt.seed for prompt in request.prompts], isinstance(streamer, BaseStreamer))
+            )
+            for prompt, seed in zip(request.prompts, seeds, strict=True):
+                prompt.seed = seed
+            if closable:
+                request.rules.cancelled = mesh.relay(lambda: streamer.closed)
+            return self._run_request(request, None if mesh.rank else streamer)
 
     def to_static(self, path: str | os.PathLike[str], config: Any = None) -> None:
         """Exports the whole generation loop as one Paddle program, whose files all start with `path`.
@@ -110,18 +125,36 @@ class GenerationMixin(Entries, hooks.Hooks):
     def _decoder(self, request: Request) -> Decoder:
         return HookDecoder(self, request)
 
+    def _drive(
+        self,
+        request: Request,
+        prompts: list[Prompt],
+        decoder: Decoder,
+        recorder: Recorder | None,
+        listener: Listener | None,
+    ) -> list[Result]:
+        if request.rules.config.prompt_lookup_num_tokens:
+            raise OptionError("prompt_lookup_num_tokens needs one of paddlegen's own models, with its own forward.")
+        return drive(request.rules, prompts, decoder, recorder, listener)
+
     def _run_request(self, request: Request, streamer: Any) -> Any:
         rules, decoder = request.rules, self._decoder(request)
         recorder = Recorder.for_options(rules.config, decoder.vocabulary)
         listener = None if streamer is None else stream.Stream(streamer, request)
+        prompts = [prompt for prompt in request.prompts if prompt.limit]
+        replicas = decoder.mesh.data
+        own = prompts[replicas.rank :: replicas.size]
+        found = self._drive(request, own, decoder, recorder, listener) if own else []
+        decoder.finish()
+
         results = [
             Result(prompt.index, rank, [], [], 0.0, Reason.LENGTH, [])
             for prompt in request.prompts
             if not prompt.limit
             for rank in range(rules.config.num_return_sequences)
         ]
-        prompts = [prompt for prompt in request.prompts if prompt.limit]
-        if prompts:
-            results += drive(rules, prompts, decoder, recorder, listener)
-        decoder.finish()
-        return assemble(request, results, recorder.notes if recorder else {})
+        notes = {}
+        for its_results, its_notes in replicas.gather_objects((found, recorder.notes if recorder else {})):
+            results += its_results
+            notes.update(its_notes)
+        return assemble(request, results, notes)

@@ -1,5 +1,6 @@
 """One call of `generate`, read and checked."""
 
+import hashlib
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -8,10 +9,10 @@ import numpy as np
 import paddle
 
 from paddlegen.errors import InputError, OptionError
-from paddlegen.generation import chain, checks
+from paddlegen.generation import chain, checks, constraints
 from paddlegen.generation.beam import BeamSearch
 from paddlegen.generation.beam_rules import BeamRules
-from paddlegen.generation.config import GenerationConfig
+from paddlegen.generation.config import OPTIONS, GenerationConfig
 from paddlegen.generation.criteria import MaxTimeCriteria
 from paddlegen.generation.decoder import Prompt
 from paddlegen.generation.inputs import Batch, as_floats, as_ids, check_fits, read_batch
@@ -47,6 +48,8 @@ class Rules:
             logits_processor, "logits_processor"
         )
         self.processors = chain.merged(chain.from_options(config, prefix_allowed_tokens_fn), given)
+        if (constraint := constraints.make_processor(config, tokenizer)) is not None:
+            self.processors.append(constraint)
         if config.vocab_limit is not None:
             self.processors.append(VocabLimitLogitsProcessor(config.vocab_limit))
         self.criteria = chain.callables(stopping_criteria, "stopping_criteria")
@@ -82,7 +85,9 @@ class Rules:
     def search(self, vocabulary: Vocabulary, streams: range | None = None) -> Search:
         c = self.config
         processors = chain.Chain(self.processors, vocabulary)
-        stops = Stops(c.eos_token_id, self.criteria, self.stop_strings, self.tokenizer, self.cancelled, vocabulary.axis)
+        stops = Stops(
+            c.eos_token_id, self.criteria, self.stop_strings, self.tokenizer, self.cancelled, vocabulary.searchers
+        )
         if not self.beams:
             return Sampling(self.draw, streams or range(self.width), processors, stops, vocabulary)
         rules = BeamRules(c.length_penalty, c.early_stopping, c.length_normalization)
@@ -125,6 +130,23 @@ class Request:
     prompts: list[Prompt]
     model_keywords: dict[str, Any] = field(default_factory=dict)
     synced: bool = False
+
+    def facts(self) -> dict[str, Any]:
+        """What all ranks must agree on."""
+        rules = self.rules
+        return {
+            "the method": "generate",
+            "the prompts": digest(self.prompts, self.model_keywords.get("position_ids")),
+            "the logits processors": [type(processor).__name__ for processor in rules.processors],
+            "the stopping criteria": [type(criterion).__name__ for criterion in rules.criteria],
+            **{name: getattr(rules.config, name) for name in OPTIONS},
+        }
+
+
+def digest(prompts: Sequence[Prompt], *others: Any) -> bytes:
+    """Of the ids, and of the shapes of embeddings, whose last bits may differ between ranks."""
+    inputs = [each for prompt in prompts for each in (prompt, prompt.source) if each is not None]
+    return hashlib.sha256(repr([[each.ids for each in inputs], checks.plain(others)]).encode()).digest()
 
 
 def hidden_of(encoder_output: Any) -> Any:

@@ -10,7 +10,8 @@ from paddlegen.cache import AttentionSpec, DistanceBias, Rope, Step
 from paddlegen.errors import CheckpointError
 from paddlegen.layers.weights import Part, Weights
 from paddlegen.ops import Norm
-from paddlegen.parallel.flow import Flow
+from paddlegen.ops.arrays import Constant
+from paddlegen.parallel.flow import Flow, HeadColumns
 from paddlegen.parallel.heads import HeadShare, share_heads
 
 
@@ -87,9 +88,16 @@ class SelfAttention:
                 rows.append(np.broadcast_to(stored, (count, head_dim))[own.start : own.stop])
             self._head_norm = weights.make_norm(np.concatenate(rows), None, head_norm.centered, head_norm.epsilon)
         scale = head_dim**-0.5 if scale is None else scale
-        self._spec = AttentionSpec(
-            len(share.heads), len(share.kv_heads), head_dim, scale, causal, window or 0, rope, bias
-        )
+        # The cache has this rank's heads, or on a sequence axis a share of those.
+        sequence, sizes = weights.mesh.sequence, (len(share.heads), len(share.kv_heads))
+        shares = [share_heads(sequence, *sizes, rank) for rank in range(sequence.size)]
+        own = shares[sequence.rank]
+        self._spec = AttentionSpec(len(own.heads), len(own.kv_heads), head_dim, scale, causal, window or 0, rope, bias)
+        self._heads = None
+        if sequence.size > 1:
+            runs = [_projections(["qkv"], each, *sizes, head_dim)[0].runs for each in shares]
+            columns = [Constant(np.concatenate(each), np.int64) for each in runs]
+            self._heads = HeadColumns(columns, [len(each.heads) * head_dim for each in shares])
         # An encoder never looks back at a layer, so one layer of cache serves all of its own.
         self._layer = weights.cache_layer("decoder" if causal else "encoder", self._spec, reuse=not causal)
 
@@ -98,7 +106,11 @@ class SelfAttention:
         qkv = flow.expand(self._qkv, x)
         if self._head_norm is not None:
             qkv = self._head_norm(qkv)
-        return flow.contract(self._out, step.attend(self._layer, qkv, self._spec), residual)
+        if self._heads is None:
+            mixed = step.attend(self._layer, qkv, self._spec)
+        else:
+            mixed = flow.attend(lambda own: step.attend(self._layer, own, self._spec), qkv, self._heads)
+        return flow.contract(self._out, mixed, residual)
 
 
 class CrossAttention:

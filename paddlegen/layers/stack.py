@@ -31,7 +31,7 @@ class Stack(Generic[End]):
             raise OptionError(f"{depth} layers cannot be shared among {stages.size} pipeline stages.")
         if stages.rank == 0:
             self.embedding = embedding()
-        self.blocks = [block(index) for index in stages.share(depth)]
+        self.blocks = [block(index) for index in _own_layers(weights, depth)]
         if stages.rank == stages.size - 1:
             self.head = head()
 
@@ -43,6 +43,17 @@ class Stack(Generic[End]):
                 states.append(context.flow.leave(x))
             x = block(x, context)
         return context.flow.leave(x)
+
+
+def _own_layers(weights: Weights, depth: int) -> range:
+    """The last stage also has the head to compute, so the others take more layers: up to 14% more weights."""
+    stages = weights.mesh.pipeline
+    even = depth // stages.size
+    extra = min(int(0.14 * even), round(weights.head_share * depth / stages.size), (even - 1) // stages.size)
+    if depth % stages.size:
+        extra = max(extra - 1, 0)
+    share = stages.share(depth)
+    return range(share.start + extra * stages.rank, min(share.stop + extra * (stages.rank + 1), depth))
 
 
 class Network(NamedTuple):

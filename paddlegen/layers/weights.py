@@ -41,6 +41,7 @@ class Weights:
     ) -> None:
         self._source, self._backend, self._dtype, self._prefix = source, backend, dtype, ""
         self.mesh = mesh
+        self.head_share = 0.0  # the size of the head over that of all blocks
         self.held: dict[str, Entry] = {}  # this rank's slices, by name
         self.matrices: dict[tuple[str, ...], Matrix] = {}
         self.cache_shapes: dict[str, CacheShape] = {}

@@ -94,7 +94,15 @@ class Model(paddle.nn.Layer, GenerationMixin):
         self.generation_config = GenerationConfig() if source else GenerationConfig.from_model_config(config)
         self._settings = Settings(_dtype_name(dtype), quantize, backend, parallel or SINGLE)
         self._files: ModelFiles | None = None
-        self._load(source or RandomSource(paddle.randint(0, 2**31 - 1).item(), config.initializer_range))
+        self._mesh = mesh = self._settings.mesh
+        if config.is_encoder_decoder and (mesh.pipeline.size > 1 or mesh.sequence_mode):
+            raise OptionError("Encoder-decoders take tensor and data parallelism, but not pipeline or sequence.")
+        with mesh.together():
+            mesh.agree(lambda: {"the config": config.to_dict(), "dtype": self._settings.dtype, "quantize": quantize})
+            if source is None:
+                seed = mesh.world.broadcast_object(paddle.randint(0, 2**31 - 1).item())
+                source = RandomSource(seed, config.initializer_range)
+            self._load(source)
         self.eval()
 
     def _load(self, source: Source) -> None:
@@ -103,6 +111,10 @@ class Model(paddle.nn.Layer, GenerationMixin):
         self.build(self.config, survey)
         source.check_all_used()
         stored = max(survey.held.values(), key=lambda entry: np.prod(entry.shape)).dtype
+        blocks = sum(
+            np.prod(entry.shape) for entry in survey.held.values() if self.config.vocab_size not in entry.shape
+        )
+        self._head_share = self.config.vocab_size * self.config.hidden_size / max(blocks, 1)
         self._built, self._held = self._build(source, make_backend(backend, dtype or stored, quantize))
         self._dtype = dtype or stored
         # Slices cannot be cut again, so a shard remembers where the whole came from.
@@ -115,6 +127,7 @@ class Model(paddle.nn.Layer, GenerationMixin):
     def _build(self, source: Source, backend: Backend) -> tuple[Built, dict[str, Entry]]:
         dtype, _, _, mesh = self._settings
         weights = Weights(source, backend, dtype, mesh)
+        weights.head_share = self._head_share
         network = self.build(self.config, weights)
         sizes = self.config.vocab_size, self.config.hidden_size
         return Built(network, backend, mesh, weights.cache_shapes, weights.readers, *sizes), weights.held
@@ -127,6 +140,12 @@ class Model(paddle.nn.Layer, GenerationMixin):
 
     @classmethod
     def _from_files(cls: type[Self], files: ModelFiles, load_options: dict[str, Any]) -> Self:
+        parallel = load_options.get("parallel")
+        with (parallel if isinstance(parallel, Mesh) else SINGLE).together():
+            return cls._read(files, load_options)
+
+    @classmethod
+    def _read(cls: type[Self], files: ModelFiles, load_options: dict[str, Any]) -> Self:
         config = cls.config_class._from_files(files)
         generation_config = GenerationConfig._of_checkpoint(files, config)
         stored = folder.read_weights(files)
@@ -267,8 +286,9 @@ class InputEmbeddings:
         if ids.dtype.kind not in "iu" or not ids.size:
             raise InputError(f"input_ids must be integers, not {ids.dtype} of shape {list(ids.shape)}.")
         check_ids(ids, self._built.vocab_size, "input_ids")
-        stack = self._built.network.encoder or self._built.network.decoder
-        return stack.embedding.lookup(ids.astype(np.int64).ravel()).reshape([*ids.shape, -1])
+        stack, stages = self._built.network.encoder or self._built.network.decoder, self._built.mesh.pipeline
+        found = None if stages.rank else stack.embedding.lookup(ids.astype(np.int64).ravel()).numpy()
+        return to_tensor(stages.broadcast_object(found)).reshape([*ids.shape, -1])
 
     @property
     def weight(self) -> Tensor:

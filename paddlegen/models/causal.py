@@ -3,18 +3,17 @@
 from typing import Any
 
 import numpy as np
-import paddle
 
 from paddlegen.generation.inputs import read_batch
 from paddlegen.generation.request import prompts_of
 from paddlegen.models.base import Model
-from paddlegen.models.scoring import IGNORED, PastKeyValues, new_columns, read_labels, score
+from paddlegen.models.scoring import IGNORED, PastKeyValues, collective, new_columns, read_labels, score
 
 
 class CausalLM(Model):
     """The base of a decoder-only family, which sets `config_class` and defines `build`."""
 
-    @paddle.no_grad()
+    @collective
     def forward(
         self,
         input_ids: Any = None,

@@ -10,14 +10,13 @@ import paddle
 from paddle import Tensor
 
 from paddlegen.cache import CacheRow, CacheShape, Step, make_pool
-from paddlegen.errors import InputError
+from paddlegen.errors import InputError, OptionError
 from paddlegen.generation.decoder import Decoder, Prompt, Row
-from paddlegen.generation.vocabulary import Vocabulary
+from paddlegen.generation.vocabulary import ShardedVocabulary, Vocabulary
 from paddlegen.layers import Context, Network, Stack
 from paddlegen.ops import Backend
-from paddlegen.ops.arrays import integers
+from paddlegen.ops.arrays import integers, to_tensor
 from paddlegen.ops.stock import cast
-from paddlegen.parallel.flow import Flow
 from paddlegen.parallel.mesh import Mesh
 
 BLOCK_SIZE = 16
@@ -55,7 +54,11 @@ class Runner(Decoder):
         self, built: Built, *, use_cache: bool = True, hidden_states: bool = False, attentions: bool = False
     ) -> None:
         self.built, self.mesh = built, built.mesh
-        self.vocabulary = Vocabulary(built.backend)
+        self.vocabulary = Vocabulary(built.backend, built.mesh)
+        if built.mesh.tensor.size > 1:
+            self.vocabulary = ShardedVocabulary(built.backend, built.mesh, built.vocab_size)
+        if (hidden_states or attentions) and built.mesh.pipeline.size > 1:
+            raise OptionError("output_hidden_states and output_attentions are not supported in a pipeline.")
         self.pools = {name: make_pool(built.backend, shape, BLOCK_SIZE) for name, shape in built.cache_shapes.items()}
         self.adjust: Callable[[Tensor], Tensor] | None = None
         self._use_cache, self._hidden_states, self._attentions = use_cache, hidden_states, attentions
@@ -82,10 +85,12 @@ class Runner(Decoder):
         del row.tokens[length:]
         row.state.cache.truncate(length)
 
-    def step(self, rows: Sequence[Row]) -> Tensor:
+    def step(self, rows: Sequence[Row]) -> Tensor | None:
         return self.logits(self.hidden(rows, [1] * len(rows)))
 
-    def logits(self, hidden: Tensor, normalised: bool = False) -> Tensor:
+    def logits(self, hidden: Tensor, normalised: bool = False) -> Tensor | None:
+        if not self.mesh.is_last_stage:
+            return None
         logits = self.built.network.decoder.head(hidden, normalised)
         if self.adjust is None:
             return logits
@@ -117,7 +122,17 @@ class Runner(Decoder):
         memory = self.pools["memory"].visit(memories, counts) if memories[0] else None
         states: list[Tensor] | None = [] if self._hidden_states else None
         step.attentions = [] if self._attentions else None
-        x = stack(self._embed(stack, pieces, step), Context(step, Flow(), memory), states)
+        stages, tokens = self.mesh.pipeline, sum(counts)
+        if stages.rank == 0:
+            x = self._embed(stack, pieces, step)
+        else:
+            x = stages.receive([tokens, self.built.width], self.built.backend.dtype, stages.rank - 1)
+        # Splitting by tokens is for prompts.
+        x = stack(x, Context(step, self.mesh.flow(tokens if tokens > len(counts) else None), memory), states)
+        if not self.mesh.is_last_stage:
+            stages.send(x, stages.rank + 1)
+        if step.attentions and self.mesh.stage.size > 1:
+            step.attentions = [self._all_heads(weights) for weights in step.attentions]
         if self._hidden_states or self._attentions:
             states = [] if states is None else [*states, stack.head.normalise(x)]
             for (row, _, stop), (begin, end) in zip(
@@ -128,6 +143,12 @@ class Runner(Decoder):
                     weights[begin:end, :, :stop].transpose([1, 0, 2]) for weights in step.attentions or ()
                 ]
         return x
+
+    def _all_heads(self, weights: Tensor) -> Tensor:
+        array = weights.numpy()
+        for axis in (self.mesh.sequence, self.mesh.tensor):
+            array = np.concatenate(axis.gather_objects(array), axis=1)
+        return to_tensor(array)
 
     def _embed(self, stack: Stack, pieces: Sequence[Piece], step: Step) -> Tensor:
         ids = np.array([token for row, start, stop in pieces for token in row.tokens[start:stop]], np.int64)
@@ -150,7 +171,7 @@ class Runner(Decoder):
         caches = [CacheRow(self.pools["encoder"]) for _ in sources]
         step = self.pools["encoder"].extend(caches, [len(source.ids) for source in sources])
         pieces = [Piece(Row(source, source.ids), 0, len(source.ids)) for source in sources]
-        encoded = stack.head(stack(self._embed(stack, pieces, step), Context(step, Flow())))
+        encoded = stack.head(stack(self._embed(stack, pieces, step), Context(step, self.mesh.flow(None))))
         for cache in caches:
             cache.truncate(0)
         return encoded

@@ -1,6 +1,7 @@
 """`forward`: padded inputs in, padded logits and the loss out."""
 
-from collections.abc import Sequence
+import functools
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,6 +13,7 @@ from paddlegen.errors import InputError
 from paddlegen.generation.decoder import Prompt, Row
 from paddlegen.generation.inputs import as_ids, check_fits, check_ids
 from paddlegen.generation.outputs import Fields
+from paddlegen.generation.request import digest
 from paddlegen.models.runner import Built, Runner
 from paddlegen.ops.arrays import integers, to_tensor
 from paddlegen.ops.stock import pick
@@ -79,6 +81,17 @@ def padded(packed: Tensor, real: np.ndarray) -> Tensor:
     return packed.reshape([*real.shape, -1])
 
 
+def collective(forward: Callable[..., Any]) -> Callable[..., Any]:
+    """For a model's method that all ranks call: if it raises on one, it raises on all."""
+
+    @functools.wraps(forward)
+    def together(self: Any, *arguments: Any, **keywords: Any) -> Any:
+        with paddle.no_grad(), self._mesh.together():
+            return forward(self, *arguments, **keywords)
+
+    return together
+
+
 def score(
     built: Built,
     prompts: Sequence[Prompt],
@@ -93,6 +106,8 @@ def score(
     output_attentions: bool | None,
 ) -> ModelOutput:
     """`targets` holds what each real token should predict."""
+    flags = (use_cache, output_logits, output_hidden_states, output_attentions, past is None)
+    built.mesh.agree(lambda: {"the method": "forward", "the inputs": digest(prompts, targets), "the options": flags})
     runner = Runner(built, hidden_states=bool(output_hidden_states), attentions=bool(output_attentions))
     rows = [runner.open(prompt) for prompt in prompts] if past is None else _continued(runner, past, prompts)
     seen = real if past is None else np.concatenate([past._real, real], axis=1)
@@ -103,12 +118,16 @@ def score(
 
     output = ModelOutput(past_key_values=cache if use_cache or (use_cache is None and past is not None) else None)
     sharded = built.mesh.tensor.size * built.mesh.pipeline.size > 1
-    logits = None
-    if output_logits or (output_logits is None and not (sharded and targets is not None)):
-        logits = runner.logits(hidden)
-        output.logits = padded(runner.vocabulary.whole(logits), real)
-    if targets is not None:
-        output.loss = _loss(runner, hidden, logits, targets)
+    if built.mesh.is_last_stage:
+        logits = None
+        if output_logits or (output_logits is None and not (sharded and targets is not None)):
+            logits = runner.logits(hidden)
+            output.logits = padded(runner.vocabulary.whole(logits), real)
+        if targets is not None:
+            output.loss = _loss(runner, hidden, logits, targets)
+    if built.mesh.pipeline.size > 1:
+        arrays = built.mesh.from_last_stage([None if x is None else x.numpy() for x in (output.logits, output.loss)])
+        output.logits, output.loss = (None if array is None else paddle.to_tensor(array) for array in arrays)
     if output_hidden_states:
         layers = zip(*(row.hidden_states for row in rows), strict=True)
         output.hidden_states = tuple(padded(paddle.concat(layer), real) for layer in layers)

@@ -4,7 +4,6 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-import paddle
 from paddle import Tensor
 
 from paddlegen.errors import InputError
@@ -13,7 +12,7 @@ from paddlegen.generation.outputs import Fields
 from paddlegen.generation.request import prompts_of, read_source
 from paddlegen.models.base import Model
 from paddlegen.models.runner import Runner
-from paddlegen.models.scoring import IGNORED, PastKeyValues, new_columns, padded, read_labels, score
+from paddlegen.models.scoring import IGNORED, PastKeyValues, collective, new_columns, padded, read_labels, score
 
 
 @dataclass
@@ -28,13 +27,13 @@ class Seq2SeqLM(Model):
         """A function of `input_ids`, `attention_mask` and `inputs_embeds`, whose result serves as `encoder_output`."""
         return self._encode
 
-    @paddle.no_grad()
+    @collective
     def _encode(self, input_ids: Any = None, attention_mask: Any = None, inputs_embeds: Any = None) -> EncoderOutput:
         batch = read_batch(input_ids, attention_mask, inputs_embeds, vocabulary=self.config.vocab_size)
         check_fits(int(batch.real.sum(axis=1).max()), self.context_length)
         return EncoderOutput(padded(Runner(self._built).encode(prompts_of(batch)), batch.real))
 
-    @paddle.no_grad()
+    @collective
     def forward(
         self,
         input_ids: Any = None,

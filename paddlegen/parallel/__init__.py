@@ -1,5 +1,1 @@
 """How ranks are arranged and what they exchange. A single process is a mesh of one, in which nothing is exchanged."""
-
-from paddlegen import _paddle
-
-_paddle.require()

@@ -1,25 +1,39 @@
 """One direction of the mesh."""
 
+from collections.abc import Sequence
+from typing import Any
+
 from paddle import Tensor
 
 
 class Axis:
-    """A group of one rank. `collectives.GroupAxis` is the form with peers."""
+    """A group of one rank. `groups` has the forms with peers. All of a group's ranks make each call."""
 
     rank = 0
     size = 1
 
     def share(self, count: int, rank: int | None = None) -> range:
-        """A rank's part of `count` items. Parts differ by at most one item, and the earlier ones are the larger."""
+        """A rank's part of `count` items. Parts differ by at most one item, and rank 0 has one of the largest."""
         rank = self.rank if rank is None else rank
         return range(-(-count * rank // self.size), -(-count * (rank + 1) // self.size))
 
+    def shares(self, count: int) -> list[int]:
+        return [len(self.share(count, rank)) for rank in range(self.size)]
+
     def sum(self, x: Tensor) -> Tensor:
+        """May overwrite `x`."""
         return x
 
     def max(self, x: Tensor) -> Tensor:
+        """For a few numbers."""
         return x
 
-    def gather(self, x: Tensor, sizes: list[int] | None = None, axis: int = 0) -> Tensor:
+    def gather(self, x: Tensor, sizes: Sequence[int] | None = None, axis: int = 0) -> Tensor:
         """Every rank's tensor, joined along `axis`. `sizes` are their lengths there, if they differ."""
         return x
+
+    def broadcast_object(self, value: Any, source: int = 0) -> Any:
+        return value
+
+    def gather_objects(self, value: Any) -> list[Any]:
+        return [value]

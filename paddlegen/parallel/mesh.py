@@ -1,18 +1,86 @@
 """The arrangement of all ranks."""
 
+import contextlib
+from collections.abc import Callable
 from dataclasses import dataclass, field
+from typing import Any
 
+from paddlegen.errors import InputError
+from paddlegen.parallel import flow
 from paddlegen.parallel.axis import Axis
+from paddlegen.parallel.links import Links
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True, eq=False, repr=False)
 class Mesh:
-    tensor: Axis = field(default_factory=Axis)
-    pipeline: Axis = field(default_factory=Axis)
-    sequence: Axis = field(default_factory=Axis)
+    """What `init_parallel` returns. Each axis has this process's `rank` along it, and its `size`."""
+
+    tensor: Any = field(default_factory=Axis)
+    pipeline: Any = field(default_factory=Axis)
+    sequence: Any = field(default_factory=Axis)
     data: Axis = field(default_factory=Axis)
+    stage: Axis = field(default_factory=Axis)  # the ranks that run the same layers on the same prompts
     world: Axis = field(default_factory=Axis)
     sequence_mode: str | None = None
+    links: Links | None = None
+
+    def __repr__(self) -> str:
+        sizes = ", ".join(f"{name}={getattr(self, name).size}" for name in ("tensor", "pipeline", "sequence", "data"))
+        return f"Mesh({sizes}, sequence_mode={self.sequence_mode!r}, rank={self.rank})"
+
+    @property
+    def rank(self) -> int:
+        return self.world.rank
+
+    @property
+    def is_last_stage(self) -> bool:
+        return self.pipeline.rank == self.pipeline.size - 1
+
+    def from_last_stage(self, value: Any) -> Any:
+        return self.pipeline.broadcast_object(value, self.pipeline.size - 1)
+
+    def flow(self, tokens: int | None) -> flow.Flow:
+        """For a pass of so many tokens. With None, they are not split."""
+        tokens = tokens or 0
+        if self.sequence_mode in ("split_gather", "ring") and tokens >= self.tensor.size:
+            return (flow.RingFlow if self.sequence_mode == "ring" else flow.SplitGatherFlow)(self.tensor, tokens)
+        inner = flow.TensorFlow(self.tensor) if self.tensor.size > 1 else flow.Flow()
+        if self.sequence.size == 1:
+            return inner
+        if tokens >= self.sequence.size:
+            return flow.AllToAllFlow(self.sequence, inner, tokens)
+        return flow.HeadsFlow(self.sequence, inner)
+
+    def together(self) -> contextlib.AbstractContextManager[None]:
+        """A block that all ranks enter. If it raises on one, it raises on all."""
+        return contextlib.nullcontext() if self.links is None else self.links.together()
+
+    def agree(self, facts: Callable[[], dict[str, Any]]) -> None:
+        """Refuses a call whose facts differ between ranks."""
+        if self.world.size == 1:
+            return
+        first, *others = self.world.gather_objects(facts())
+        for rank, other in enumerate(others, 1):
+            different = [name for name in first | other if first.get(name) != other.get(name)]
+            if different:
+                raise InputError(
+                    f"All ranks must make the same call, but ranks 0 and {rank} differ in {', '.join(different)}."
+                )
+
+    def relay(self, flag: Callable[[], bool]) -> Callable[[], bool]:
+        """Rank 0's flag, for the rest of this call. Other ranks learn of it soon after rank 0 has asked."""
+        links = self.links
+        if links is None:
+            return flag
+
+        def relayed() -> bool:
+            if self.rank:
+                return links.has_mail(0, "flag")
+            if raised := flag():
+                links.send(list(range(1, self.world.size)), "flag", True)
+            return raised
+
+        return relayed
 
 
 SINGLE = Mesh()

@@ -1,0 +1,92 @@
+"""All that gloo, the CPU's backend, needs worked round."""
+
+import contextlib
+import functools
+import os
+import socket
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import paddle
+from paddle import Tensor
+from paddle.base import core
+from paddle.distributed import collective
+
+from paddlegen.ops.arrays import to_tensor
+from paddlegen.parallel.groups import GroupAxis
+
+# A gloo collective costs hundreds of microseconds however small, so tensors up to this size go over the links.
+_SMALL_BYTES = 64 << 10
+_stores: list[Any] = []  # must outlive their groups
+
+
+@contextlib.contextmanager
+def separate_stores(host: str) -> Iterator[None]:
+    """Gives each new group a store of its own. In one store, all groups meet on the same keys and get crossed."""
+    make_group = collective._new_process_group_impl
+
+    def with_own_store(backend: str, shared: Any, rank: int, size: int, name: str, *rest: Any, **options: Any) -> Any:
+        key = f"paddlegen/{name}"
+        if rank == 0:
+            with socket.create_server(("", 0)) as probe:
+                address = host, probe.getsockname()[1]
+            shared.set(key, "{}:{}".format(*address))
+        else:
+            master, port = shared.get(key).decode().rsplit(":", 1)
+            address = master, int(port)
+        _stores.append(core.TCPStore(*address, rank == 0, size))
+        return make_group(backend, _stores[-1], rank, size, name, *rest, **options)
+
+    if host.startswith("127."):
+        os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
+    collective._new_process_group_impl = with_own_store
+    try:
+        yield
+    finally:
+        collective._new_process_group_impl = make_group
+
+
+class GlooAxis(GroupAxis):
+    """Gloo gives up any wait after 30 s, so ranks first meet on the links. It lacks reduce-scatter and all-to-all,
+    and its sends block or get crossed, so those are built here. Activations on a CPU are float32, which it sums right.
+    """
+
+    def _meet(self, x: Tensor, elements: int) -> list[np.ndarray] | None:
+        """Every rank's tensor if they are small. Otherwise None, once all ranks are here."""
+        if not paddle.in_dynamic_mode():
+            return None
+        if elements * x.element_size() <= _SMALL_BYTES:
+            return self.gather_objects(x.numpy())
+        self.gather_objects(None)
+        return None
+
+    def sum(self, x: Tensor) -> Tensor:
+        parts = self._meet(x, int(np.prod(x.shape)))
+        return super().sum(x) if parts is None else to_tensor(functools.reduce(np.add, parts))
+
+    def gather(self, x: Tensor, sizes: Sequence[int] | None = None, axis: int = 0) -> Tensor:
+        largest = [max(sizes) if sizes and each == axis else length for each, length in enumerate(x.shape)]
+        parts = self._meet(x, int(np.prod(largest)))
+        return super().gather(x, sizes, axis) if parts is None else to_tensor(np.concatenate(parts, axis))
+
+    def sum_and_share(self, x: Tensor) -> Tensor:
+        parts = paddle.split(x, self.shares(len(x)))
+        return paddle.add_n(self.trade(parts, [parts[self.rank].shape] * self.size))
+
+    def trade(self, parts: Sequence[Tensor], shapes: Sequence[list[int]]) -> list[Tensor]:
+        for rank, part in enumerate(parts):
+            if rank != self.rank:
+                self.send(part, rank)
+        own = parts[self.rank]
+        return [own if rank == self.rank else self.receive(shape, own.dtype, rank) for rank, shape in enumerate(shapes)]
+
+    def send(self, x: Tensor, rank: int) -> None:
+        self._links.send([self._ranks[rank]], f"{self._name} tensor", x.numpy())
+
+    def receive(self, shape: list[int], dtype: Any, rank: int) -> Tensor:
+        return to_tensor(self._links.receive(self._ranks[rank], f"{self._name} tensor"))
+
+    def pass_on(self, x: Tensor, shape: list[int]) -> Any:
+        self.send(x, (self.rank + 1) % self.size)
+        return lambda: self.receive(shape, x.dtype, (self.rank - 1) % self.size)

@@ -1,0 +1,114 @@
+"""Axes with peers."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import paddle
+import paddle.distributed as dist
+from paddle import Tensor
+
+from paddlegen.ops.arrays import to_tensor
+from paddlegen.parallel.axis import Axis
+from paddlegen.parallel.links import Links
+
+
+class LinkedAxis(Axis):
+    """Ranks that exchange only Python objects and a few numbers."""
+
+    def __init__(self, name: str, ranks: Sequence[int], links: Links) -> None:
+        self._name, self._ranks, self._links = name, list(ranks), links
+        self.rank, self.size = self._ranks.index(links.rank), len(ranks)
+        self._others = [rank for rank in ranks if rank != links.rank]
+
+    def broadcast_object(self, value: Any, source: int = 0) -> Any:
+        """The source does not wait."""
+        if self.rank != source:
+            return self._links.receive(self._ranks[source], self._name)
+        self._links.send(self._others, self._name, value)
+        return value
+
+    def gather_objects(self, value: Any) -> list[Any]:
+        self._links.send(self._others, self._name, value)
+        return [self._links.receive(rank, self._name) if rank in self._others else value for rank in self._ranks]
+
+    def max(self, x: Tensor) -> Tensor:
+        return to_tensor(np.max(self.gather_objects(x.numpy()), axis=0))
+
+
+class GroupAxis(LinkedAxis):
+    """One of fleet's groups, by Paddle's collectives as NCCL has them."""
+
+    def __init__(self, name: str, group: Any, links: Links) -> None:
+        super().__init__(name, group.ranks, links)
+        self._group = group
+
+    def sum(self, x: Tensor) -> Tensor:
+        # `jit.save` silently drops the public collectives.
+        if not paddle.in_dynamic_mode():
+            return paddle._C_ops.all_reduce(x, self._group.id, dist.ReduceOp.SUM)
+        x = x.contiguous()
+        dist.all_reduce(x, group=self._group)
+        return x
+
+    def gather(self, x: Tensor, sizes: Sequence[int] | None = None, axis: int = 0) -> Tensor:
+        # All ranks must give the same shape.
+        if sizes is not None and sizes[self.rank] < max(sizes):
+            x = _padded(x, max(sizes), axis)
+        if paddle.in_dynamic_mode():
+            parts: list[Tensor] = []
+            dist.all_gather(parts, x.contiguous(), group=self._group)
+        else:
+            parts = paddle.split(paddle._C_ops.all_gather(x, self._group.id, self.size), self.size)
+        if sizes is not None:
+            parts = [paddle.slice(part, [axis], [0], [size]) for part, size in zip(parts, sizes, strict=True)]
+        return paddle.concat(parts, axis)
+
+    def sum_and_share(self, x: Tensor) -> Tensor:
+        """This rank's share of the rows of the sum."""
+        sizes = self.shares(len(x))
+        parts = [_padded(part, sizes[0], 0) for part in paddle.split(x, sizes)]
+        out = paddle.empty_like(parts[0])
+        dist.reduce_scatter(out, parts, group=self._group)
+        return out[: sizes[self.rank]]
+
+    def trade(self, parts: Sequence[Tensor], shapes: Sequence[list[int]]) -> list[Tensor]:
+        """Gives each rank its part, and returns those that they give, which have these shapes."""
+        sizes = [int(np.prod(shape)) for shape in shapes]
+        out, sent = paddle.empty([sum(sizes)], parts[0].dtype), [part.flatten() for part in parts]
+        dist.alltoall_single(out, paddle.concat(sent), [len(part) for part in sent], sizes, group=self._group)
+        return [part.reshape(shape) for part, shape in zip(paddle.split(out, sizes), shapes, strict=True)]
+
+    def send(self, x: Tensor, rank: int) -> None:
+        dist.send(x.contiguous(), self._ranks[rank], group=self._group)
+
+    def receive(self, shape: list[int], dtype: Any, rank: int) -> Tensor:
+        out = paddle.empty(shape, dtype)
+        dist.recv(out, self._ranks[rank], group=self._group)
+        return out
+
+    def pass_on(self, x: Tensor, shape: list[int]) -> Any:
+        """Starts to send `x` to the next rank of the ring. Returns a function that gives the one before's tensor."""
+        out = paddle.empty(shape, x.dtype)
+        after, before = (self._ranks[(self.rank + way) % self.size] for way in (1, -1))
+        # In one batch, since NCCL would otherwise have every rank wait in its send.
+        tasks = dist.batch_isend_irecv(
+            [
+                dist.P2POp(dist.isend, x.contiguous(), after, self._group),
+                dist.P2POp(dist.irecv, out, before, self._group),
+            ]
+        )
+
+        def arrived() -> Tensor:
+            for task in tasks:
+                task.wait()
+            return out
+
+        return arrived
+
+
+def _padded(x: Tensor, length: int, axis: int) -> Tensor:
+    missing = length - x.shape[axis]
+    if not missing:
+        return x
+    return paddle.concat([x, *[paddle.zeros_like(paddle.slice(x, [axis], [0], [1]))] * missing], axis)

@@ -1,0 +1,81 @@
+"""Starts the command line on several ranks of this machine, as `paddle.distributed.launch` would.
+
+That launcher cannot give a rank the terminal, and writes the whole environment into log files.
+"""
+
+import contextlib
+import ctypes
+import os
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Sequence
+
+_GRACE = 3.0  # seconds for the other ranks to end by themselves once one has failed
+_SET_PARENT_DEATH_SIGNAL = 1
+
+
+def under_launcher() -> bool:
+    return "PADDLE_TRAINERS_NUM" in os.environ
+
+
+def rank_environments(ranks: int) -> list[dict[str, str]]:
+    """What each rank of a job on loopback needs in its environment."""
+    with contextlib.ExitStack() as stack:
+        probes = [stack.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(ranks + 1)]
+        master, *endpoints = (f"127.0.0.1:{probe.getsockname()[1]}" for probe in probes)
+    shared = {
+        "PADDLE_MASTER": master,
+        "PADDLE_TRAINER_ENDPOINTS": ",".join(endpoints),
+        "PADDLE_TRAINERS_NUM": str(ranks),
+        "PADDLE_LOCAL_SIZE": str(ranks),
+        "GLOO_SOCKET_IFNAME": "lo",
+        "GLOG_minloglevel": "2",
+    }
+    own = ("PADDLE_TRAINER_ID", "PADDLE_LOCAL_RANK", "FLAGS_selected_gpus")
+    return [
+        shared | dict.fromkeys(own, str(rank)) | {"PADDLE_CURRENT_ENDPOINT": endpoints[rank]} for rank in range(ranks)
+    ]
+
+
+def _end_with_parent() -> None:
+    if sys.platform == "linux":
+        ctypes.CDLL(None).prctl(_SET_PARENT_DEATH_SIGNAL, signal.SIGKILL)
+
+
+def launch(ranks: int, argv: Sequence[str]) -> int:
+    """Runs `python -m paddlegen *argv` on each rank. Rank 0 gets this process's input, output and signals."""
+    with contextlib.ExitStack() as stack:
+        logs = [None, *(stack.enter_context(tempfile.TemporaryFile()) for _ in range(1, ranks))]
+        processes = []
+        for log, environment in zip(logs, rank_environments(ranks), strict=True):
+            process = subprocess.Popen(
+                [sys.executable, "-m", "paddlegen", *argv],
+                env=os.environ | environment,
+                stdin=log and subprocess.DEVNULL,
+                stdout=log,
+                stderr=log,
+                start_new_session=True,
+                preexec_fn=_end_with_parent,
+            )
+            processes.append(stack.enter_context(process))
+            stack.callback(process.kill)
+        for number in (signal.SIGINT, signal.SIGTERM):
+            stack.callback(signal.signal, number, signal.signal(number, lambda got, _: processes[0].send_signal(got)))
+
+        while not any(statuses := [process.poll() for process in processes]) and None in statuses:
+            time.sleep(0.05)
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            processes[0].wait(_GRACE)
+        rank, status = next(((rank, status) for rank, status in enumerate(statuses) if status), (0, 0))
+        log = logs[rank]
+        # Rank 0 reports the errors that it learns of, but not what killed another rank.
+        if log is not None and (status < 0 or not processes[0].returncode):
+            log.seek(0)
+            last_lines = log.read().decode(errors="replace").splitlines()[-5:]
+            print(*last_lines, f"Rank {rank} ended with status {status}.", sep="\n", file=sys.stderr)
+        status = processes[0].returncode or status
+        return 128 - status if status < 0 else status

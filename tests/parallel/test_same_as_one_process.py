@@ -1,0 +1,93 @@
+"""Every rank of a real job gets what one process gets."""
+
+import functools
+import json
+import math
+import pickle
+
+import numpy as np
+import pytest
+
+from tests.conftest import SMOLLM
+from tests.parallel import cases
+from tests.parallel.launching import run
+from tests.support.tiny import write_tiny
+
+DECODERS = ["llama-bias", "qwen2", "qwen3", "ernie4_5", "mistral", "gpt2"]
+SPLITS = [None, "split_gather", "ring"]
+# Degrees, sequence modes, further tiny families, real models. Llama and Command-R are in each.
+LAYOUTS = {
+    "tensor 2": ({"tensor": 2}, SPLITS, [], []),
+    "tensor 3": ({"tensor": 3}, SPLITS, [], []),
+    "tensor 4": ({"tensor": 4}, [None], ["bart", "gpt2"], []),
+    "tensor 2, families": (
+        {"tensor": 2},
+        [None],
+        [*DECODERS, "t5", "flan-t5", "bart"],
+        [SMOLLM, "openai-community/gpt2"],
+    ),
+    "tensor 3, SmolLM2": ({"tensor": 3}, [None], ["t5"], [SMOLLM]),
+    "pipeline 2": ({"pipeline": 2}, [None], DECODERS, [SMOLLM]),
+    "pipeline 3": ({"pipeline": 3}, [None], [], []),
+    "tensor 2 x pipeline 2": ({"tensor": 2, "pipeline": 2}, SPLITS, [], []),
+    "data 2": ({"data": 2}, [None], ["t5"], []),
+    "sequence 2": ({"sequence": 2}, ["all_to_all"], DECODERS, [SMOLLM]),
+    "sequence 2 x pipeline 2": ({"sequence": 2, "pipeline": 2}, ["all_to_all"], [], []),
+    "sequence 2 x tensor 2": ({"sequence": 2, "tensor": 2}, ["all_to_all"], [], []),
+    "data 2 x tensor 2": ({"data": 2, "tensor": 2}, [None], [], []),
+}
+# These add no code path to the others, and each launch takes many seconds.
+LARGE = ("sequence 2 x tensor 2", "data 2 x tensor 2")
+
+alone = functools.cache(cases.answers_of)
+
+
+@pytest.fixture(scope="module")
+def folder_of(tmp_path_factory):
+    return functools.cache(lambda name: str(write_tiny(tmp_path_factory.mktemp(name), name)))
+
+
+def assert_same(found, wanted, where):
+    if isinstance(wanted, dict):
+        assert found.keys() == wanted.keys(), where
+        for name in wanted:
+            assert_same(found[name], wanted[name], (*where, name))
+    elif isinstance(wanted, np.ndarray) and wanted.dtype.kind == "f":
+        np.testing.assert_allclose(found, wanted, rtol=0, atol=1e-4, err_msg=str(where))
+    else:
+        np.testing.assert_array_equal(found, wanted, err_msg=str(where))
+
+
+@pytest.mark.parametrize(
+    "layout", [pytest.param(name, marks=[pytest.mark.large] * (name in LARGE)) for name in LAYOUTS]
+)
+def test_logits_loss_and_tokens(layout, folder_of, tmp_path, load):
+    degrees, modes, families, real = LAYOUTS[layout]
+    models = [(folder_of("llama"), "native", "full"), (folder_of("cohere-qk-norm"), "native", "few")]
+    models += [(folder_of("cohere-qk-norm"), "paddle", "few")]
+    models += [(folder_of(name), "native", "few") for name in families] + [(name, "native", "real") for name in real]
+    (tmp_path / "plan.json").write_text(json.dumps({"degrees": degrees, "modes": modes, "models": models}))
+    ranks = math.prod(degrees.values())
+    run(cases.__file__, ranks, tmp_path)
+
+    llama = load(folder_of("llama"))
+    streamer = cases.Collector()
+    prompts = cases.PROMPTS[:1] if "data" in degrees else cases.PROMPTS
+    llama.generate(prompts, eos_token_id=list(range(10, 24)), streamer=streamer)
+    found = [pickle.loads((tmp_path / f"{rank}.pickle").read_bytes()) for rank in range(ranks)]
+    for mode in modes:
+        for rank, own in enumerate(found):
+            for model in models:
+                assert_same(own[(mode, *model)], alone(*model), (layout, mode, rank, *model))
+            assert_same(own[mode, "unseeded"], found[0][mode, "unseeded"], (layout, mode, rank, "unseeded"))
+            assert own[mode, "streamed"] == (streamer.steps if rank == 0 else [])
+            if "pipeline" not in degrees:
+                assert_same(own[mode, "traces"], cases.traces(llama), (layout, mode, rank, "traces"))
+
+
+def test_the_cases_prove_something(folder_of):
+    found = alone(folder_of("llama"), "native", "full")
+    assert len(np.unique(found["greedy"]["ids"])) > 20
+    assert set(found["rows that end apart"]["why"]) == {"eos", "length"}
+    assert "stop" in found["the user's own"]["why"]
+    assert (found["only the last id"]["ids"] == 100).all()
