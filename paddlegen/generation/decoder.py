@@ -42,6 +42,7 @@ class Row:
 class Decoder(ABC):
     vocabulary: Vocabulary
     mesh = SINGLE
+    shares_prompts = True  # the rows of a prompt all start with the same logits
 
     @abstractmethod
     def open(self, prompt: Prompt) -> Row: ...
@@ -58,3 +59,17 @@ class Decoder(ABC):
 
     def finish(self) -> None:  # noqa: B027
         """Comes after the last step."""
+
+
+class RewindingDecoder(Decoder):
+    """Can take tokens back."""
+
+    @abstractmethod
+    def steps(self, rows: Sequence[Row], counts: Sequence[int]) -> Tensor | None:
+        """The logits that follow each of a row's last `counts[i]` tokens, end to end."""
+
+    @abstractmethod
+    def truncate(self, row: Row, length: int) -> None: ...
+
+    def step(self, rows: Sequence[Row]) -> Tensor | None:
+        return self.steps(rows, [1] * len(rows))

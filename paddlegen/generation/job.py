@@ -37,15 +37,16 @@ class Job:
         recorder: Recorder | None = None,
         first: int = 0,
     ) -> None:
-        self.rows: list[Row] = [decoder.open(prompt) for prompt in prompts]
+        copies = 1 if decoder.shares_prompts else search.width
+        self.rows: list[Row] = [decoder.open(prompt) for prompt in prompts for _ in range(copies)]
         self.places = [(prompt.index, first + place) for prompt in prompts for place in range(search.width)]
         self.results: list[Result] = []
         self.steps = 0
         self._turn: Any = None
         self._search, self._decoder, self._recorder = search, decoder, recorder
         self._state = search.start(History.of_prompts(prompts), integers([[prompt.seed] for prompt in prompts]))
-        for row in self.rows:
-            row.stream = first
+        for index, row in enumerate(self.rows):
+            row.stream = first + index % copies
 
     def settle(self, logits: Tensor | None) -> Turn:
         """One step of the search. Only the last stage of a pipeline has logits, but every rank gets the turn."""

@@ -71,7 +71,7 @@ class GenerationMixin(Entries, hooks.Hooks):
                 prompt.seed = seed
             if closable:
                 request.rules.cancelled = mesh.relay(lambda: streamer.closed)
-            return self._run_request(request, None if mesh.rank else streamer)
+            return self._run_request(request, self._decoder(request), None if mesh.rank else streamer)
 
     def to_static(self, path: str | os.PathLike[str], config: Any = None) -> None:
         """Exports the whole generation loop as one Paddle program, whose files all start with `path`.
@@ -137,8 +137,8 @@ class GenerationMixin(Entries, hooks.Hooks):
             raise OptionError("prompt_lookup_num_tokens needs one of paddlegen's own models, with its own forward.")
         return drive(request.rules, prompts, decoder, recorder, listener)
 
-    def _run_request(self, request: Request, streamer: Any) -> Any:
-        rules, decoder = request.rules, self._decoder(request)
+    def _run_request(self, request: Request, decoder: Decoder, streamer: Any) -> Any:
+        rules = request.rules
         recorder = Recorder.for_options(rules.config, decoder.vocabulary)
         listener = None if streamer is None else stream.Stream(streamer, request)
         prompts = [prompt for prompt in request.prompts if prompt.limit]

@@ -30,6 +30,11 @@ ENCODER_KEYWORDS = ("decoder_input_ids", "decoder_attention_mask", "encoder_outp
 _UNLIMITED = 1 << 40
 
 
+def fresh_seeds(count: int) -> list[int]:
+    """From Paddle's generator, so that `paddle.seed` makes them repeatable."""
+    return [high << 31 | low for high, low in paddle.randint(0, 2**31 - 1, [count, 2]).tolist()]
+
+
 class Rules:
     """How to search, whatever the prompts."""
 
@@ -103,8 +108,7 @@ class Rules:
         if len(seeds) != len(prompts):
             raise OptionError(f"seed has {len(seeds)} entries, but there are {len(prompts)} prompts.")
         if c.seed is None and self.draw.temperature > 0:
-            halves = paddle.randint(0, 2**31 - 1, [len(prompts), 2]).tolist()
-            seeds = [high << 31 | low for high, low in halves]
+            seeds = fresh_seeds(len(prompts))
         for prompt, seed in zip(prompts, seeds, strict=True):
             length = len(prompt.ids)
             check_fits(length, context)
@@ -137,6 +141,8 @@ class Request:
         return {
             "the method": "generate",
             "the prompts": digest(self.prompts, self.model_keywords.get("position_ids")),
+            "thoughts": self.model_keywords.get("thoughts"),
+            "assistant_model": self.model_keywords.get("assistant_model") is None,
             "the logits processors": [type(processor).__name__ for processor in rules.processors],
             "the stopping criteria": [type(criterion).__name__ for criterion in rules.criteria],
             **{name: getattr(rules.config, name) for name in OPTIONS},

@@ -13,16 +13,16 @@ from paddlegen.checkpoint import folder, safetensors_file
 from paddlegen.checkpoint.paddle_forms import translate_entries
 from paddlegen.checkpoint.source import Entry, RandomSource, Source, StoredSource
 from paddlegen.errors import CheckpointError, InputError, OptionError, UnknownOptionError, suggestion
-from paddlegen.generation import hooks, options
+from paddlegen.generation import options
 from paddlegen.generation.config import HUB_OPTIONS, GenerationConfig
-from paddlegen.generation.decoder import Decoder
 from paddlegen.generation.inputs import as_array, check_ids
-from paddlegen.generation.mixin import GenerationMixin
-from paddlegen.generation.request import Request, prompts_of
 from paddlegen.hub import ModelFiles
 from paddlegen.layers import Network, Weights
+from paddlegen.layers.talk import TalkHead
 from paddlegen.models.config import CONFIG, ModelConfig
-from paddlegen.models.runner import Built, Runner
+from paddlegen.models.decoding import Decoding
+from paddlegen.models.runner import Built
+from paddlegen.models.thinking import marker_ids
 from paddlegen.ops import Backend, make_backend
 from paddlegen.ops.arrays import DTYPES, to_tensor
 from paddlegen.parallel.mesh import SINGLE, Mesh
@@ -58,7 +58,7 @@ class Settings(NamedTuple):
     mesh: Mesh
 
 
-class Model(paddle.nn.Layer, GenerationMixin):
+class Model(paddle.nn.Layer, Decoding):
     """For inference only. Weights are held in the form that the backend computes with, so `state_dict` gives copies."""
 
     config_class: ClassVar[type[ModelConfig]]
@@ -94,6 +94,7 @@ class Model(paddle.nn.Layer, GenerationMixin):
         self.generation_config = GenerationConfig() if source else GenerationConfig.from_model_config(config)
         self._settings = Settings(_dtype_name(dtype), quantize, backend, parallel or SINGLE)
         self._files: ModelFiles | None = None
+        self._marker_ids = [None, None]
         self._mesh = mesh = self._settings.mesh
         if config.is_encoder_decoder and (mesh.pipeline.size > 1 or mesh.sequence_mode):
             raise OptionError("Encoder-decoders take tensor and data parallelism, but not pipeline or sequence.")
@@ -109,6 +110,7 @@ class Model(paddle.nn.Layer, GenerationMixin):
         dtype, quantize, backend, _ = self._settings
         survey = Weights(source)
         self.build(self.config, survey)
+        self._talk_head(source, survey)
         source.check_all_used()
         stored = max(survey.held.values(), key=lambda entry: np.prod(entry.shape)).dtype
         blocks = sum(
@@ -129,8 +131,13 @@ class Model(paddle.nn.Layer, GenerationMixin):
         weights = Weights(source, backend, dtype, mesh)
         weights.head_share = self._head_share
         network = self.build(self.config, weights)
+        talk = self._talk_head(source, weights)
         sizes = self.config.vocab_size, self.config.hidden_size
-        return Built(network, backend, mesh, weights.cache_shapes, weights.readers, *sizes), weights.held
+        return Built(network, backend, mesh, weights.cache_shapes, weights.readers, *sizes, talk), weights.held
+
+    def _talk_head(self, source: Source, weights: Weights) -> TalkHead | None:
+        stored = isinstance(source, StoredSource) and source.has("start_embedding")
+        return TalkHead(self.config, weights) if stored and not self.config.is_encoder_decoder else None
 
     @classmethod
     def from_pretrained(cls: type[Self], name_or_folder: str | os.PathLike[str], **load_options: Any) -> Self:
@@ -163,6 +170,8 @@ class Model(paddle.nn.Layer, GenerationMixin):
                 else f"{files.path(CONFIG)}: {error}"
             ) from None
         model.generation_config, model._files = generation_config, files
+        if model._built.talk is not None:
+            model._marker_ids = marker_ids(config, files)
         return model
 
     def save_pretrained(self, save_directory: str | os.PathLike[str]) -> None:
@@ -171,6 +180,9 @@ class Model(paddle.nn.Layer, GenerationMixin):
             raise OptionError("A sharded model cannot be saved: load it in one process for that.")
         config = copy.deepcopy(self.config)
         config.architectures, config.dtype, config.torch_dtype = [self._family().__name__], self._dtype, self._dtype
+        for name, token in zip(("start_token_id", "end_token_id"), self._marker_ids, strict=True):
+            if token is not None:
+                setattr(config, name, token)
         if config.tie_word_embeddings is None:
             config.tie_word_embeddings = "lm_head.weight" not in self._held
         with folder.staged(save_directory) as stage:
@@ -229,52 +241,6 @@ class Model(paddle.nn.Layer, GenerationMixin):
     def get_input_embeddings(self) -> "InputEmbeddings":
         """A function from ids to `inputs_embeds`."""
         return InputEmbeddings(self._built)
-
-    def _has_own_hooks(self) -> bool:
-        """Whether a subclass has changed how inputs reach the network, so that only its hooks can drive it."""
-        plain = next(
-            base for base in reversed(type(self).__mro__) if issubclass(base, Model) and "forward" in vars(base)
-        )
-        return any(hooks.overrides(self, name, plain) for name in ("forward", "prepare_inputs_for_generation"))
-
-    def _with_cache(
-        self, inputs: dict[str, Any], model_kwargs: dict[str, Any], per_token: tuple[str, ...]
-    ) -> dict[str, Any]:
-        """Adds the cache to the default hook's inputs, if `forward` takes one."""
-        if not {"past_key_values", "use_cache"} <= set(hooks.parameters(self)):
-            return inputs
-        past = model_kwargs.get("past_key_values")
-        if past is not None:
-            inputs |= {name: inputs[name][:, -1:] for name in per_token if inputs.get(name) is not None}
-        return inputs | {"past_key_values": past, "use_cache": model_kwargs.get("use_cache", True)}
-
-    def reorder_cache(self, cache: Any, beam_idx: Tensor) -> Any:
-        return cache.select(beam_idx)
-
-    def _model_keywords(self) -> list[str]:
-        return super()._model_keywords() if self._has_own_hooks() else []
-
-    def _decoder(self, request: Request) -> Decoder:
-        if self._has_own_hooks():
-            return super()._decoder(request)
-        config, positions = request.rules.config, request.model_keywords.get("position_ids")
-        if positions is not None:
-            if request.source is not None:
-                raise OptionError("An encoder-decoder takes no position_ids.")
-            for prompt, placed in zip(
-                request.prompts, prompts_of(request.batch._replace(embeds=None), positions), strict=True
-            ):
-                prompt.positions = placed.positions
-        shown = config.return_dict_in_generate
-        runner = Runner(
-            self._built,
-            use_cache=config.use_cache,
-            hidden_states=shown and config.output_hidden_states,
-            attentions=shown and config.output_attentions,
-        )
-        if hooks.overrides(self, "adjust_logits_during_generation"):
-            runner.adjust = self.adjust_logits_during_generation
-        return runner
 
 
 class InputEmbeddings:

@@ -1,11 +1,15 @@
 """Decoder-only models."""
 
+import copy
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
+from paddlegen.errors import InputError, UnknownOptionError, suggestion
 from paddlegen.generation.inputs import read_batch
 from paddlegen.generation.request import prompts_of
+from paddlegen.layers import talk
 from paddlegen.models.base import Model
 from paddlegen.models.scoring import IGNORED, PastKeyValues, collective, new_columns, read_labels, score
 
@@ -53,7 +57,27 @@ class CausalLM(Model):
         )
         return output.to_tuple() if return_dict is False else output
 
+    def attach_talk_head(self, state_dict: Mapping[str, Any], **flags: bool) -> None:
+        """Lets the model decode with `thoughts=`.
+
+        `state_dict` has Quiet-STaR's `start_embedding`, `end_embedding` and `talk_head.0.*`, and `flags` are its
+        config's, such as `use_complex_talk_head`.
+        """
+        for name in flags.keys() - talk.FLAGS.keys():
+            raise UnknownOptionError(f"A talk head has no flag {name!r}.{suggestion(name, talk.FLAGS)}")
+        if "start_embedding" not in state_dict:
+            raise InputError("A talk head's state dict must have start_embedding and end_embedding.")
+        config, held = self.config, self._held
+        self.config = copy.deepcopy(config)
+        vars(self.config).update(talk.FLAGS | flags)
+        self._held = {name: entry for name, entry in held.items() if not name.startswith("talk_head.")}
+        try:
+            self.set_state_dict(state_dict)
+        except Exception:
+            self.config, self._held = config, held
+            raise
+
     def prepare_inputs_for_generation(self, input_ids: Any, **model_kwargs: Any) -> dict[str, Any]:
         """Only a subclass with a `forward` of its own is driven through this."""
         inputs = super().prepare_inputs_for_generation(input_ids, **model_kwargs)
-        return self._with_cache(inputs, model_kwargs, ("input_ids", "position_ids"))
+        return self._with_cache(inputs, model_kwargs, ["input_ids", "position_ids"])

@@ -11,9 +11,10 @@ from paddle import Tensor
 
 from paddlegen.cache import CacheRow, CacheShape, Step, make_pool
 from paddlegen.errors import InputError, OptionError
-from paddlegen.generation.decoder import Decoder, Prompt, Row
+from paddlegen.generation.decoder import Prompt, RewindingDecoder, Row
 from paddlegen.generation.vocabulary import ShardedVocabulary, Vocabulary
 from paddlegen.layers import Context, Network, Stack
+from paddlegen.layers.talk import TalkHead
 from paddlegen.ops import Backend
 from paddlegen.ops.arrays import integers, to_tensor
 from paddlegen.ops.stock import cast
@@ -33,6 +34,7 @@ class Built(NamedTuple):
     readers: list[Callable[[Tensor, Step], None]]  # store the encoder's output for the decoder
     vocab_size: int
     width: int
+    talk: TalkHead | None
 
 
 @dataclass(eq=False)
@@ -49,7 +51,7 @@ class Piece(NamedTuple):
     stop: int
 
 
-class Runner(Decoder):
+class Runner(RewindingDecoder):
     def __init__(
         self, built: Built, *, use_cache: bool = True, hidden_states: bool = False, attentions: bool = False
     ) -> None:
@@ -85,13 +87,13 @@ class Runner(Decoder):
         del row.tokens[length:]
         row.state.cache.truncate(length)
 
-    def step(self, rows: Sequence[Row]) -> Tensor | None:
-        return self.logits(self.hidden(rows, [1] * len(rows)))
+    def steps(self, rows: Sequence[Row], counts: Sequence[int]) -> Tensor | None:
+        return self.logits(self.hidden(rows, counts))
 
-    def logits(self, hidden: Tensor, normalised: bool = False) -> Tensor | None:
-        if not self.mesh.is_last_stage:
-            return None
-        logits = self.built.network.decoder.head(hidden, normalised)
+    def logits(self, hidden: Tensor) -> Tensor | None:
+        return self._adjusted(self.built.network.decoder.head(hidden)) if self.mesh.is_last_stage else None
+
+    def _adjusted(self, logits: Tensor) -> Tensor:
         if self.adjust is None:
             return logits
         return self.vocabulary.own(self.adjust(self.vocabulary.whole(logits)).astype("float32").clone())
@@ -150,11 +152,15 @@ class Runner(Decoder):
             array = np.concatenate(axis.gather_objects(array), axis=1)
         return to_tensor(array)
 
+    def _lookup(self, stack: Stack, ids: np.ndarray) -> Tensor:
+        # A negative id stands for an embedding that comes from elsewhere.
+        return stack.embedding.lookup(np.maximum(ids, 0))
+
     def _embed(self, stack: Stack, pieces: Sequence[Piece], step: Step) -> Tensor:
         ids = np.array([token for row, start, stop in pieces for token in row.tokens[start:stop]], np.int64)
         if all(row.prompt.embeds is None for row, _, _ in pieces):
-            return stack.embedding(stack.embedding.lookup(ids), step.positions)
-        looked_up, parts, at = stack.embedding.lookup(np.maximum(ids, 0)), [], 0
+            return stack.embedding(self._lookup(stack, ids), step.positions)
+        looked_up, parts, at = self._lookup(stack, ids), [], 0
         for row, start, stop in pieces:
             given = 0 if row.prompt.embeds is None else max(min(stop, len(row.prompt.embeds)) - start, 0)
             if given:

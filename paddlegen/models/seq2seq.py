@@ -91,4 +91,4 @@ class Seq2SeqLM(Model):
     def prepare_inputs_for_generation(self, input_ids: Any, **model_kwargs: Any) -> dict[str, Any]:
         """Only a subclass with a `forward` of its own is driven through this."""
         inputs = super().prepare_inputs_for_generation(input_ids, **model_kwargs)
-        return self._with_cache(inputs, model_kwargs, ("decoder_input_ids",))
+        return self._with_cache(inputs, model_kwargs, ["decoder_input_ids"])
