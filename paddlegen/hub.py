@@ -43,6 +43,8 @@ def read_json(path: str | os.PathLike[str]) -> dict[str, Any]:
         ) from error
     except UnicodeDecodeError as error:
         raise CheckpointError(f"{path} is not UTF-8 or UTF-16 text (byte {error.start}). Save it as UTF-8.") from error
+    except (ValueError, RecursionError) as error:
+        raise CheckpointError(f"{path} holds JSON that is nested too deeply, or a number that is too long.") from error
     if not isinstance(value, dict):
         raise CheckpointError(f"{path} must hold a JSON object, but holds a {type(value).__name__}.")
     return value

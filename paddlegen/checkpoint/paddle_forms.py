@@ -37,7 +37,8 @@ _RENAMES = [
 
 
 def translate_config(fields: dict[str, Any], file: str) -> dict[str, Any]:
-    from_paddle = "paddlenlp_version" in fields or "paddleformers_version" in fields
+    by_paddlenlp = "paddlenlp_version" in fields
+    from_paddle = by_paddlenlp or "paddleformers_version" in fields
     fields = {name: value for name, value in fields.items() if name not in _LAYOUT_FIELDS}
     for name in ("alibi", "use_long_sequence_strategies"):
         if fields.get(name):
@@ -53,29 +54,33 @@ def translate_config(fields: dict[str, Any], file: str) -> dict[str, Any]:
         if fields.pop("normalize_before", True) is not True:
             raise CheckpointError(f"{file} sets normalize_before to false, which is not supported.")
         fields = {_GPT_FIELDS.get(name, name): value for name, value in fields.items()}
-        # Its head is the embedding whatever the config says, and its "gelu" is the tanh form.
-        fields.update(model_type="gpt2", tie_word_embeddings=True)
+        # PaddleNLP ties the head and uses this epsilon whatever the config says, and its "gelu" is the tanh form.
+        fields.update(model_type="gpt2", tie_word_embeddings=True, layer_norm_epsilon=1e-5)
         if fields.get("activation_function") == "gelu":
             fields["activation_function"] = "gelu_new"
+    if fields.get("model_type") == "t5" and by_paddlenlp:
+        # PaddleNLP stores this field, but never reads it.
+        fields["relative_attention_max_distance"] = 128
     return fields
 
 
 def translate_entries(entries: dict[str, Entry], heads: int, kv_heads: int, paddle_layout: bool) -> dict[str, Entry]:
-    """Renames the tensors and takes fused ones apart. Their orientation stays."""
-    axis = -1 if paddle_layout else 0
+    """Renames the tensors and takes fused ones apart, into parts that lie as the folder's other weights do."""
     renamed = {}
     for name, entry in entries.items():
         for pattern, replacement in _RENAMES:
             name = re.sub(pattern, replacement, name)
         if fused := re.search(r"\b(gate_up_fused_proj|up_gate_proj)\b", name):
-            parts = dict(zip(("gate_proj", "up_proj"), _split(entry, 1, (1, 1), axis), strict=True))
+            parts = dict(zip(("gate_proj", "up_proj"), _split(entry, 1, (1, 1)), strict=True))
         elif fused := re.search(r"\bqkv_proj\b", name):
             shares = (heads // kv_heads, 1, 1)
-            parts = dict(zip(("q_proj", "k_proj", "v_proj"), _split(entry, kv_heads, shares, axis), strict=True))
+            parts = dict(zip(("q_proj", "k_proj", "v_proj"), _split(entry, kv_heads, shares), strict=True))
         else:
             renamed[name] = entry
             continue
-        renamed.update({name.replace(fused[0], part): piece for part, piece in parts.items()})
+        # A fused weight is [inputs, outputs] even where PaddleFormers turns all the others round.
+        for part, piece in parts.items():
+            renamed[name.replace(fused[0], part)] = piece if paddle_layout else piece.transposed()
     # GPT-2 has the three in one tensor.
     for name in [name for name in renamed if re.match(r"transformer\.h\.\d+\.attn\.q_proj", name)]:
         names = [name.replace("q_proj", part) for part in ("q_proj", "k_proj", "v_proj")]
@@ -84,18 +89,16 @@ def translate_entries(entries: dict[str, Entry], heads: int, kv_heads: int, padd
     return renamed
 
 
-def _split(entry: Entry, groups: int, shares: Sequence[int], axis: int) -> list[Entry]:
-    """Each of `groups` runs along the axis holds a share of every part."""
-    if not entry.shape or entry.shape[axis] % (groups * sum(shares)):
+def _split(entry: Entry, groups: int, shares: Sequence[int]) -> list[Entry]:
+    """Each of `groups` runs along the last axis holds a share of every part."""
+    if not entry.shape or 0 in entry.shape or entry.shape[-1] % (groups * sum(shares)):
         raise CheckpointError(
             f"{entry.name} in {entry.file} has the shape {list(entry.shape)}, which its parts do not fit."
         )
-    runs = np.split(np.arange(entry.shape[axis]).reshape(groups, sum(shares), -1), np.cumsum(shares)[:-1], axis=1)
+    runs = np.split(np.arange(entry.shape[-1]).reshape(groups, sum(shares), -1), np.cumsum(shares)[:-1], axis=1)
 
-    def part(indices: np.ndarray) -> Entry:
-        shape = list(entry.shape)
-        shape[axis] = len(indices)
-        return entry._replace(shape=tuple(shape), read=lambda: entry.read().take(indices, axis))
+    def part(columns: np.ndarray) -> Entry:
+        return entry._replace(shape=(*entry.shape[:-1], len(columns)), read=lambda: entry.read().take(columns, -1))
 
     return [part(run.ravel()) for run in runs]
 

@@ -1,6 +1,7 @@
 """One .pdparams file: a pickle of NumPy arrays, read without letting it run anything."""
 
 import pickle
+import re
 from pathlib import Path
 from typing import Any
 
@@ -9,20 +10,40 @@ import numpy as np
 from paddlegen.checkpoint.source import Entry
 from paddlegen.errors import CheckpointError
 
-_RECONSTRUCT = np.empty(0).__reduce__()[0]
+
+class _Recipe:
+    """Stands in for an array or a dtype, since NumPy trusts a pickle's sizes and flags."""
+
+    state: Any = None
+
+    def __init__(self, *arguments: Any) -> None:
+        self.arguments = arguments
+
+    def __setstate__(self, state: Any) -> None:
+        self.state = state
+
+
 _GLOBALS = {
-    ("numpy.core.multiarray", "_reconstruct"): _RECONSTRUCT,
-    ("numpy._core.multiarray", "_reconstruct"): _RECONSTRUCT,
-    ("numpy", "ndarray"): np.ndarray,
-    ("numpy", "dtype"): np.dtype,
+    ("numpy.core.multiarray", "_reconstruct"),
+    ("numpy._core.multiarray", "_reconstruct"),
+    ("numpy", "ndarray"),
+    ("numpy", "dtype"),
 }
 
 
-class _ArraysOnly(pickle.Unpickler):
+class _ArraysOnly(pickle._Unpickler):
+    """The unpickler in C allocates whatever a damaged file asks for, and so does this one for a bytearray."""
+
+    dispatch = {  # noqa: RUF012
+        code: load for code, load in pickle._Unpickler.dispatch.items() if code != pickle.BYTEARRAY8[0]
+    }
+
     def find_class(self, module: str, name: str) -> Any:
         if (module, name) not in _GLOBALS:
-            raise CheckpointError(f"it asks for the global {module}.{name}, and only NumPy arrays are allowed")
-        return _GLOBALS[module, name]
+            wanted = f"{module}.{name}"
+            raise CheckpointError(f"it asks for the global {wanted!r:.100}, and only NumPy arrays are allowed")
+        # Not the class itself, whose attributes a pickle could set.
+        return lambda *arguments: _Recipe(*arguments)
 
 
 def read(path: Path) -> dict[str, Entry]:
@@ -32,11 +53,26 @@ def read(path: Path) -> dict[str, Entry]:
     except CheckpointError as error:
         raise CheckpointError(f"{path} is refused: {error}.") from None
     except Exception as error:  # A damaged pickle can raise nearly anything.
-        raise CheckpointError(f"{path} is cut off or damaged ({error}). Download or copy it again.") from error
+        raise CheckpointError(f"{path} is cut off or damaged ({error!r:.100}). Download or copy it again.") from error
     if not isinstance(state, dict):
         raise CheckpointError(f"{path} must hold a dict of arrays, but holds a {type(state).__name__}.")
     state.pop("StructuredToParameterName@@", None)
+    entries = {}
     for name, value in state.items():
-        if not isinstance(name, str) or not isinstance(value, np.ndarray):
-            raise CheckpointError(f"{name} in {path} is a {type(value).__name__}, not an array.")
-    return {name: Entry.of(str(path), name, array) for name, array in state.items()}
+        array = _array(value)
+        if not isinstance(name, str) or array is None:
+            raise CheckpointError(f"{name!r:.100} in {path} is damaged, or is not an array of numbers.")
+        entries[name] = Entry.of(str(path), name, array)
+    return entries
+
+
+def _array(recipe: Any) -> np.ndarray | None:
+    try:
+        _, shape, dtype, by_columns, data = recipe.state
+        order, code = dtype.state[1], dtype.arguments[0]
+        if not re.fullmatch("[<>|=][biuf][1248]", order + code):
+            return None
+        array = np.frombuffer(data, order + code).reshape(shape, order="F" if by_columns else "C")
+    except (AttributeError, LookupError, TypeError, ValueError):
+        return None
+    return array.astype(code, copy=False)

@@ -108,7 +108,8 @@ class StoredSource(Source):
             )
         turned = stored != shape or (kind in self._transposed and len(set(shape)) == 1)
         if entry.dtype == "float64":
-            entry = entry._replace(dtype="float32", read=lambda wide=entry: wide.read().astype(np.float32))  # type: ignore[misc]
+            wide = entry.read
+            entry = entry._replace(dtype="float32", read=lambda: wide().astype(np.float32))
         return entry.transposed() if turned else entry
 
     def tie(self, name: str, owner: str) -> str:
@@ -125,7 +126,12 @@ class StoredSource(Source):
     def _same(self, copy: Entry, owner: Entry) -> bool:
         if copy.shape != owner.shape and self._transposed:
             copy = copy.transposed()
-        if copy.shape != owner.shape or not {copy.dtype, owner.dtype} <= set(DTYPES):
+        if (
+            copy.shape != owner.shape
+            or not copy.shape
+            or 0 in copy.shape
+            or not {copy.dtype, owner.dtype} <= set(DTYPES)
+        ):
             return False
         # In pieces, each mapped anew, since both tensors whole can be most of a small model.
         pieces = (slice(start, start + 4096) for start in range(0, copy.shape[0], 4096))
@@ -139,6 +145,6 @@ class StoredSource(Source):
         if unused:
             more = f" and {len(unused) - 1} more" if len(unused) > 1 else ""
             raise CheckpointError(
-                f"{unused[0].file} holds an unexpected tensor {unused[0].name}{more}, "
+                f"{unused[0].file} holds an unexpected tensor {unused[0].name!r}{more}, "
                 "for which the model's config has no place."
             )

@@ -1,7 +1,7 @@
 """PaddleNLP's objects for a beam loop of one's own, over the rules that our search uses."""
 
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import paddle
@@ -16,25 +16,40 @@ from paddlegen.ops.arrays import integers
 from paddlegen.ops.stock import pick
 
 
+class _Hypothesis(NamedTuple):
+    score: float
+    tokens: Tensor
+    ending: list[int]
+
+
+def _ranked(hypotheses: list[_Hypothesis], count: int) -> list[_Hypothesis]:
+    return sorted(hypotheses, key=lambda each: -each.score)[:count]
+
+
 class BeamHypotheses:
-    """The best `num_beams` finished hypotheses, in `beams` as (score, tokens) from the best down."""
+    """The best `num_beams` finished hypotheses."""
 
     def __init__(self, num_beams: int, length_penalty: float, early_stopping: bool | str) -> None:
         self.num_beams, self.length_penalty, self.early_stopping = num_beams, length_penalty, early_stopping
-        self.beams: list[tuple[float, Tensor]] = []
+        self._best: list[_Hypothesis] = []
         self._rules = BeamRules(length_penalty, early_stopping)
 
     def __len__(self) -> int:
-        return len(self.beams)
+        return len(self._best)
+
+    @property
+    def beams(self) -> list[tuple[float, Tensor]]:
+        """Scores and tokens, from the best down."""
+        return [(score, tokens) for score, tokens, _ in self._best]
 
     @property
     def worst_score(self) -> float:
-        return self.beams[-1][0] if self.beams else math.inf
+        return self._best[-1].score if self._best else math.inf
 
-    def add(self, hyp: Tensor, sum_logprobs: float, origin_len: int = 0) -> None:
+    def add(self, hyp: Tensor, sum_logprobs: float, origin_len: int = 0, end_token: int | None = None) -> None:
         """`hyp` holds the prompt's `origin_len` tokens and the new ones, without the end token."""
-        self.beams.append((self._rules.score(float(sum_logprobs), hyp.shape[-1] - origin_len), hyp))
-        self.beams = sorted(self.beams, key=lambda beam: -beam[0])[: self.num_beams]
+        score = self._rules.score(float(sum_logprobs), hyp.shape[-1] - origin_len)
+        self._best = _ranked([*self._best, _Hypothesis(score, hyp, checks.as_list(end_token))], self.num_beams)
 
     def is_done(self, best_sum_logprobs: float, cur_len: int, origin_len: int = 0) -> bool:
         worst = self.worst_score if len(self) == self.num_beams else -math.inf
@@ -55,14 +70,14 @@ class BeamSearchScorer:
         num_beam_hyps_to_keep: int = 1,
         num_beam_groups: int = 1,
     ) -> None:
-        self._options = {
-            "num_beams": num_beams,
-            "num_beam_groups": num_beam_groups,
-            "length_penalty": length_penalty,
-            "early_stopping": checks.flag("do_early_stopping", do_early_stopping),
-            "num_return_sequences": num_beam_hyps_to_keep,
-        }
-        GenerationConfig(decode_strategy="beam_search", **self._options).validate()
+        GenerationConfig(
+            decode_strategy="beam_search",
+            num_beams=num_beams,
+            num_beam_groups=num_beam_groups,
+            length_penalty=length_penalty,
+            early_stopping=checks.flag("do_early_stopping", do_early_stopping),
+            num_return_sequences=num_beam_hyps_to_keep,
+        ).validate()
         self.max_length, self.num_beams, self.length_penalty = max_length, num_beams, length_penalty
         self.do_early_stopping, self.num_beam_hyps_to_keep = do_early_stopping, num_beam_hyps_to_keep
         self.num_beam_groups, self.group_size = num_beam_groups, num_beams // num_beam_groups
@@ -71,7 +86,6 @@ class BeamSearchScorer:
             for _ in range(checks.positive_count("batch_size", batch_size))
         ]
         self._done = np.zeros((batch_size, num_beam_groups), bool)
-        self._endings: dict[int, int] = {}  # the end token of each hypothesis, by the id of its tensor
         self._calls = 0
 
     @property
@@ -92,15 +106,15 @@ class BeamSearchScorer:
         prompts, beams, group = len(self._done), self.group_size, self._calls % self.num_beam_groups
         if len(input_ids) != prompts * beams:
             raise InputError(f"input_ids must have {prompts} x {beams} rows, but has {len(input_ids)}.")
+        ends = [] if eos_token_id is None else checks.tokens("eos_token_id", eos_token_id)
         self._calls += 1
-        ended = paddle.to_tensor(np.isin(next_tokens.numpy(), checks.as_list(checks.plain(eos_token_id))))
+        ended = paddle.to_tensor(np.isin(next_tokens.numpy(), ends))
         ranks = paddle.arange(next_tokens.shape[1])
         rows = next_indices + paddle.arange(prompts).unsqueeze(1).astype(next_indices.dtype) * beams
         idle = self._done[:, [group]]
         for prompt, rank in np.argwhere(may_finish(ended, ranks, beams).numpy() & ~idle).tolist():
-            tokens = input_ids[int(rows[prompt, rank])].clone()
-            self._endings[id(tokens)] = int(next_tokens[prompt, rank])
-            self._hypotheses[prompt][group].add(tokens, next_scores[prompt, rank], origin_len)
+            tokens, end = input_ids[int(rows[prompt, rank])].clone(), int(next_tokens[prompt, rank])
+            self._hypotheses[prompt][group].add(tokens, next_scores[prompt, rank], origin_len, end)
         for prompt, best in enumerate(next_scores.max(1).tolist()):
             self._done[prompt, group] |= self._hypotheses[prompt][group].is_done(best, input_ids.shape[1], origin_len)
 
@@ -130,18 +144,13 @@ class BeamSearchScorer:
         for row, total in enumerate(final_beam_scores.flatten().tolist()):
             prompt, group = divmod(row // self.group_size, self.num_beam_groups)
             if not self._done[prompt, group]:
-                tokens = input_ids[row]
-                self._endings.pop(id(tokens), None)
-                self._hypotheses[prompt][group].add(tokens, total, origin_len)
+                self._hypotheses[prompt][group].add(input_ids[row], total, origin_len)
         best = []
         for groups in self._hypotheses:
-            ranked = sorted((beam for group in groups for beam in group.beams), key=lambda beam: -beam[0])
-            best += ranked[: self.num_beam_hyps_to_keep]
-        rows = [
-            (tokens.tolist() + checks.as_list(self._endings.get(id(tokens))))[: self.max_length] for _, tokens in best
-        ]
+            best += _ranked([each for group in groups for each in group._best], self.num_beam_hyps_to_keep)
+        rows = [(each.tokens.tolist() + each.ending)[: self.max_length] for each in best]
         width = max(map(len, rows))
         if pad_token_id is None and min(map(len, rows)) < width:
             raise OptionError("The hypotheses differ in length, so finalize needs a pad_token_id.")
         ids = integers([row + [pad_token_id] * (width - len(row)) for row in rows])
-        return ids, paddle.to_tensor([[score] for score, _ in best], "float32")
+        return ids, paddle.to_tensor([[each.score] for each in best], "float32")

@@ -3,7 +3,7 @@
 import copy
 import json
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, Generic, TypeVar
 
@@ -16,12 +16,12 @@ T = TypeVar("T")
 FILE = "generation_config.json"
 HUB_OPTIONS = ("revision", "cache_dir", "local_files_only", "token", "subfolder")
 ALIASES = {"diversity_penalty": "diversity_rate"}
-# What transformers' users write to switch something off.
-_NULL_MEANS = {"top_k": 0}
+# Of these, the later has the last word when they come together.
+STRATEGY = ("do_sample", "num_beams", "decode_strategy")
 
 
 class Option(Generic[T]):
-    """A config's own dict holds only what was set, in the order of setting. The rest reads as the default."""
+    """A config's own dict holds only what was set. The rest reads as the default."""
 
     def __init__(self, default: T, check: checks.Check) -> None:
         self.default, self.check = default, check
@@ -30,31 +30,54 @@ class Option(Generic[T]):
         return self.default
 
 
-class _Implied(Option[T]):
-    """One of the two ways to name the strategy, read off the other."""
+class _Strategy(Option[str]):
+    def __get__(self, config: Any, owner: type) -> str:
+        chosen = {} if config is None else vars(config)
+        if chosen.get("num_beams", 1) > 1:
+            return "beam_search"
+        return "sampling" if chosen.get("do_sample") else self.default
 
-    def __get__(self, config: Any, owner: type) -> Any:
-        strategy = strategy_after(vars(config) if config is not None else {})
-        return strategy == "sampling" if self.default is False else strategy
+
+class _DoSample(Option[bool]):
+    def __get__(self, config: Any, owner: type) -> bool:
+        return config is not None and config.decode_strategy == "sampling"
 
 
-def strategy_after(options: Mapping[str, Any]) -> str:
-    """The strategy that these options choose, of which the later ones have the last word."""
-    strategy, samples, beams = "greedy_search", False, 1
-    for name, value in options.items():
-        if name == "decode_strategy":
-            strategy, samples = value, value == "sampling"
-        elif name == "do_sample":
-            samples = value
-            strategy = "sampling" if value else "beam_search" if beams > 1 else "greedy_search"
-        elif name == "num_beams":
-            beams = value
-            strategy = "beam_search" if value > 1 else "sampling" if samples else "greedy_search"
-    return strategy
+def _overrule(chosen: dict[str, Any], name: str) -> None:
+    """Brings the other ways of naming the strategy into line with the one that was just set."""
+    beams = chosen.get("num_beams", 1) > 1
+    if name == "do_sample":
+        chosen.pop("decode_strategy", None)
+        if beams and chosen["do_sample"]:
+            chosen["decode_strategy"] = "sampling"
+    elif name == "decode_strategy":
+        chosen.pop("do_sample", None)
+    elif beams or chosen.get("decode_strategy") == "beam_search":
+        chosen.pop("decode_strategy", None)
+        if chosen.get("do_sample"):
+            del chosen["do_sample"]
+
+
+def _refuse_two_strategies(options: Mapping[str, Any]) -> None:
+    samples, beams, named = (options.get(name) for name in STRATEGY)
+    if samples and named is None and (beams or 1) > 1:
+        raise OptionError("do_sample=True does not go with num_beams above 1: beam sampling is not supported.")
+    if named is not None and samples is not None and samples != (named == "sampling"):
+        raise OptionError(f"do_sample={samples} contradicts decode_strategy={named!r}.")
+
+
+def _checked(name: str, value: Any) -> tuple[str, Any]:
+    name = ALIASES.get(name, name)
+    if name not in OPTIONS:
+        raise UnknownOptionError(f"There is no generation option {name!r}.{suggestion(name, [*OPTIONS, *ALIASES])}")
+    if value is None:
+        # As in transformers, where that switches the filter off.
+        return name, 0 if name == "top_k" else None
+    return name, OPTIONS[name].check(name, value)
 
 
 class GenerationConfig:
-    """Options for `generate`. Values are checked as they are set, and only those that were set outrank a checkpoint's."""
+    """Options for `generate`. Values are checked as they are set, and only those set outrank a checkpoint's."""
 
     max_new_tokens = Option(20, checks.count)
     min_new_tokens = Option(0, checks.count)
@@ -66,8 +89,8 @@ class GenerationConfig:
     eos_token_id = Option[Any](None, checks.end_tokens)
     stop_strings = Option[Any](None, checks.strings)
 
-    decode_strategy = _Implied("greedy_search", checks.one_of("greedy_search", "sampling", "beam_search"))
-    do_sample = _Implied(False, checks.flag)
+    decode_strategy = _Strategy("greedy_search", checks.one_of("greedy_search", "sampling", "beam_search"))
+    do_sample = _DoSample(False, checks.flag)
     num_return_sequences = Option(1, checks.positive_count)
 
     temperature = Option(1.0, checks.not_negative)
@@ -114,19 +137,22 @@ class GenerationConfig:
     output_hidden_states = Option(False, checks.flag)
     top_logprobs = Option(0, checks.count)
 
-    def __init__(self, **options: Any) -> None:
-        # The strategy's own name has the last word among options that come together.
-        for name in sorted(options, key=lambda name: (name == "decode_strategy", name == "num_beams")):
-            setattr(self, name, options[name])
+    def __init__(self, /, **options: Any) -> None:
+        checked = dict(_checked(name, value) for name, value in options.items())
+        self.update(**{name: value for name, value in checked.items() if value is not None})
 
     def __setattr__(self, name: str, value: Any) -> None:
-        name = ALIASES.get(name, name)
-        if name not in OPTIONS:
-            raise UnknownOptionError(f"There is no generation option {name!r}.{suggestion(name, [*OPTIONS, *ALIASES])}")
-        value = _NULL_MEANS.get(name) if value is None else OPTIONS[name].check(name, value)
-        vars(self).pop(name, None)
-        if value is not None:
-            vars(self)[name] = value
+        self._store(*_checked(name, value))
+
+    def _store(self, name: str, value: Any) -> None:
+        chosen = vars(self)
+        # A token that is switched off must not come back from the model's config.
+        if value is None and name not in stored.TOKEN_IDS:
+            chosen.pop(name, None)
+            return
+        chosen[name] = value
+        if name in STRATEGY:
+            _overrule(chosen, name)
 
     def __getattr__(self, name: str) -> Any:
         if name in ALIASES:
@@ -145,14 +171,12 @@ class GenerationConfig:
         """The options that were set."""
         return copy.deepcopy(vars(self))
 
-    def update(self, **options: Any) -> dict[str, Any]:
+    def update(self, /, **options: Any) -> dict[str, Any]:
         """Sets all these options or, if one is bad, none. Returns the keywords that are not options."""
-        known = {name: options.pop(name) for name in list(options) if name in OPTIONS or name in ALIASES}
-        checked = vars(GenerationConfig(**known))
-        for name in known:
-            setattr(self, name, None)
-        for name, value in checked.items():
-            setattr(self, name, value)
+        known = dict(_checked(name, options.pop(name)) for name in list(options) if name in OPTIONS or name in ALIASES)
+        _refuse_two_strategies(known)
+        for name in sorted(known, key=lambda name: STRATEGY.index(name) if name in STRATEGY else -1):
+            self._store(name, known[name])
         return options
 
     def validate(self) -> None:
@@ -174,23 +198,25 @@ class GenerationConfig:
     @classmethod
     def from_dict(cls, fields: Mapping[str, Any]) -> "GenerationConfig":
         """From the fields of a generation_config.json, with the meanings of the library that wrote them."""
-        return cls(**stored.read(fields, {**OPTIONS, **ALIASES}))
+        config = cls()
+        config.update(**stored.read(fields))
+        return config
 
     @classmethod
     def from_model_config(cls, model_config: Any) -> "GenerationConfig":
         """From a model's config, where older checkpoints keep their options."""
-        return cls(**stored.read_model_config(stored.fields_of(model_config), OPTIONS))
+        return cls.from_dict(stored.options_in_model_config(stored.fields_of(model_config)))
 
     @classmethod
     def from_pretrained(cls, name_or_folder: str | os.PathLike[str], **options: Any) -> "GenerationConfig":
         """Reads a model's generation_config.json, or a JSON file by its path. Options given here outrank it."""
         hub = {name: options.pop(name) for name in HUB_OPTIONS if name in options}
         path = Path(name_or_folder)
-        files, name = (
-            (ModelFiles(path.parent), path.name) if path.is_file() else (ModelFiles(name_or_folder, **hub), FILE)
-        )
-        config = cls._from_file(files, name, cls.from_dict)
-        GenerationConfig(**config.update(**options))
+        if path.is_file():
+            config = cls._from_file(ModelFiles(path.parent), path.name, cls.from_dict)
+        else:
+            config = cls._from_file(ModelFiles(name_or_folder, **hub), FILE, cls.from_dict)
+        config.update(**dict(_checked(name, value) for name, value in options.items()))
         return config
 
     @classmethod
@@ -198,13 +224,17 @@ class GenerationConfig:
         name, read = (FILE, cls.from_dict) if files.has(FILE) else ("config.json", cls.from_model_config)
         config = cls._from_file(files, name, read)
         # Training leaves it off, and it changes only the speed.
-        vars(config).pop("use_cache", None)
-        for option, value in vars(cls.from_model_config(stored.token_ids(model_config))).items():
-            vars(config).setdefault(option, value)
+        config.update(use_cache=None)
+        return config._with_tokens_of(model_config)
+
+    def _with_tokens_of(self, model_config: Any) -> "GenerationConfig":
+        """A copy that takes from the model's config the special tokens of which this one says nothing."""
+        config = type(self)(**stored.token_ids(model_config))
+        vars(config).update(vars(self))
         return config
 
     @staticmethod
-    def _from_file(files: ModelFiles, name: str, read: Any) -> "GenerationConfig":
+    def _from_file(files: ModelFiles, name: str, read: Callable[[Any], "GenerationConfig"]) -> "GenerationConfig":
         try:
             return read(files.read_json(name))
         except OptionError as error:

@@ -9,14 +9,14 @@ import numpy as np
 import paddle
 from paddle import Tensor
 
+from paddlegen._warnings import warn
 from paddlegen.errors import GenerationError
 from paddlegen.generation import checks
 from paddlegen.generation.inputs import as_array
-from paddlegen.generation.options import warn
 
 
 class StoppingCriteria:
-    """`criterion(input_ids, scores)` gives one bool for all rows, or one for each. Any callable of that form will do."""
+    """`criterion(input_ids, scores)` gives one bool, or one for each row. Any callable of that form will do."""
 
     def __call__(self, input_ids: Tensor, scores: Tensor, **kwargs: Any) -> Any:
         raise TypeError(f"{type(self).__name__} must define __call__(input_ids, scores).")

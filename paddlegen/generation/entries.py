@@ -104,12 +104,10 @@ class Entries:
         min_tokens_to_keep: int = 1,
     ) -> Any:
         """Sampling with numbers that may be tensors of shape [1]. To export it, use `to_static`."""
-        given = {
-            name: value.item()
-            if paddle.is_tensor(value) and value.size == 1 and not name.endswith(("_ids", "_mask"))
-            else value
-            for name, value in locals().items()
-        }
+        given = dict(locals())
+        for name in ("max_new_tokens", "pad_token_id", "eos_token_id", "top_k", "top_p", "temperature"):
+            if paddle.is_tensor(given[name]) and given[name].size == 1:
+                given[name] = given[name].item()
         return _enter(**given, max_length=None, model_kwargs={}, decode_strategy="sampling")
 
     def beam_search(

@@ -38,18 +38,19 @@ def map_tensors(change: Callable[[Tensor], Tensor], value: Any) -> Any:
     return value
 
 
+def select_rows(value: Any, count: int, index: Tensor) -> Any:
+    """These rows of each tensor that has `count` of them."""
+    return map_tensors(lambda x: paddle.gather(x, index) if x.shape[:1] == [count] else x, value)
+
+
 def field_of(outputs: Any, name: str) -> Any:
     return outputs.get(name) if isinstance(outputs, Mapping) else getattr(outputs, name, None)
 
 
 def logits_of(outputs: Any) -> Any:
-    if paddle.is_tensor(outputs):
-        return outputs
-    return (
-        outputs[0]
-        if isinstance(outputs, tuple | list) and not hasattr(outputs, "logits")
-        else field_of(outputs, "logits")
-    )
+    if isinstance(outputs, tuple | list) and not hasattr(outputs, "logits"):
+        return outputs[0] if outputs else None
+    return outputs if paddle.is_tensor(outputs) else field_of(outputs, "logits")
 
 
 def _longer_mask(mask: Tensor) -> Tensor:
@@ -126,7 +127,7 @@ class Hooks:
 
     def reorder_cache(self, cache: Any, beam_idx: Tensor) -> Any:
         """The cache of these rows. By default, the first axis of each of its tensors is the batch."""
-        return map_tensors(lambda x: paddle.gather(x, beam_idx), cache)
+        return map_tensors(lambda x: paddle.gather(x, beam_idx) if x.ndim else x, cache)
 
     def adjust_logits_during_generation(self, logits: Tensor) -> Tensor:
         """Comes before the processors."""

@@ -1,5 +1,6 @@
 """The door: ids, embeddings and masks in any usual form are checked, and the padding is found."""
 
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,7 +14,7 @@ from paddlegen.ops.arrays import integers
 class Batch(NamedTuple):
     """Inputs as the caller laid them out."""
 
-    ids: np.ndarray  # int64 [rows, width]; -1 where only embeddings were given
+    ids: np.ndarray  # int64 [rows, width]; -1 where only embeddings were given, or before a short list
     real: np.ndarray  # bool [rows, width]
     embeds: Tensor | None = None  # [rows, width, hidden]
 
@@ -46,6 +47,8 @@ def as_floats(value: Any, name: str) -> Tensor:
 
 def as_ids(value: Any, name: str) -> np.ndarray:
     """int64 [rows, tokens]. One flat row counts as a batch of one."""
+    if isinstance(value, Mapping):
+        raise InputError(f"{name} takes token ids, not a dict. Pass the tokenizer's output as **batch.")
     array = as_array(value, name)
     if array.dtype.kind in "US":
         raise InputError(f"{name} takes token ids, not text. Encode the text with the model's tokenizer first.")
@@ -85,17 +88,14 @@ def read_batch(
             raise InputError(f"{name} or inputs_embeds must be given.")
         ids = np.full(embeds.shape[:2], -1, np.int64)
         real = np.ones(ids.shape, bool)
-    elif _is_ragged(input_ids):
-        rows = [as_ids(row, name).ravel() for row in input_ids]
-        ids, real = _pad_left(rows), _pad_left([np.ones(len(row), np.int64) for row in rows]) > 0
-        if attention_mask is not None:
-            if not _is_ragged(attention_mask) or list(map(len, attention_mask)) != list(map(len, rows)):
-                raise InputError(f"The rows of the attention mask must be as long as those of {name}.")
-            attention_mask = _pad_left([as_array(row, "attention_mask") for row in attention_mask])
-        ids[~real] = padding_id or 0
     else:
-        ids = as_ids(input_ids, name)
-        real = np.ones(ids.shape, bool) if padding_id is None else ids != padding_id
+        if _is_ragged(input_ids):
+            ids, real, attention_mask = _read_ragged(input_ids, attention_mask, name)
+        else:
+            ids = as_ids(input_ids, name)
+            real = np.ones(ids.shape, bool)
+        if padding_id is not None:
+            real &= ids != padding_id
     if embeds is not None and tuple(embeds.shape[:2]) != ids.shape:
         raise InputError(f"inputs_embeds has the shape {list(embeds.shape)}, but {name} has {list(ids.shape)}.")
     if not ids.size:
@@ -128,6 +128,20 @@ def _is_ragged(value: Any) -> bool:
     return rows and len(set(map(len, value))) > 1
 
 
-def _pad_left(rows: list[np.ndarray]) -> np.ndarray:
-    width = max(map(len, rows))
-    return np.stack([np.pad(row, (width - len(row), 0)) for row in rows])
+def _read_ragged(input_ids: Any, mask: Any, name: str) -> tuple[np.ndarray, np.ndarray, np.ndarray | None]:
+    """The ids padded on the left, where the rows are, and the mask padded likewise."""
+    rows = [as_ids(row, name).ravel() for row in input_ids]
+    lengths = np.array([len(row) for row in rows])
+    present = np.arange(lengths.max(), 0, -1) <= lengths[:, None]
+
+    def padded(rows: list[np.ndarray], fill: int) -> np.ndarray:
+        values = np.concatenate(rows)
+        array = np.full(present.shape, fill, values.dtype)
+        array[present] = values
+        return array
+
+    if mask is not None:
+        if not _is_ragged(mask) or list(map(len, mask)) != lengths.tolist():
+            raise InputError(f"The rows of the attention mask must be as long as those of {name}.")
+        mask = padded([as_array(row, "attention_mask") for row in mask], 0)
+    return padded(rows, -1), present, mask

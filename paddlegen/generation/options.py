@@ -1,14 +1,15 @@
 """Ranks a call's options: defaults, the checkpoint, `generation_config`, keywords."""
 
-import warnings
 from collections.abc import Mapping
 from typing import Any
 
-from paddlegen.errors import OptionError, PaddlegenWarning
+from paddlegen._warnings import warn
+from paddlegen.errors import OptionError
 from paddlegen.generation import stored
-from paddlegen.generation.config import ALIASES, OPTIONS, GenerationConfig
+from paddlegen.generation.config import OPTIONS, STRATEGY, GenerationConfig
 
-_STRATEGY = ("decode_strategy", "do_sample", "num_beams")
+# For each limit: in new tokens, PaddleNLP's older name for that, and with the prompt.
+_LENGTHS = [(f"{end}_new_tokens", f"{end}_length", f"{end}_total_length") for end in ("max", "min")]
 _ONLY_FOR = {
     "sampling": ("temperature", "top_k", "top_p", "min_p"),
     "beam_search": (
@@ -37,64 +38,46 @@ def as_config(config: Any) -> GenerationConfig:
 
 
 def model_defaults(model: Any) -> GenerationConfig:
-    own, model_config = getattr(model, "generation_config", None), getattr(model, "config", None)
-    if isinstance(own, GenerationConfig):
-        return own
-    config = GenerationConfig.from_model_config(stored.token_ids(model_config))
-    if own is not None:
-        config.update(**vars(as_config(own)))
+    """A copy of the model's own options, with the special tokens of its config."""
+    own = getattr(model, "generation_config", None)
+    config = as_config({} if own is None else own)._with_tokens_of(getattr(model, "config", None))
+    if not isinstance(own, GenerationConfig | Mapping):
         # PaddleNLP copies it from the model's config, where it is off for training.
-        vars(config).pop("use_cache", None)
+        config.update(use_cache=None)
     return config
 
 
 def resolve(defaults: GenerationConfig, given: Any, keywords: Mapping[str, Any]) -> GenerationConfig:
     """One checked config, in which `max_length` and `min_length` have become `max_new_tokens` and `min_new_tokens`."""
-    layers = [vars(as_config(given)) if given is not None else {}, vars(GenerationConfig(**keywords))]
+    layers = [vars(as_config({} if given is None else given)), vars(GenerationConfig(**keywords))]
+    asked = layers[0] | layers[1]
     config = GenerationConfig()
-    vars(config).update(vars(defaults))
-    for end in ("max", "min"):
-        new, either, total = f"{end}_new_tokens", f"{end}_length", f"{end}_total_length"
-        if any(name in layer for layer in layers for name in (new, either, total)):
-            config.update(**dict.fromkeys((new, either, total)))
-    for layer in layers:
-        _refuse_two_strategies(layer)
-        for name, value in layer.items():
-            setattr(config, name, value)
-    # A keyword that is None switches its option off, but leaves a length or the strategy to the lower ranks.
-    for name, value in keywords.items():
-        if value is None and name not in _STRATEGY and not name.endswith(("_length", "_new_tokens")):
-            setattr(config, ALIASES.get(name, name), None)
-
     chosen = vars(config)
-    for end in ("max", "min"):
-        if f"{end}_length" in chosen:
-            chosen.setdefault(f"{end}_new_tokens", chosen.pop(f"{end}_length"))
-        if f"{end}_new_tokens" in chosen and not any(f"{end}_total_length" in layer for layer in layers):
-            chosen.pop(f"{end}_total_length", None)
-    if config.decode_strategy == "greedy_search" and not any("num_return_sequences" in layer for layer in layers):
-        chosen.pop("num_return_sequences", None)
+    chosen.update(vars(defaults))
+    for names in _LENGTHS:
+        if asked.keys() & names:
+            config.update(**dict.fromkeys(names))
+    for layer in layers:
+        config.update(**layer)
+    # A keyword that is None switches its option off, but leaves a length or the strategy to the lower ranks.
+    inherited = {*STRATEGY, *_LENGTHS[0], *_LENGTHS[1]}
+    config.update(**{name: None for name, value in keywords.items() if value is None and name not in inherited})
+
+    for new, older, total in _LENGTHS:
+        if older in chosen:
+            chosen.setdefault(new, chosen.pop(older))
+        # Both limits hold only where the caller gave the total one, and did not outrank it.
+        if new in chosen and total not in (layers[1] if layers[1].keys() & (new, older) else asked):
+            chosen.pop(total, None)
+    if config.decode_strategy == "greedy_search" and "num_return_sequences" not in asked:
+        config.update(num_return_sequences=None)
     config.validate()
-    _warn_of_ignored(config, layers)
+    # A strategy that is chosen by keyword overrules, on purpose, what `generation_config` holds for another.
+    _warn_of_ignored(config, layers[1] if layers[1].keys() & STRATEGY else asked)
     return config
 
 
-def _refuse_two_strategies(layer: Mapping[str, Any]) -> None:
-    named, samples = layer.get("decode_strategy"), layer.get("do_sample")
-    if samples and named is None and layer.get("num_beams", 1) > 1:
-        raise OptionError("do_sample=True does not go with num_beams above 1: beam sampling is not supported.")
-    if (
-        named is not None
-        and samples is not None
-        and list(layer)[-1] == "decode_strategy"
-        and samples != (named == "sampling")
-    ):
-        raise OptionError(f"do_sample={samples} contradicts decode_strategy={named!r}.")
-
-
-def _warn_of_ignored(config: GenerationConfig, layers: list[dict[str, Any]]) -> None:
-    # A strategy that is chosen by keyword overrules, on purpose, what `generation_config` holds for another.
-    asked = layers[1] if any(name in layers[1] for name in _STRATEGY) else layers[0] | layers[1]
+def _warn_of_ignored(config: GenerationConfig, asked: Mapping[str, Any]) -> None:
     strategy = config.decode_strategy
     for owner, names in _ONLY_FOR.items():
         idle = {name: (OPTIONS[name].default, _HARMLESS.get(name)) for name in names}
@@ -105,7 +88,5 @@ def _warn_of_ignored(config: GenerationConfig, layers: list[dict[str, Any]]) -> 
     wanted = [name for name in _OUTPUTS if asked.get(name)]
     if wanted and not config.return_dict_in_generate:
         warn(f"{', '.join(wanted)} has no effect without return_dict_in_generate=True.")
-
-
-def warn(message: str) -> None:
-    warnings.warn(message, PaddlegenWarning, stacklevel=2)
+    if config.min_new_tokens > config.max_new_tokens and not vars(config).keys() & _LENGTHS[0]:
+        warn(f"min_new_tokens={config.min_new_tokens} is cut to the default max_new_tokens={config.max_new_tokens}.")

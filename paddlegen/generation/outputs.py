@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from paddle import Tensor
 
-from paddlegen.generation.options import warn
+from paddlegen._warnings import warn
 from paddlegen.generation.recorder import Note, Place
 from paddlegen.generation.request import Request
 from paddlegen.generation.search import Result
@@ -33,7 +33,7 @@ class Fields:
 
 @dataclasses.dataclass
 class GenerateOutput(Fields):
-    """N is the prompts times `num_return_sequences`, and R the prompts times the rows that the search keeps for each."""
+    """N is the prompts times `num_return_sequences`, and R the prompts times the search's rows for each."""
 
     sequences: Tensor  # [N, tokens]
     sequence_scores: Tensor  # [N, 1]
@@ -63,7 +63,7 @@ def prompt_ids(request: Request) -> np.ndarray:
     if request.source is not None:
         ids = _padded([prompt.ids[::-1] for prompt in request.prompts], pad, np.int64)[:, ::-1]
     else:
-        ids = batch.ids[:, :0] if (batch.ids[batch.real] < 0).any() else batch.ids
+        ids = batch.ids[:, :0] if (batch.ids[batch.real] < 0).any() else np.where(batch.ids < 0, pad, batch.ids)
     return np.repeat(ids, request.rules.config.num_return_sequences, axis=0)
 
 

@@ -1,13 +1,13 @@
 """What the fields of a stored generation config mean, which depends on the library that wrote them."""
 
-import warnings
-from collections.abc import Container, Mapping
+from collections.abc import Mapping
 from typing import Any
 
-from paddlegen.errors import OptionError, PaddlegenWarning
+from paddlegen._warnings import warn
+from paddlegen.errors import OptionError
 
 FORMAT = 1
-_TOKEN_IDS = ("pad_token_id", "bos_token_id", "eos_token_id", "decoder_start_token_id")
+TOKEN_IDS = ("pad_token_id", "bos_token_id", "eos_token_id", "decoder_start_token_id")
 # Options of transformers that change the text and that we lack, with the values at which they do nothing.
 _LACKING = {
     "typical_p": 1,
@@ -26,6 +26,8 @@ _LACKING = {
     "forced_decoder_ids": None,
     "watermarking_config": None,
 }
+# In a model's config, fields that start so are about training or about something else.
+_NOT_OPTIONS = ("output_", "return_", "seed", "use_cache", "choices", "regex", "json_schema", "paddlegen")
 # What the other libraries fill in where nobody chose.
 _STOCK = {
     "max_new_tokens": 20,
@@ -47,52 +49,61 @@ def fields_of(config: Any) -> dict[str, Any]:
     """The fields that were set in a dict or in another library's config object."""
     if isinstance(config, Mapping):
         return dict(config)
-    fields = (
-        config.to_dict() if hasattr(config, "to_dict") else {**vars(type(config)), **getattr(config, "__dict__", {})}
-    )
+    if not hasattr(config, "to_dict"):
+        return {**vars(type(config)), **getattr(config, "__dict__", {})}
+    fields = config.to_dict()
+    if _by_transformers(fields) and hasattr(config, "to_diff_dict"):
+        return config.to_diff_dict() | {"do_sample": fields.get("do_sample")}
     return {name: value for name, value in fields.items() if name not in _STOCK or value != _STOCK[name]}
 
 
 def token_ids(model_config: Any) -> dict[str, Any]:
-    return {name: getattr(model_config, name, None) for name in _TOKEN_IDS}
+    """The special tokens that a model's config names, be it an object or a dict."""
+    fields = model_config if isinstance(model_config, Mapping) else {}
+    return _set_in({name: fields.get(name, getattr(model_config, name, None)) for name in TOKEN_IDS})
 
 
-def read(fields: Mapping[str, Any], known: Container[str]) -> dict[str, Any]:
-    fields = {name: value for name, value in fields.items() if value is not None}
+def options_in_model_config(fields: Mapping[str, Any]) -> dict[str, Any]:
+    # Old configs hold every default, this length too.
+    return {n: v for n, v in fields.items() if not n.startswith(_NOT_OPTIONS) and (n, v) != ("max_length", 20)}
+
+
+def read(fields: Mapping[str, Any]) -> dict[str, Any]:
+    """The fields under our names and with our meanings. Those that are no options stay among them."""
     for name, idle in _LACKING.items():
-        if fields.get(name, idle) != idle:
-            warnings.warn(f"The generation config sets {name}, which paddlegen does not apply.", PaddlegenWarning, 2)
+        if fields.get(name) not in (idle, None):
+            warn(f"The generation config sets {name}, which paddlegen does not apply.")
     if "paddlegen" in fields:
-        fields = _from_ours(fields)
-    elif "transformers_version" in fields and "paddlenlp_version" not in fields:
-        fields = _from_transformers(fields)
-    else:
-        fields = _from_paddlenlp(fields)
+        return _from_ours(fields)
+    options = (_from_transformers if _by_transformers(fields) else _from_paddlenlp)(_set_in(fields))
+    if options.get("do_sample") is True and options.get("num_beams", 1) != 1:
+        warn("The generation config asks for beam sampling, which paddlegen lacks. Its beams do not sample.")
+        del options["do_sample"]
+    return options
+
+
+def _set_in(fields: Mapping[str, Any]) -> dict[str, Any]:
     # Some checkpoints write -1 for "none".
-    return {name: value for name, value in fields.items() if name in known and not (name in _TOKEN_IDS and value == -1)}
+    return {n: v for n, v in fields.items() if v is not None and not (n in TOKEN_IDS and v == -1)}
 
 
-def read_model_config(fields: Mapping[str, Any], known: Container[str]) -> dict[str, Any]:
-    # Old configs hold every default, and their `seed`, `use_cache` and `output_*` are about training.
-    chosen = {
-        name: value
-        for name, value in fields.items()
-        if not name.startswith(("output_", "seed", "use_cache", "return_")) and (name, value) != ("max_length", 20)
-    }
-    return read(chosen, known)
+def _by_transformers(fields: Mapping[str, Any]) -> bool:
+    return "transformers_version" in fields and "paddlenlp_version" not in fields
 
 
-def _from_ours(fields: dict[str, Any]) -> dict[str, Any]:
+def _from_ours(fields: Mapping[str, Any]) -> dict[str, Any]:
     own = fields["paddlegen"]
     if not isinstance(own, dict) or own.get("format") != FORMAT or not isinstance(own.get("renamed", {}), dict):
         raise OptionError(f"it is in a format that this paddlegen does not read ({own!r}). Upgrade paddlegen.")
-    return {str(own.get("renamed", {}).get(name, name)): value for name, value in fields.items()}
+    renamed = {"max_length": "max_total_length", "min_length": "min_total_length", **own.get("renamed", {})}
+    return {str(renamed.get(name, name)): value for name, value in fields.items()}
 
 
 def _from_transformers(fields: dict[str, Any]) -> dict[str, Any]:
     for end in ("max", "min"):
-        if f"{end}_length" in fields:
-            fields[f"{end}_total_length"] = fields.pop(f"{end}_length")
+        total = fields.pop(f"{end}_length", None)
+        if total is not None and f"{end}_new_tokens" not in fields:
+            fields[f"{end}_total_length"] = total
     if "length_penalty" in fields or fields.get("num_beams", 1) != 1:
         fields.setdefault("length_normalization", "power")
     return fields
@@ -126,6 +137,8 @@ def write(options: dict[str, Any], strategy: str) -> dict[str, Any]:
             renamed[f"unused_{either}" if new in options else new] = either
         if total in options:
             renamed[either] = total
+    if strategy != "beam_search" and options.get("num_beams", 1) > 1:
+        renamed["unused_num_beams"] = "num_beams"
     if options.get("num_beam_groups", 1) > 1 and "diversity_rate" in options:
         renamed["diversity_penalty"] = "diversity_rate"
     theirs = {ours: name for name, ours in renamed.items()}

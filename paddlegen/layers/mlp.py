@@ -20,6 +20,12 @@ _ACTIVATIONS = {
 }
 
 
+def check_activation(activation: str, field: str = "activation") -> None:
+    """`field` is where the config names it."""
+    if activation not in _ACTIVATIONS:
+        raise CheckpointError(f"{field} is {activation!r}, but only {', '.join(_ACTIVATIONS)} are supported.")
+
+
 class MLP:
     """`residual + down(activation(gate(norm(x))) * up(norm(x)))`, or with no `gate`, `down(activation(up(...)))`."""
 
@@ -37,8 +43,7 @@ class MLP:
         transposed: bool = False,
         norm: Norm | None = None,
     ) -> None:
-        if activation not in _ACTIVATIONS:
-            raise CheckpointError(f"The activation {activation!r} is not supported, only {', '.join(_ACTIVATIONS)}.")
+        check_activation(activation)
         share = weights.mesh.tensor.share(inner)
         parts = [Part(name, inner, [share]) for name in (gate, up) if name]
         self._up = weights.expanding(

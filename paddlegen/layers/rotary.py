@@ -8,6 +8,8 @@ import numpy as np
 from paddlegen.cache import Rope
 from paddlegen.errors import CheckpointError
 
+_WIDEST_HEAD = 1 << 14
+
 
 def make_rope(parameters: dict[str, Any], head_dim: int, context: int, interleaved: bool = False) -> Rope:
     """`parameters` are as in transformers' `rope_parameters`."""
@@ -15,7 +17,7 @@ def make_rope(parameters: dict[str, Any], head_dim: int, context: int, interleav
 
     def number(name: str, default: float | None = None) -> float:
         value = default if parameters.get(name) is None else parameters[name]
-        if isinstance(value, bool) or not isinstance(value, int | float) or not 0 < value < math.inf:
+        if isinstance(value, bool) or not isinstance(value, int | float) or not 1e-9 < value < 1e30:
             raise CheckpointError(f"Rope of type {kind!r} needs a positive number for {name}, not {value!r}.")
         return value
 
@@ -23,6 +25,9 @@ def make_rope(parameters: dict[str, Any], head_dim: int, context: int, interleav
         raise CheckpointError(
             "Rope on only a part of each head (partial_rotary_factor, an odd head_dim) is not supported."
         )
+    # This comes before any weight's shape has been checked.
+    if not 0 < head_dim <= _WIDEST_HEAD:
+        raise CheckpointError(f"head_dim, or hidden_size over num_attention_heads, cannot be {head_dim}.")
     theta, scale = number("rope_theta"), 1.0
     # Rounded where transformers rounds, since an error here grows with the position.
     exponents = np.arange(0, head_dim, 2, dtype=np.float32) / np.float32(head_dim)

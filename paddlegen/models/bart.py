@@ -6,6 +6,7 @@ from paddle import Tensor
 
 from paddlegen.errors import CheckpointError
 from paddlegen.layers import MLP, Context, CrossAttention, Embedding, Head, Network, SelfAttention, Stack, Weights
+from paddlegen.layers.mlp import check_activation
 from paddlegen.models.config import ModelConfig
 from paddlegen.models.seq2seq import Seq2SeqLM
 from paddlegen.ops import Norm
@@ -36,6 +37,9 @@ class BartConfig(ModelConfig):
 
     def validate(self) -> None:
         super().validate()
+        check_activation(self.activation_function, "activation_function")
+        self.check_divides("encoder_attention_heads", "d_model")
+        self.check_divides("decoder_attention_heads", "d_model")
         for name in ("normalize_before", "add_final_layer_norm", "static_position_embeddings"):
             if getattr(self, name, False):
                 raise CheckpointError(f"{name} is not supported.")

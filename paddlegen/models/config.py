@@ -2,7 +2,6 @@
 
 import copy
 import json
-import math
 import os
 import types
 import typing
@@ -10,13 +9,17 @@ from typing import Any, ClassVar, TypeVar
 
 from paddlegen.checkpoint.folder import staged
 from paddlegen.checkpoint.paddle_forms import translate_config
-from paddlegen.errors import CheckpointError
+from paddlegen.errors import CheckpointError, OptionError
+from paddlegen.generation import stored
+from paddlegen.generation.config import GenerationConfig
 from paddlegen.hub import ModelFiles
 
 CONFIG = "config.json"
 Self = TypeVar("Self", bound="ModelConfig")
 # Every other number is a size or a scale, and must be positive.
 _MAY_BE_ZERO = ("max_window_layers", "initializer_range", "_eps", "_epsilon")
+_LARGEST = {int: 2**31 - 1, float: 1e30}
+_RESERVED = ("model_type", "is_encoder_decoder", "aliases", "_source")
 
 
 def read_config(files: ModelFiles) -> dict[str, Any]:
@@ -38,9 +41,9 @@ class ModelConfig:
     bos_token_id: int | None = None
     eos_token_id: int | list | None = None
 
-    def __init__(self, **fields: Any) -> None:
+    def __init__(self, /, **fields: Any) -> None:
         for name, value in copy.deepcopy(fields).items():
-            if name not in ("model_type", "is_encoder_decoder", "aliases") and not _is_method(type(self), name):
+            if name not in _RESERVED and not _is_method(type(self), name):
                 setattr(self, name, value)
         self.validate()
 
@@ -71,16 +74,17 @@ class ModelConfig:
                 "Load the model's bfloat16, float16 or float32 release."
             )
         for name, hint in self.declared().items():
-            value = getattr(self, name)
-            allowed = typing.get_args(hint) if isinstance(hint, types.UnionType) else (hint,)
-            kind = float if type(value) is int and int not in allowed else type(value)
-            if kind not in allowed:
-                wanted = " or ".join("null" if each is type(None) else each.__name__ for each in allowed)
-                raise CheckpointError(f"{name} must be {wanted}, not {value!r}.")
-            if kind in (int, float) and not name.endswith("_token_id"):
-                floor_met = value >= 0 if name.endswith(_MAY_BE_ZERO) else value > 0
-                if not floor_met or value == math.inf:
-                    raise CheckpointError(f"{name} must be a positive number, not {value!r}.")
+            _check_field(name, hint, getattr(self, name))
+        try:
+            GenerationConfig(**stored.token_ids(self))
+        except OptionError as error:
+            raise CheckpointError(str(error)) from None
+
+    def check_divides(self, part: str, whole: str) -> None:
+        """For a subclass's `validate`. A field that is None passes."""
+        divisor, dividend = getattr(self, part), getattr(self, whole)
+        if divisor and dividend % divisor:
+            raise CheckpointError(f"{part}={divisor} does not divide {whole}={dividend}.")
 
     @property
     def context_length(self) -> int | None:
@@ -118,6 +122,20 @@ class ModelConfig:
     def save_pretrained(self, folder: str | os.PathLike[str]) -> None:
         with staged(folder) as stage:
             (stage / CONFIG).write_text(json.dumps(self.to_dict(), indent=2, sort_keys=True) + "\n")
+
+
+def _check_field(name: str, hint: Any, value: Any) -> None:
+    options = typing.get_args(hint) if typing.get_origin(hint) in (types.UnionType, typing.Union) else (hint,)
+    allowed = [typing.get_origin(option) or option for option in options]
+    kind = float if type(value) is int and int not in allowed else type(value)
+    if kind not in allowed and Any not in allowed:
+        wanted = " or ".join("null" if each is type(None) else each.__name__ for each in allowed)
+        raise CheckpointError(f"{name} must be {wanted}, not {value!r:.80}.")
+    if kind in _LARGEST and not name.endswith("_token_id"):
+        if value > _LARGEST[kind]:
+            raise CheckpointError(f"{name} is too large: {value!r:.80}.")
+        if not (value >= 0 if name.endswith(_MAY_BE_ZERO) else value > 0):
+            raise CheckpointError(f"{name} must be a positive number, not {value!r:.80}.")
 
 
 def _is_method(cls: type, name: str) -> bool:

@@ -6,6 +6,7 @@ from paddle import Tensor
 
 from paddlegen.errors import CheckpointError
 from paddlegen.layers import MLP, Context, Embedding, Head, Network, SelfAttention, Stack, Weights
+from paddlegen.layers.mlp import check_activation
 from paddlegen.models.causal import CausalLM
 from paddlegen.models.config import ModelConfig
 from paddlegen.ops import Norm
@@ -36,6 +37,8 @@ class GPT2Config(ModelConfig):
 
     def validate(self) -> None:
         super().validate()
+        check_activation(self.activation_function, "activation_function")
+        self.check_divides("n_head", "n_embd")
         if getattr(self, "add_cross_attention", False):
             raise CheckpointError("add_cross_attention is not supported.")
 

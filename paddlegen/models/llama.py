@@ -6,6 +6,7 @@ from paddle import Tensor
 
 from paddlegen.cache import Rope
 from paddlegen.layers import MLP, Context, Embedding, Head, Network, SelfAttention, Stack, Weights
+from paddlegen.layers.mlp import check_activation
 from paddlegen.layers.rotary import make_rope
 from paddlegen.models.causal import CausalLM
 from paddlegen.models.config import ModelConfig
@@ -25,6 +26,13 @@ class RotaryConfig(ModelConfig):
     rope_theta: float | None = None
     rope_scaling: dict | None = None
     rope_parameters: dict | None = None
+
+    def validate(self) -> None:
+        super().validate()
+        check_activation(self.hidden_act, "hidden_act")
+        self.check_divides("num_key_value_heads", "num_attention_heads")
+        if self.head_dim is None:
+            self.check_divides("num_attention_heads", "hidden_size")
 
     def rope(self, default_theta: float = 10000.0, interleaved: bool = False) -> Rope:
         beside = {

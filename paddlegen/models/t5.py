@@ -10,6 +10,7 @@ from paddlegen.cache import DistanceBias
 from paddlegen.errors import CheckpointError
 from paddlegen.layers import MLP, Context, CrossAttention, Embedding, Head, Network, SelfAttention, Stack, Weights
 from paddlegen.layers.attention import distance_bias
+from paddlegen.layers.mlp import check_activation
 from paddlegen.models.config import ModelConfig
 from paddlegen.models.seq2seq import Seq2SeqLM
 
@@ -42,10 +43,15 @@ class T5Config(ModelConfig):
 
     def validate(self) -> None:
         super().validate()
-        if not 4 <= self.relative_attention_num_buckets < 2 * self.relative_attention_max_distance <= 1 << 21:
+        check_activation(self.activation, "feed_forward_proj")
+        if not 4 <= self.relative_attention_num_buckets < 2 * self.relative_attention_max_distance <= 1 << 16:
             raise CheckpointError(
                 "relative_attention_num_buckets and relative_attention_max_distance do not fit together."
             )
+
+    @property
+    def activation(self) -> str:
+        return self.feed_forward_proj.replace("gated-gelu", "gelu_new").removeprefix("gated-")
 
     @property
     def context_length(self) -> None:
@@ -75,10 +81,11 @@ class T5Block:
         if causal:
             place = weights / "1.EncDecAttention"
             self.layers.append(CrossAttention(place, width, heads, config.d_kv, names="qkvo", norm=norms[1], scale=1))
-        activation = config.feed_forward_proj.replace("gated-gelu", "gelu_new").removeprefix("gated-")
         gate, up = ("wi_0", "wi_1") if config.feed_forward_proj.startswith("gated-") else (None, "wi")
         place = weights / last / "DenseReluDense"
-        self.layers.append(MLP(place, width, config.d_ff, activation, gate=gate, up=up, down="wo", norm=norms[last]))
+        self.layers.append(
+            MLP(place, width, config.d_ff, config.activation, gate=gate, up=up, down="wo", norm=norms[last])
+        )
 
     def __call__(self, x: Tensor, context: Context) -> Tensor:
         for layer in self.layers:

@@ -3,7 +3,6 @@
 import datetime
 import functools
 import json
-import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any, NoReturn
 
@@ -13,7 +12,8 @@ import jinja2.nodes
 import jinja2.parser
 import jinja2.sandbox
 
-from paddlegen.errors import CheckpointError, InputError, OptionError, PaddlegenError, PaddlegenWarning, suggestion
+from paddlegen._warnings import warn
+from paddlegen.errors import CheckpointError, InputError, OptionError, PaddlegenError, suggestion
 from paddlegen.hub import ModelFiles
 from paddlegen.text._files import read_text
 
@@ -93,7 +93,7 @@ def check_variables(template: str, variables: Mapping[str, Any]) -> None:
     for name in variables:
         if name not in template:
             hint = suggestion(name, ["add_generation_prompt", "continue_final_message", "return_tensors", "tokenize"])
-            warnings.warn(f"The chat template does not use {name!r}.{hint}", PaddlegenWarning, stacklevel=3)
+            warn(f"The chat template does not use {name!r}.{hint}")
 
 
 def check_messages(messages: Any) -> None:
