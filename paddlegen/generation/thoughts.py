@@ -10,7 +10,7 @@ from paddlegen.generation.outputs import GenerateOutput
 
 @dataclass(frozen=True)
 class ThoughtConfig:
-    """Before each spoken token the model reads a start marker, samples `n_ahead - 3` tokens, and reads an end marker."""
+    """Before each spoken token the model reads a marker, samples `n_ahead - 3` tokens, and reads another marker."""
 
     n_ahead: int = 4
     n_ahead_talk: int = 1  # matters only in training

@@ -43,6 +43,7 @@ class Weights:
         self.mesh = mesh
         self.head_share = 0.0  # the size of the head over that of all blocks
         self.held: dict[str, Entry] = {}  # this rank's slices, by name
+        self.whole: dict[str, Entry] = {}  # the source's tensors
         self.matrices: dict[tuple[str, ...], Matrix] = {}
         self.cache_shapes: dict[str, CacheShape] = {}
         self.readers: list[Callable[[Any, Any], None]] = []  # of the encoder's output
@@ -76,7 +77,7 @@ class Weights:
 
     def array(self, name: str, shape: tuple[int, ...], kind: Kind) -> np.ndarray:
         """A small tensor, whole, in float32."""
-        entry = self._source.entry(self._prefix + name, shape, kind)
+        entry = self._entry(self._prefix + name, shape, kind)
         dtype = self._dtype or entry.dtype
         values = np.zeros(shape, np.float32) if self._backend is None else np.array(_read(entry, dtype))
         self._hold(name, shape, dtype, lambda: values)
@@ -104,11 +105,10 @@ class Weights:
             raise OptionError(f"{names[0]} is too small to be shared among {self.mesh.tensor.size} ranks.")
         if transposed:
             entries = [
-                self._source.entry(n, (inputs, p.outputs), "table").transposed()
-                for n, p in zip(names, parts, strict=True)
+                self._entry(n, (inputs, p.outputs), "table").transposed() for n, p in zip(names, parts, strict=True)
             ]
         else:
-            entries = [self._source.entry(n, (p.outputs, inputs), kind) for n, p in zip(names, parts, strict=True)]
+            entries = [self._entry(n, (p.outputs, inputs), kind) for n, p in zip(names, parts, strict=True)]
         matrix: Any = _Unbuilt()
         if self._backend is not None:
             pieces = [
@@ -158,6 +158,10 @@ class Weights:
         layer = 0 if reuse else shape.layers
         self.cache_shapes[cache] = shape._replace(layers=layer + 1)
         return layer
+
+    def _entry(self, name: str, shape: tuple[int, ...], kind: Kind) -> Entry:
+        self.whole[name] = self._source.entry(name, shape, kind)
+        return self.whole[name]
 
     def _hold(self, name: str, shape: tuple[int, ...], dtype: str, read: Callable[[], np.ndarray]) -> None:
         name = self._prefix + name

@@ -1,5 +1,6 @@
 """What every model has: its weights, loading and saving, and the way into generation."""
 
+import contextlib
 import copy
 import os
 from collections.abc import Iterator, Mapping
@@ -19,7 +20,7 @@ from paddlegen.generation.inputs import as_array, check_ids
 from paddlegen.hub import ModelFiles
 from paddlegen.layers import Network, Weights
 from paddlegen.layers.talk import TalkHead
-from paddlegen.models.config import CONFIG, ModelConfig
+from paddlegen.models.config import CONFIG, ModelConfig, read_config
 from paddlegen.models.decoding import Decoding
 from paddlegen.models.runner import Built
 from paddlegen.models.thinking import marker_ids
@@ -31,15 +32,24 @@ Self = TypeVar("Self", bound="Model")
 _LOAD_OPTIONS = ("dtype", "quantize", "backend", "parallel")
 
 
+def _together(load_options: dict[str, Any]) -> contextlib.AbstractContextManager[None]:
+    """A step of loading fails on all ranks or on none."""
+    mesh = load_options.get("parallel")
+    return (mesh if isinstance(mesh, Mesh) else SINGLE).together()
+
+
 def open_files(name_or_folder: str | os.PathLike[str], load_options: dict[str, Any]) -> ModelFiles:
     """Takes the hub's options out of `load_options`, and checks the names of the rest."""
-    if "torch_dtype" in load_options:
-        load_options.setdefault("dtype", load_options.pop("torch_dtype"))
-    for name in load_options.keys() - {*_LOAD_OPTIONS, *HUB_OPTIONS}:
-        raise UnknownOptionError(
-            f"from_pretrained has no option {name!r}.{suggestion(name, _LOAD_OPTIONS + HUB_OPTIONS)}"
-        )
-    return ModelFiles(name_or_folder, **{name: load_options.pop(name) for name in HUB_OPTIONS if name in load_options})
+    with _together(load_options):
+        if "torch_dtype" in load_options:
+            load_options.setdefault("dtype", load_options.pop("torch_dtype"))
+        for name in load_options.keys() - {*_LOAD_OPTIONS, *HUB_OPTIONS}:
+            nearest = suggestion(name, _LOAD_OPTIONS + HUB_OPTIONS)
+            raise UnknownOptionError(f"from_pretrained has no option {name!r}.{nearest}")
+        hub_options = {name: load_options.pop(name) for name in HUB_OPTIONS if name in load_options}
+        files = ModelFiles(name_or_folder, **hub_options)
+        read_config(files)
+        return files
 
 
 def _dtype_name(dtype: Any) -> str | None:
@@ -119,12 +129,12 @@ class Model(paddle.nn.Layer, Decoding):
         self._head_share = self.config.vocab_size * self.config.hidden_size / max(blocks, 1)
         self._built, self._held = self._build(source, make_backend(backend, dtype or stored, quantize))
         self._dtype = dtype or stored
-        # Slices cannot be cut again, so a shard remembers where the whole came from.
-        self._whole = source if self._built.mesh.world.size > 1 else None
+        # A shard has only slices, so it remembers where to read the whole.
+        self._whole = survey.whole if self._mesh.stage.size * self._mesh.pipeline.size > 1 else self._held
 
     def _rebuilt(self, backend: Backend) -> Built:
         """The same network on another backend."""
-        return self._build(self._whole or StoredSource("The model", self._held), backend)[0]
+        return self._build(StoredSource("The model", self._whole), backend)[0]
 
     def _build(self, source: Source, backend: Backend) -> tuple[Built, dict[str, Entry]]:
         dtype, _, _, mesh = self._settings
@@ -147,8 +157,7 @@ class Model(paddle.nn.Layer, Decoding):
 
     @classmethod
     def _from_files(cls: type[Self], files: ModelFiles, load_options: dict[str, Any]) -> Self:
-        parallel = load_options.get("parallel")
-        with (parallel if isinstance(parallel, Mesh) else SINGLE).together():
+        with _together(load_options):
             return cls._read(files, load_options)
 
     @classmethod
@@ -218,18 +227,16 @@ class Model(paddle.nn.Layer, Decoding):
         self, state_dict: Mapping[str, Any], use_structured_name: bool = True
     ) -> tuple[list[str], list[str]]:
         """Replaces the given weights, all or none. Returns the names that were not given, and an empty list."""
-        if self._built.mesh.world.size > 1:
-            raise OptionError("A sharded model cannot take a state dict: load it with from_pretrained.")
         others = {name: state_dict[name] for name in super().state_dict() if name in state_dict}
         given = {
             name: value.numpy() if isinstance(value, Tensor) else np.asarray(value)
             for name, value in state_dict.items()
         }
         entries = {name: Entry.of("the state dict", name, array) for name, array in given.items() if name not in others}
-        self._load(StoredSource("The state dict", self._held | entries))
+        self._load(StoredSource("The state dict", self._whole | entries))
         if others:
             super().set_state_dict(others)
-        return [name for name in self._held if name not in given], []
+        return [name for name in self._whole if name not in given], []
 
     set_dict = load_dict = set_state_dict
 

@@ -67,14 +67,14 @@ class CausalLM(Model):
             raise UnknownOptionError(f"A talk head has no flag {name!r}.{suggestion(name, talk.FLAGS)}")
         if "start_embedding" not in state_dict:
             raise InputError("A talk head's state dict must have start_embedding and end_embedding.")
-        config, held = self.config, self._held
+        config, whole = self.config, self._whole
         self.config = copy.deepcopy(config)
         vars(self.config).update(talk.FLAGS | flags)
-        self._held = {name: entry for name, entry in held.items() if not name.startswith("talk_head.")}
+        self._whole = {name: entry for name, entry in whole.items() if not name.startswith("talk_head.")}
         try:
             self.set_state_dict(state_dict)
         except Exception:
-            self.config, self._held = config, held
+            self.config, self._whole = config, whole
             raise
 
     def prepare_inputs_for_generation(self, input_ids: Any, **model_kwargs: Any) -> dict[str, Any]:

@@ -10,6 +10,7 @@ import paddle
 
 import paddlegen
 from paddlegen.loading.auto import load_model
+from tests.generation.test_thoughts import HEADS, head_weights
 
 PROMPTS = [[5, 9, 33, 100, 7, 64, 12, 80, 3], [41], [100, 8, 8, 19], [6, 7], [77, 3, 50, 21, 4, 90]]
 
@@ -70,7 +71,7 @@ def generated(model, prompts, **options):
     return {"ids": out.sequences.numpy(), "sums": out.sequence_scores.numpy(), "why": out.finish_reasons, **extras}
 
 
-def answers(model, full, mesh=None):
+def answers(model, full):
     found = {name: generated(model, PROMPTS, **SEARCHES[name]) for name in (SEARCHES if full else FEW)}
     ids = np.array([[0] * (9 - len(prompt)) + prompt for prompt in PROMPTS])
     labels = np.where(ids % 4 == 0, -100, ids)
@@ -91,6 +92,23 @@ def answers(model, full, mesh=None):
         found["embeddings"] = generated(model, None, inputs_embeds=embeds)
         past = model(PROMPTS[:1], use_cache=True).past_key_values
         found["cached forward"] = {"logits": model([[4, 5, 6]], past_key_values=past).logits.numpy()}
+        found["a draft model"] = generated(model, PROMPTS, **SAMPLE, assistant_model=load_model(model._files.name))
+    return found
+
+
+def thinking(source, mesh=None):
+    found = {}
+    for head in ("as in the paper", "logits"):
+        model = load_model(source, parallel=mesh)
+        model.attach_talk_head(head_weights(**HEADS[head]), **HEADS[head])
+        out = model.generate(
+            PROMPTS, max_new_tokens=4, thoughts=paddlegen.ThoughtConfig(5), seed=2, return_dict_in_generate=True
+        )
+        found[head] = {
+            "ids": out.sequences.numpy(),
+            "thoughts": out.thoughts.numpy(),
+            "scores": out.sequence_scores.numpy(),
+        }
     return found
 
 
@@ -134,6 +152,7 @@ def main(folder):
             PROMPTS[:1] if mesh.data.size > 1 else PROMPTS, eos_token_id=list(range(10, 24)), streamer=streamer
         )
         found[mode, "streamed"] = streamer.steps
+        found[mode, "thoughts"] = thinking(plan["models"][0][0], mesh)
         if mesh.pipeline.size == 1:
             found[mode, "traces"] = traces(model)
     (folder / f"{mesh.rank}.pickle").write_bytes(pickle.dumps(found))

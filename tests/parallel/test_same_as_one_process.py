@@ -80,6 +80,7 @@ def test_logits_loss_and_tokens(layout, folder_of, tmp_path, load):
             for model in models:
                 assert_same(own[(mode, *model)], alone(*model), (layout, mode, rank, *model))
             assert_same(own[mode, "unseeded"], found[0][mode, "unseeded"], (layout, mode, rank, "unseeded"))
+            assert_same(own[mode, "thoughts"], cases.thinking(folder_of("llama")), (layout, mode, rank, "thoughts"))
             assert own[mode, "streamed"] == (streamer.steps if rank == 0 else [])
             if "pipeline" not in degrees:
                 assert_same(own[mode, "traces"], cases.traces(llama), (layout, mode, rank, "traces"))
