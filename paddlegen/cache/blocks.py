@@ -1,6 +1,8 @@
 """A pool of counted blocks. A row is a list of blocks, so sharing, reordering and undoing edit only small lists."""
 
+import sys
 from abc import ABC, abstractmethod
+from collections import Counter
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -39,11 +41,14 @@ class CacheRow:
 class BlockPool(ABC):
     """Grows with use. A block holds `block_size` tokens of every layer."""
 
+    block_bytes: int
+
     def __init__(self, shape: CacheShape, block_size: int) -> None:
         if min(*shape, block_size) < 1:
             raise InputError(f"A cache cannot have the shape {shape} with blocks of {block_size} tokens.")
         self.shape, self.block_size = shape, block_size
         self.counts: list[int] = []
+        self.limit = sys.maxsize  # of blocks; whoever lowers it must see that rows need no more
         self._free: list[int] = []
 
     @property
@@ -57,6 +62,15 @@ class BlockPool(ABC):
         self.counts[block] -= 1
         if not self.counts[block]:
             self._free.append(block)
+
+    def needed(self, rows: Sequence[CacheRow], counts: Sequence[int]) -> int:
+        """How many blocks `extend` would take."""
+        added = sum(self.blocks_for(row.length + n) - len(row.blocks) for row, n in zip(rows, counts, strict=True))
+        shared = [row.blocks[-1] for row in rows if row.length % self.block_size and self.counts[row.blocks[-1]] > 1]
+        if shared:
+            # The last holder of a block writes into it without a copy.
+            added += sum(min(writers, self.counts[block] - 1) for block, writers in Counter(shared).items())
+        return added
 
     def extend(self, rows: Sequence[CacheRow], counts: Sequence[int], positions: np.ndarray | None = None) -> Step:
         """Makes room for `counts[i]` more tokens in each row. By default a token's position is its place in its row."""
@@ -91,7 +105,9 @@ class BlockPool(ABC):
     def _take(self) -> int:
         if not self._free:
             known = len(self.counts)
-            added = self._grow(max(known, 4))
+            if known >= self.limit:
+                raise MemoryError(f"All {known} blocks of the cache are in use.")
+            added = self._grow(min(max(known, 4), self.limit - known))
             self.counts += [0] * added
             self._free += reversed(range(known, known + added))
         block = self._free.pop()

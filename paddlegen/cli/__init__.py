@@ -9,13 +9,14 @@ from typing import NoReturn
 import click
 
 import paddlegen
-from paddlegen.cli import _chat, _generate, _info, _perplexity
+from paddlegen.cli import _chat, _export, _generate, _info, _perplexity, _serve
 from paddlegen.cli._console import INTERRUPTED, note
-from paddlegen.errors import PaddlegenError
+from paddlegen.cli._options import in_flags
+from paddlegen.errors import InputError, OptionError, PaddlegenError
 
 
 @click.group(
-    commands=[_chat.chat, _generate.generate, _info.info, _perplexity.perplexity],
+    commands=[_chat.chat, _export.export, _generate.generate, _info.info, _perplexity.perplexity, _serve.serve],
     invoke_without_command=True,
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 120},
 )
@@ -39,15 +40,17 @@ def main() -> NoReturn:
         sys.exit(INTERRUPTED)
     except click.ClickException as error:
         _fail(error.format_message(), error.exit_code)
+    except (InputError, OptionError) as error:
+        _fail(in_flags(str(error)))
     except (PaddlegenError, OSError) as error:
         _fail(str(error))
     except MemoryError:
         _fail("There is not enough memory.")
 
 
-@functools.cache
+@functools.lru_cache
 def _warn_once(message: str) -> None:
-    note(f"Warning: {message}")
+    note(f"Warning: {in_flags(message)}")
 
 
 def _fail(message: str, status: int = 1) -> NoReturn:

@@ -9,40 +9,49 @@ from typing import Any
 import click
 
 from paddlegen.cli import _options
-from paddlegen.cli._console import note, show
-from paddlegen.cli._loading import load_model, load_tokenizer
+from paddlegen.cli._console import is_first_rank, note, show
+from paddlegen.cli._loading import follow, load_tokenizer, open_llm
 from paddlegen.cli._prompts import Prompt
+from paddlegen.cli._ranks import spread
+from paddlegen.cli._writer import LiveWriter
 from paddlegen.errors import InputError
 
 
-@_options.with_flags(generation=_options.GENERATION, loading=_options.MODEL)
+@_options.with_flags(
+    generation=_options.GENERATION, loading=[*_options.MODEL, *_options.ENGINE], parallel=_options.PARALLEL
+)
 @click.command(short_help="Talk with a chat model.")
 @click.argument("model")
 @_options.SYSTEM
-def chat(model: str, system: str | None, generation: dict[str, Any], loading: dict[str, Any]) -> None:
+def chat(
+    model: str, system: str | None, generation: dict[str, Any], loading: dict[str, Any], parallel: dict[str, Any]
+) -> None:
     """Talk with MODEL, a folder or a Hugging Face name. Each line of stdin is a message.
 
     /reset forgets the conversation, and /exit or Ctrl-D ends it. In a terminal, Ctrl-C stops an answer.
     """
+    layout = spread(parallel)
+    if not is_first_rank():
+        follow(model, loading, layout)
+        return
     tokenizer = load_tokenizer(model, loading)
     # A model that cannot chat is refused before anyone has waited or typed.
     Prompt({"prompt": "Hello"}).encode(tokenizer, True, system)
-    network = load_model(model, loading)
+    with open_llm(model, loading, layout, tokenizer) as llm:
+        _converse(LiveWriter(llm, generation), tokenizer, system)
 
-    from paddlegen.cli._writer import Writer
 
-    writer = Writer(network, tokenizer, generation)
-
+def _converse(writer: LiveWriter, tokenizer: Any, system: str | None) -> None:
     def answered(messages: list[dict[str, str]]) -> list[dict[str, str]]:
         kept = messages
         request = Prompt({"messages": kept}).encode(tokenizer, True, system)
         while len(kept) > 1 and not writer.has_room_to_answer(request):
             kept = kept[2:]
             request = Prompt({"messages": kept}).encode(tokenizer, True, system)
-        writer.check(request)
+        outputs = writer.start([request], streamed=True)
         if len(kept) < len(messages):
             note(f"The context is full, so the oldest {len(messages) - len(kept)} messages are forgotten.")
-        return [*kept, {"role": "assistant", "content": writer.print(request)[0].text}]
+        return [*kept, {"role": "assistant", "content": writer.print(outputs)[0].text}]
 
     in_terminal = sys.stdin.isatty()
     history: list[dict[str, str]] = []

@@ -1,9 +1,15 @@
 """Results go to stdout, and everything else to stderr."""
 
+import os
 import sys
 from typing import Any
 
 INTERRUPTED = 130  # the exit status after Ctrl-C
+
+
+def is_first_rank() -> bool:
+    """Only that one reads input, prints and writes files."""
+    return os.environ.get("PADDLE_TRAINER_ID", "0") == "0"
 
 
 def show(text: str) -> None:
@@ -22,7 +28,8 @@ def progress(total: int, unit: str) -> Any:
     from tqdm import tqdm
 
     # A log file needs far fewer updates than a terminal.
-    return tqdm(total=total, unit=unit, file=sys.stderr, mininterval=0.1 if sys.stderr.isatty() else 10)
+    interval = 0.1 if sys.stderr.isatty() else 10
+    return tqdm(total=total, unit=unit, file=sys.stderr, mininterval=interval, disable=not is_first_rank())
 
 
 def read_input(path: str) -> tuple[str, str]:

@@ -1,13 +1,19 @@
 """Load what the model flags describe. The tokenizer needs no Paddle, so mistakes in the input show before the wait."""
 
+import contextlib
 import logging
 import os
 import signal
-from typing import Any
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any
 
+import paddlegen
 from paddlegen import _paddle
 from paddlegen.cli._console import INTERRUPTED
 from paddlegen.errors import OptionError
+
+if TYPE_CHECKING:
+    from paddlegen.llm import LLM
 
 _WHERE = ("revision", "subfolder", "cache_dir", "local_files_only")
 
@@ -18,13 +24,45 @@ def load_tokenizer(name: str, flags: dict[str, Any]) -> Any:
     return AutoTokenizer.from_pretrained(name, **{flag: flags[flag] for flag in _WHERE if flag in flags})
 
 
-def load_model(name: str, flags: dict[str, Any]) -> Any:
-    options = dict(flags)
-    start_paddle(options.pop("device", None), options.pop("threads", None))
+def load_model(name: str, flags: dict[str, Any], layout: dict[str, Any]) -> Any:
+    options = _load_options(flags, layout)
 
     from paddlegen.loading import auto
 
     return auto.load_model(name, **options)
+
+
+@contextlib.contextmanager
+def open_llm(name: str, flags: dict[str, Any], layout: dict[str, Any], tokenizer: Any) -> Iterator["LLM"]:
+    """For the first rank."""
+    with contextlib.closing(_load_llm(name, flags, layout, tokenizer)) as llm:
+        llm._lead()
+        yield llm
+
+
+def follow(name: str, flags: dict[str, Any], layout: dict[str, Any]) -> None:
+    """For the other ranks, which compute whatever the first one is asked for."""
+    llm = _load_llm(name, flags, layout, None)
+    # A launcher signals all ranks, but the first has requests to finish.
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, signal.SIG_IGN)
+    llm._follow()
+
+
+def _load_llm(name: str, flags: dict[str, Any], layout: dict[str, Any], tokenizer: Any) -> "LLM":
+    options = _load_options(flags, layout)
+
+    from paddlegen.llm import LLM
+
+    return LLM(name, tokenizer=tokenizer, **options)
+
+
+def _load_options(flags: dict[str, Any], layout: dict[str, Any]) -> dict[str, Any]:
+    options = dict(flags)
+    start_paddle(options.pop("device", None), options.pop("threads", None))
+    if layout:
+        options["parallel"] = paddlegen.init_parallel(**layout)
+    return options
 
 
 def start_paddle(device: str | None = None, threads: int | None = None) -> Any:

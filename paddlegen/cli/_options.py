@@ -1,10 +1,13 @@
 """The flags that commands share. A flag is a Python option with dashes, and is passed on only where it is given."""
 
 import functools
+import re
 from collections.abc import Callable
 from typing import Any
 
 import click
+
+from paddlegen.cli._console import read_input
 
 
 def _flag(names: str, kind: Any, explanation: str, **settings: Any) -> click.Option:
@@ -13,16 +16,48 @@ def _flag(names: str, kind: Any, explanation: str, **settings: Any) -> click.Opt
     return click.Option(names.split(), type=kind, help=explanation, **settings)
 
 
+class _Size(click.ParamType):
+    name = "size"
+
+    def convert(self, value: Any, *context: Any) -> int:
+        found = re.fullmatch(r"([0-9]+(?:\.[0-9]+)?) ?(?:([KMGT])i?)?B?", str(value), re.IGNORECASE)
+        if not found:
+            self.fail(f"{value!r} is not a size such as 500000, 512M or 1.5G.", *context)
+        return int(float(found[1]) * 1024 ** " KMGT".index((found[2] or " ").upper()))
+
+
+def _schema(context: click.Context, flag: click.Parameter, value: str | None) -> str | None:
+    if value == "-":
+        raise click.BadParameter("Give the schema itself, or a file's name.")
+    return value if value is None or value.lstrip().startswith("{") else read_input(value)[0]
+
+
 # All but --device and --threads go to from_pretrained.
 MODEL = [
     _flag("--backend", click.Choice(["auto", "native", "paddle"]), "C++ kernels (CPU), or Paddle's own operators."),
     _flag("--dtype", click.Choice(["float32", "bfloat16", "float16"]), "Convert the weights. By default none is lost."),
+    _flag("--quantize", click.Choice(["int8"]), "Convert the weights to 8-bit integers: smaller and faster."),
     _flag("--device", str, "cpu, gpu or gpu:N. By default Paddle chooses.", metavar="DEVICE"),
     _flag("--threads", click.IntRange(1), "Threads of the native backend. By default one for each core.", metavar="N"),
     _flag("--revision", str, "Branch, tag or commit on the hub."),
     _flag("--subfolder", str, "Where the model lies inside the folder or repository."),
     _flag("--cache-dir", click.Path(), "Where downloads are kept."),
     _flag("--local-files-only", bool, "Use the cache and download nothing."),
+]
+
+PARALLEL = [
+    _flag("--tensor-parallel", click.IntRange(1), "Split each layer over this many ranks.", metavar="N"),
+    _flag("--pipeline-parallel", click.IntRange(1), "Share out the layers among this many ranks.", metavar="N"),
+    _flag("--sequence-parallel", click.IntRange(1), "Split each prompt over this many ranks.", metavar="N"),
+    _flag("--sequence-mode", click.Choice(["all_to_all", "split_gather", "ring"]), "How; by default all_to_all."),
+    _flag("--data-parallel", click.IntRange(1), "Share out the prompts among this many replicas.", metavar="N"),
+]
+
+# These go to LLM.
+ENGINE = [
+    _flag("--cache-bytes", _Size(), "The most memory for keys and values; 2G by default."),
+    _flag("--batch-size", click.IntRange(1), "The most sequences that run at once; 64 by default.", metavar="N"),
+    _flag("--assistant-model", str, "A smaller model that guesses ahead. The text is the same.", metavar="MODEL"),
 ]
 
 GENERATION = [
@@ -55,9 +90,25 @@ GENERATION = [
     _flag("--suppress-tokens", int, "Never produce this token id. May be repeated.", multiple=True),
     _flag("--forced-bos-token-id", int, "The first new token."),
     _flag("--forced-eos-token-id", int, "The last token, where the length limit is reached."),
+    _flag("--json-schema", str, "Write JSON that fits this schema, or the one in this file.", callback=_schema),
+    _flag("--regex", str, "Write a text that matches this regular expression."),
+    _flag("--choices", str, "Write one of these texts. Repeat it for each.", multiple=True),
+    _flag("--prompt-lookup-num-tokens", int, "Guess this many tokens ahead from the context. The text is the same."),
 ]
 
+SEQUENCES = _flag("--num-return-sequences", int, "Texts for each prompt, from sampling or beams.")
 SYSTEM = click.option("--system", metavar="TEXT", help="A system message to open the conversation.")
+
+
+def in_flags(message: str) -> str:
+    """A message of the library, with its keywords written as flags. What it quotes stays as it is."""
+    names = "|".join(str(flag.name) for flag in [*GENERATION, SEQUENCES, *PARALLEL, *ENGINE] if "_" in str(flag.name))
+    keyword = rf"(?<![\w/.-])({names}|temperature|^(?:seed|regex|choices))(=True|=|(?![\w/-]|\.\w))"
+
+    def flag(found: re.Match[str]) -> str:
+        return "--" + found[1].replace("_", "-") + " " * (found[2] == "=") if found[1] else found[0]
+
+    return re.sub(rf"""(?<!\w)'[^']*'|"[^"]*"|{keyword}""", flag, message)
 
 
 def with_flags(**groups: list[click.Option]) -> Callable[[click.Command], click.Command]:

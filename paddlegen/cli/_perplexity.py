@@ -9,15 +9,16 @@ import click
 
 from paddlegen import _paddle
 from paddlegen.cli import _options
-from paddlegen.cli._console import note_speed, progress, read_input
+from paddlegen.cli._console import is_first_rank, note_speed, progress, read_input
 from paddlegen.cli._loading import load_model, load_tokenizer
+from paddlegen.cli._ranks import spread
 from paddlegen.errors import InputError, OptionError
 
 _WINDOW = 1024
 _IGNORED = -100
 
 
-@_options.with_flags(loading=_options.MODEL)
+@_options.with_flags(loading=_options.MODEL, parallel=_options.PARALLEL)
 @click.command(short_help="Measure how well a model predicts a text.")
 @click.argument("model")
 @click.argument("file")
@@ -27,17 +28,20 @@ _IGNORED = -100
 @click.option(
     "--stride", type=click.IntRange(1), metavar="N", help="New tokens in each later window. By default half of it."
 )
-def perplexity(model: str, file: str, window: int | None, stride: int | None, loading: dict[str, Any]) -> None:
+def perplexity(
+    model: str, file: str, window: int | None, stride: int | None, loading: dict[str, Any], parallel: dict[str, Any]
+) -> None:
     """Print the perplexity of MODEL on the text in FILE ("-" for stdin).
 
     Every token but the first is scored once, given the tokens before it in its window.
     """
-    text, name = read_input(file)
+    if parallel.get("data_parallel", 1) > 1:
+        raise click.UsageError("perplexity scores one text, so it does not go with --data-parallel.")
+    layout = spread(parallel)
     tokenizer = load_tokenizer(model, loading)
-    ids = tokenizer.encode(text)
-    if len(ids) < 2 or not text.strip():
-        raise InputError(f"{name} is too short to score: that takes a text of at least two tokens.")
-    network = load_model(model, loading)
+    ids = _read_ids(file, tokenizer) if is_first_rank() else []
+    network = load_model(model, loading, layout)
+    ids = network._built.mesh.world.broadcast_object(ids)
     if network.config.is_encoder_decoder:
         raise OptionError(f"{model} is an encoder-decoder model. Perplexity needs one that continues a text.")
     context = network.context_length or math.inf
@@ -58,8 +62,17 @@ def perplexity(model: str, file: str, window: int | None, stride: int | None, lo
             loss = network(paddle.to_tensor([row]), labels=paddle.to_tensor([labels]), output_logits=False).loss
             total += float(loss) * scored
             bar.update(scored)
-    note_speed(count, time.perf_counter() - started)
-    click.echo(f"perplexity: {math.exp(total / count):.4f}")
+    if is_first_rank():
+        note_speed(count, time.perf_counter() - started)
+        click.echo(f"perplexity: {math.exp(total / count):.4f}")
+
+
+def _read_ids(file: str, tokenizer: Any) -> list[int]:
+    text, name = read_input(file)
+    ids = tokenizer.encode(text)
+    if len(ids) < 2 or not text.strip():
+        raise InputError(f"{name} is too short to score: that takes a text of at least two tokens.")
+    return ids
 
 
 def _windows(ids: list[int], size: int, stride: int, keeps_first: bool) -> Iterator[tuple[list[int], int]]:

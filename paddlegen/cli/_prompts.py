@@ -2,7 +2,6 @@
 
 import json
 import os
-import re
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,7 +10,6 @@ from paddlegen.errors import InputError, suggestion
 
 FORMATS = ("text", "jsonl")
 _KINDS = {"prompt": (str, "text"), "messages": (list, "a list")}
-_ROLES = ("system", "user", "assistant", "tool")
 _JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
 _TABLE_SUFFIXES = (".csv", ".tsv", ".xls", ".xlsx")
 
@@ -27,23 +25,19 @@ class Prompt:
 
     def encode(self, tokenizer: Any, chat: bool, system: str | None) -> "Request":
         """`chat` makes plain text a user's message. `system` opens each conversation that has no such message."""
+        from paddlegen.engine.prompts import encode_chat, encode_text
         from paddlegen.text._chat_template import check_messages
 
         try:
-            if self.is_chat(chat):
-                messages = self.fields.get("messages", [{"role": "user", "content": self.fields.get("prompt")}])
-                check_messages(messages)
-                _check_roles(messages, tokenizer.chat_template)
-                if system is not None and messages[0]["role"] != "system":
-                    messages = [{"role": "system", "content": system}, *messages]
-                ids = tokenizer.apply_chat_template(messages, add_generation_prompt=True)
-            else:
-                ids = tokenizer.encode(self.fields["prompt"])
+            if self.fields.get("prompt") == "" or not self.is_chat(chat):
+                return Request(self, encode_text(tokenizer, self.fields["prompt"]), False)
+            messages = self.fields.get("messages", [{"role": "user", "content": self.fields.get("prompt")}])
+            check_messages(messages)
+            if system is not None and messages[0]["role"] != "system":
+                messages = [{"role": "system", "content": system}, *messages]
+            return Request(self, encode_chat(tokenizer, messages), True)
         except InputError as error:
             raise self.refusal(error) from error
-        if not ids or self.fields.get("prompt") == "":
-            raise self.refusal("The prompt is empty.")
-        return Request(self, ids, self.is_chat(chat))
 
     def is_chat(self, chat: bool) -> bool:
         return chat or "messages" in self.fields
@@ -70,13 +64,6 @@ def read_prompts(path: str, form: str | None) -> list[Prompt]:
     if form == "jsonl" or (form is None and _is_json(suffix, list(lines.values()))):
         return [_from_json(line, where) for where, line in lines.items()]
     return [Prompt({"prompt": line}, where) for where, line in lines.items()]
-
-
-def _check_roles(messages: list[dict[str, Any]], templates: object) -> None:
-    # Many templates write any role as it is, and the model then reads one that it has never seen.
-    for role in (message["role"] for message in messages):
-        if role not in _ROLES and not re.search(rf"""['"]{re.escape(role)}\\?['"]""", str(templates)):
-            raise InputError(f"The chat template knows no role {role!r}.{suggestion(role.lower(), _ROLES)}")
 
 
 def _is_json(suffix: str, lines: list[str]) -> bool:

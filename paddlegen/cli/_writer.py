@@ -1,19 +1,16 @@
-"""Run a model on prompts, and turn its tokens into text."""
+"""Run a model on prompts, and show the text."""
 
 import math
 import time
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from paddlegen.cli._console import note, note_speed, show
 from paddlegen.cli._prompts import Request
-from paddlegen.generation.checks import as_list
-from paddlegen.generation.options import resolve
-from paddlegen.generation.streamers import BaseStreamer
-from paddlegen.text.incremental import IncrementalDecoder
-from paddlegen.text.stop_strings import StopStrings
 
-_LONGEST_BY_DEFAULT = 512
+if TYPE_CHECKING:
+    from paddlegen.llm import LLM, Completion
 
 
 class Result(NamedTuple):
@@ -23,101 +20,57 @@ class Result(NamedTuple):
     new_tokens: int
 
 
-class Writer:
-    """A model and its tokenizer, with the generation options of one run."""
+# A request's place, the new text of its first sequence, and its results if it has ended.
+Outputs = Iterator[tuple[int, str, list[Result]]]
 
-    def __init__(self, model: Any, tokenizer: Any, flags: dict[str, Any]) -> None:
-        self._model, self._tokenizer = model, tokenizer
-        self._options = _with_text_defaults(flags, model.generation_config, tokenizer)
-        self._config = resolve(model.generation_config, None, self._options)
-        self._context = model.context_length or math.inf
-        self._limit_was_given = "max_new_tokens" in flags
 
-    def has_room_to_answer(self, request: Request) -> bool:
-        return len(request.ids) + min(self._config.max_new_tokens, self._context / 4) <= self._context
+class Writer(ABC):
+    """A model and its tokenizer, with the generation flags of one run."""
 
-    def check(self, request: Request) -> None:
-        """Refuses a prompt that is too long now, rather than when its batch comes up."""
-        length, total = len(request.ids), self._config.max_total_length
-        if length > self._context:
-            raise request.prompt.refusal(f"The prompt has {length} tokens, but the model takes {self._context}.")
-        if total is not None and length >= total and not self._model.config.is_encoder_decoder:
-            raise request.prompt.refusal(
-                f"The prompt has {length} tokens, but the checkpoint's max_length is {total}. Pass --max-new-tokens."
-            )
+    def __init__(self, flags: dict[str, Any]) -> None:
+        self._flags = flags
 
-    def write(self, requests: list[Request], streamer: BaseStreamer | None = None) -> list[list[Result]]:
-        """Each request's results."""
-        output = self._model.generate(
-            [request.ids for request in requests], streamer=streamer, tokenizer=self._tokenizer, **self._options
-        )
-        rows = list(zip(output.sequences.tolist(), output.lengths, output.finish_reasons, strict=True))
-        each = len(rows) // len(requests)
-        return [
-            [
-                Result(self._text(request, ids[:length]), reason, len(request.ids), length)
-                for ids, length, reason in rows[place * each : (place + 1) * each]
-            ]
-            for place, request in enumerate(requests)
-        ]
+    @abstractmethod
+    def start(self, requests: list[Request], streamed: bool = False) -> Outputs:
+        """Checks all the requests. They run when the result is read."""
 
-    def print(self, request: Request) -> list[Result]:
-        """Shows the text on stdout, as it is made where the search allows that, and then the speed on stderr."""
-        started = time.perf_counter()
-        if self._config.decode_strategy != "beam_search" and self._config.num_return_sequences == 1:
-            (results,) = self.write([request], self._stream(request, show))
-        else:
-            (results,) = self.write([request])
-            show("\n\n".join(result.text for result in results))
-        show("\n")
+    def print(self, outputs: Outputs) -> list[Result]:
+        """Shows one request's text on stdout, as it is made where the search allows that, and its speed on stderr."""
+        started, results = time.perf_counter(), []
+        for _, text, finished in outputs:
+            show(text)
+            results += finished
+        show("".join(f"\n\n{result.text}" for result in results[1:]) + "\n")
         note_speed(sum(result.new_tokens for result in results), time.perf_counter() - started)
-        if not self._limit_was_given and any(result.finish_reason == "length" for result in results):
+        if "max_new_tokens" not in self._flags and any(result.finish_reason == "length" for result in results):
             note("The text was cut off at the length limit. --max-new-tokens sets another.")
         return results
 
-    def _stream(self, request: Request, receive: Callable[[str], None]) -> "_TextStream":
-        # An answer is a text of its own, while a continuation may begin with a space.
-        continues = not (request.is_chat or self._model.config.is_encoder_decoder)
-        decoder = IncrementalDecoder(self._tokenizer, request.ids if continues else ())
-        return _TextStream(decoder, StopStrings(self._config.stop_strings), receive)
 
-    def _text(self, request: Request, ids: list[int]) -> str:
-        pieces: list[str] = []
-        stream = self._stream(request, pieces.append)
-        stream.push(ids)
-        stream.end()
-        return "".join(pieces)
+class LiveWriter(Writer):
+    def __init__(self, llm: "LLM", flags: dict[str, Any]) -> None:
+        from paddlegen.engine.orders import read_options
 
+        super().__init__(flags)
+        self._llm, self._options = llm, read_options(llm._engine, flags)
+        self._options.rules(llm.tokenizer)  # a bad schema shows before anyone has typed
 
-class _TextStream(BaseStreamer):
-    def __init__(self, decoder: IncrementalDecoder, stops: StopStrings, receive: Callable[[str], None]) -> None:
-        self._decoder, self._stops, self._receive = decoder, stops, receive
-        self._had_prompt = False
+    def has_room_to_answer(self, request: Request) -> bool:
+        context = self._llm.model.context_length or math.inf
+        return len(request.ids) + min(self._options.config.max_new_tokens, context / 4) <= context
 
-    def put(self, value: Any) -> None:
-        if self._had_prompt:
-            self.push(value.tolist())
-        self._had_prompt = True
+    def start(self, requests: list[Request], streamed: bool = False) -> Outputs:
+        from paddlegen.engine.orders import make_orders
 
-    def push(self, ids: list[int]) -> None:
-        for token in ids:
-            self._receive(self._stops.push(self._decoder.push([token])))
-
-    def end(self) -> None:
-        self._receive(self._stops.push(self._decoder.flush()) + self._stops.flush())
-
-    def _fail(self, error: BaseException) -> None:
-        """Text that is held back stays so."""
+        rows, chats = [request.ids for request in requests], [request.is_chat for request in requests]
+        names = [request.prompt.where for request in requests]
+        orders = make_orders(self._llm._engine, self._options, rows, chats, streamed, names)
+        return (
+            (place, "".join(delta.text for delta in deltas if not delta.sample), list(map(_result, completions)))
+            for place, deltas, completions in self._llm._run(orders)
+        )
 
 
-def _with_text_defaults(flags: dict[str, Any], config: Any, tokenizer: Any) -> dict[str, Any]:
-    options: dict[str, Any] = {"vocab_limit": len(tokenizer), "return_dict_in_generate": True}
-    if not config.to_dict().keys() & {"max_new_tokens", "max_length", "max_total_length"}:
-        options["max_new_tokens"] = _LONGEST_BY_DEFAULT
-    if flags.get("temperature", 0) > 0 and "decode_strategy" not in flags and flags.get("num_beams", 1) == 1:
-        options["do_sample"] = True
-    # Chat models are often published with the end of a turn known only to the tokenizer.
-    ends, own = as_list(config.eos_token_id), tokenizer.eos_token_id
-    if own is not None and own not in ends:
-        options["eos_token_id"] = [*ends, own]
-    return options | flags
+def _result(completion: "Completion") -> Result:
+    counts = len(completion.prompt_token_ids), len(completion.token_ids)
+    return Result(completion.text, completion.finish_reason, *counts)

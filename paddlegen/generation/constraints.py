@@ -50,6 +50,11 @@ def make_processor(config: GenerationConfig, tokenizer: Any) -> "ConstraintLogit
     return ConstraintLogitsProcessor(name, matcher, vocabulary.eos_token, ends, config.forced_bos_token_id is not None)
 
 
+def token_bytes(tokenizer: Any, token: int) -> bytes:
+    """What a token stands for, which may be a part of a character."""
+    return _vocabulary_of(tokenizer).decode_bytes([token])
+
+
 class ConstraintLogitsProcessor(BuiltIn):
     """Leaves the tokens that can continue each row's new text, and the end tokens once that is complete."""
 
@@ -70,16 +75,14 @@ class ConstraintLogitsProcessor(BuiltIn):
                 if (prompt, place) not in self._cursors:
                     self._cursors[prompt, place] = _Cursor(self._start.deep_copy())
                 cursor, mask = self._cursors[prompt, place], allowed[rows.start + place]
-                # Only a row that will be thrown away, such as a wrong guess, can be outside the grammar.
-                inside = cursor.move_to(row[len(row) - new :].tolist())
-                complete = not inside or cursor.matcher.is_accepting()
-                if inside:
+                if cursor.move_to(row[len(row) - new :].tolist()):
+                    complete = cursor.matcher.is_accepting()
                     bias = np.frombuffer(cursor.matcher.compute_logit_bias(), np.uint8)[:stop]
                     mask[: len(bias)] = bias
+                    mask[self._own_end : self._own_end + 1] = False
+                    mask[ends] = complete
                 if cursor.matcher.is_error():
                     raise GenerationError(f"{self._name} cannot be followed: {_brief(cursor.matcher.get_error())}")
-                mask[self._own_end : self._own_end + 1] = False
-                mask[ends] = complete
         return logits.masked_fill(to_tensor(~allowed[:, offset:]), -math.inf)
 
 

@@ -1,4 +1,5 @@
 import contextlib
+import functools
 import os
 import signal
 import subprocess
@@ -7,13 +8,8 @@ import sys
 import pytest
 
 from paddlegen.text.auto import AutoTokenizer
-from tests.support.tiny import write_tiny
-from tests.text import cases
+from tests.engine.models import plain_texts, write_chat_model
 
-TEMPLATE = (
-    "{{ bos_token }}{% for message in messages %}{{ message.role }}: {{ message.content }}{{ eos_token }}{% endfor %}"
-    "{% if add_generation_prompt %}assistant:{% endif %}"
-)
 PROGRAM = [sys.executable, "-m", "paddlegen"]
 ENVIRONMENT = os.environ | {"PYTHONIOENCODING": "utf-8"}
 
@@ -55,19 +51,8 @@ def start():
 
 @pytest.fixture(scope="session")
 def folder_of(tmp_path_factory):
-    """`folder_of(family, **overrides)`: a tiny model with a SentencePiece tokenizer that lacks its last 200 ids."""
-
-    def folder_of(family, **overrides):
-        folder = write_tiny(tmp_path_factory.mktemp(family), family, vocab_size=800, **overrides)
-        files = {
-            "tokenizer.model": ["recorded", "bpe.model"],
-            "tokenizer_config.json": {"tokenizer_class": "LlamaTokenizer", "chat_template": TEMPLATE},
-            # With the byte tokens, a random model would write broken characters and stray line ends.
-            "generation_config.json": {"suppress_tokens": list(range(5, 261)), "eos_token_id": 2, "pad_token_id": 0},
-        }
-        return cases.fill(folder, files)
-
-    return folder_of
+    """`folder_of(family, **overrides)`: a new tiny model with a tokenizer."""
+    return lambda family, **overrides: write_chat_model(tmp_path_factory.mktemp(family), family, **overrides)
 
 
 @pytest.fixture(scope="session")
@@ -88,15 +73,4 @@ def model(load, folder):
 @pytest.fixture(scope="session")
 def python_texts(model, tokenizer):
     """`python_texts(prompt_or_messages, **options)`: what the Python API makes of one prompt."""
-
-    def python_texts(prompt, **options):
-        continues = isinstance(prompt, str)
-        ids = (
-            tokenizer.encode(prompt) if continues else tokenizer.apply_chat_template(prompt, add_generation_prompt=True)
-        )
-        rows, _ = model.generate([ids], vocab_limit=len(tokenizer), **options)
-        before = ids if continues else []
-        known = tokenizer.decode(before, skip_special_tokens=True)
-        return [tokenizer.decode(before + row, skip_special_tokens=True).removeprefix(known) for row in rows.tolist()]
-
-    return python_texts
+    return functools.partial(plain_texts, model, tokenizer)

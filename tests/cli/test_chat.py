@@ -24,7 +24,7 @@ def test_old_rounds_give_way_when_the_context_is_full(run, folder, python_texts)
     out, err = run("chat", folder, "--max-new-tokens", 8, stdin="\n".join(messages).encode(), status=1)
     assert out == "".join(python_texts([user(text)], max_new_tokens=8)[0] + "\n" for text in messages[:2])
     assert "the oldest 2 messages are forgotten" in err
-    assert "but the model takes 256" in err.splitlines()[-1]
+    assert "the model's context of 256" in err.splitlines()[-1]
 
 
 def test_ctrl_c_in_a_terminal_stops_only_the_answer(start, folder_of):

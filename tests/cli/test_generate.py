@@ -64,7 +64,8 @@ def test_the_default_length(run, folder_of, checkpoint, expected):
 def test_a_prompt_beyond_the_checkpoints_max_length(run, folder_of):
     folder = cases.fill(folder_of("llama"), {"generation_config.json": {"max_length": 4, "transformers_version": "5"}})
     _, err = run("generate", folder, "--input", "-", stdin=b"a\na a a", status=1)
-    assert "line 2: The prompt has 4 tokens, but the checkpoint's max_length is 4" in err
+    assert "line 2: A prompt of 4 tokens" in err
+    assert "length of 4. Pass --max-new-tokens." in err
 
 
 def test_the_tokenizers_end_token_ends_the_text(run, folder_of, model, tokenizer):
@@ -109,7 +110,7 @@ def test_a_file_gives_what_each_prompt_gives_alone(run, folder, python_texts, tm
         ({"prompt": "a", "text": "b"}, "would overwrite the field 'text'"),
         ({"messages": [{"role": "user"}]}, '"content" of message 1'),
         ({"messages": [{"role": "User", "content": "a"}]}, "no role 'User'. Did you mean 'user'"),
-        ({"prompt": "a " * 300}, "has 302 tokens, but the model takes 256"),
+        ({"prompt": "a " * 300}, "302 tokens does not fit the model's context of 256"),
     ],
 )
 def test_a_bad_line_is_named_before_any_work(run, folder, tmp_path, line, message):

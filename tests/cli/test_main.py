@@ -6,7 +6,7 @@ import pytest
 import paddlegen
 
 
-@pytest.mark.parametrize("command", [[], ["generate"], ["chat"], ["perplexity"], ["info"]])
+@pytest.mark.parametrize("command", [[], ["generate"], ["chat"], ["perplexity"], ["export"], ["serve"], ["info"]])
 def test_help_imports_nothing_heavy(run, command):
     out, imports = run(*command, "--help", PYTHONPROFILEIMPORTTIME="1")
     assert out.startswith("Usage: paddlegen")
@@ -41,9 +41,14 @@ def test_info(run):
         ("generate MODEL --input absent.txt", 1, "absent.txt cannot be read"),
         ("generate MODEL hi --max-new-token 3", 2, "--max-new-tokens"),
         ("generate MODEL hi --top-k many", 2, "--top-k"),
-        ("generate MODEL hi --top-p 2", 1, "top_p"),
+        ("generate MODEL hi --top-p 2", 1, "--top-p must be"),
         ("generate MODEL hi --device gpu:99", 1, "no device 'gpu:99'"),
         ("generate MODEL hi --output absent/out.jsonl", 1, "absent/out.jsonl cannot be written"),
+        ("generate MODEL hi --cache-bytes lots", 2, "not a size"),
+        ("generate MODEL hi --json-schema absent.json", 1, "absent.json cannot be read"),
+        ("generate MODEL hi --sequence-mode ring", 2, "needs --sequence-parallel"),
+        ("serve MODEL --data-parallel 2", 2, "a server for each replica"),
+        ("serve MODEL --api-key=", 2, "The API key is empty"),
         ("perplexity MODEL -", 1, "stdin is too short"),
         ("chat openai-community/gpt2", 1, "no chat template"),
     ],

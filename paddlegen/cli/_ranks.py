@@ -1,0 +1,32 @@
+"""From the parallel flags to a job of several ranks."""
+
+import math
+import os
+import sys
+from typing import Any
+
+import click
+
+from paddlegen.parallel.launch import launch, under_launcher
+
+
+def spread(flags: dict[str, Any]) -> dict[str, Any]:
+    """The options of `init_parallel`, or none for a single process.
+
+    Where several ranks are asked for and no launcher has started them, it runs the whole command on them, and exits.
+    """
+    degrees = {axis: flags.get(f"{axis}_parallel", 1) for axis in ("tensor", "pipeline", "sequence", "data")}
+    mode = flags.get("sequence_mode")
+    # These modes split the sequence over the tensor axis.
+    over = "tensor" if mode in ("split_gather", "ring") else "sequence"
+    if over == "tensor" and degrees["sequence"] > 1:
+        if degrees["tensor"] not in (1, degrees["sequence"]):
+            raise click.UsageError(f"With --sequence-mode {mode}, --sequence-parallel must equal --tensor-parallel.")
+        degrees |= {"tensor": degrees["sequence"], "sequence": 1}
+    if mode and degrees[over] == 1:
+        raise click.UsageError("--sequence-mode needs --sequence-parallel above 1.")
+    ranks = math.prod(degrees.values())
+    if ranks > 1 and not under_launcher():
+        sys.exit(launch(ranks, sys.argv[1:]))
+    alone = ranks == 1 and os.environ.get("PADDLE_TRAINERS_NUM", "1") == "1"
+    return {} if alone else degrees | {"sequence_mode": mode}

@@ -1,0 +1,87 @@
+"""`paddlegen serve`."""
+
+import importlib.util
+import ipaddress
+import signal
+import socket
+from typing import Any
+
+import click
+
+from paddlegen.cli import _options
+from paddlegen.cli._console import is_first_rank, note
+from paddlegen.cli._loading import follow, load_tokenizer, open_llm
+from paddlegen.cli._ranks import spread
+from paddlegen.errors import MissingDependencyError, OptionError
+
+_PACKAGES = ("fastapi", "uvicorn", "prometheus_client", "llguidance")
+_BACKLOG = 2048
+
+
+@_options.with_flags(loading=[*_options.MODEL, *_options.ENGINE], parallel=_options.PARALLEL)
+@click.command(short_help="Serve a model with OpenAI's protocol.")
+@click.argument("model")
+@click.option("--host", default="127.0.0.1", show_default=True, help="The address to listen on.")
+@click.option("--port", type=click.IntRange(0, 65535), default=8000, show_default=True, help="0 takes a free one.")
+@click.option("--api-key", envvar="PADDLEGEN_API_KEY", show_envvar=True, help="Refuse requests that lack this key.")
+@click.option("--served-model-name", metavar="NAME", help="What answers call the model. By default MODEL.")
+@click.option(
+    "--max-requests",
+    type=click.IntRange(1),
+    default=1024,
+    metavar="N",
+    help="The most prompts that run or wait; 1024 by default. More get status 429.",
+)
+def serve(
+    model: str,
+    host: str,
+    port: int,
+    api_key: str | None,
+    served_model_name: str | None,
+    max_requests: int,
+    loading: dict[str, Any],
+    parallel: dict[str, Any],
+) -> None:
+    """Serve MODEL, a folder or a Hugging Face name, at /v1/chat/completions and /v1/completions.
+
+    Ctrl-C or SIGTERM lets the running requests finish.
+    """
+    if missing := [name for name in _PACKAGES if importlib.util.find_spec(name) is None]:
+        raise MissingDependencyError(f"The server needs {', '.join(missing)}. Run `pip install 'paddlegen[serve]'`.")
+    if parallel.get("data_parallel", 1) > 1:
+        raise click.UsageError("serve does not take --data-parallel. Start a server for each replica.")
+    if api_key is not None and (not api_key or api_key != api_key.strip()):
+        raise click.UsageError("The API key is empty, or has white space around it.")
+    layout = spread(parallel)
+    if not is_first_rank():
+        follow(model, loading, layout)
+        return
+    # A port that is taken shows before the model loads.
+    with _bound(host, port) as listener, open_llm(model, loading, layout, load_tokenizer(model, loading)) as llm:
+        import uvicorn
+
+        from paddlegen.server.app import make_app
+
+        app = make_app(llm, served_model_name or model, api_key, max_requests)
+        server = uvicorn.Server(uvicorn.Config(app, log_level="warning", lifespan="off", ws="none", backlog=_BACKLOG))
+        # When it has finished, uvicorn sends itself the signal again, and the model has yet to be closed.
+        for number in (signal.SIGINT, signal.SIGTERM):
+            signal.signal(number, lambda *_: setattr(server, "should_exit", True))
+        listener.listen(_BACKLOG)
+        address, port = listener.getsockname()[:2]
+        if not api_key and not ipaddress.ip_address(address).is_loopback:
+            note("Warning: Whoever can reach this address can use the model. --api-key restricts that.")
+        note(f"Listening on http://{f'[{address}]' if ':' in address else address}:{port}")
+        server.run([listener])
+
+
+def _bound(host: str, port: int) -> socket.socket:
+    try:
+        # IPv4 first, which is what clients mostly mean by a name.
+        family, kind, protocol, _, address = min(socket.getaddrinfo(host, port, type=socket.SOCK_STREAM))
+        listener = socket.socket(family, kind, protocol)
+        listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        listener.bind(address)
+    except (OSError, UnicodeError) as error:
+        raise OptionError(f"Cannot listen on {host}:{port}: {getattr(error, 'strerror', error)}.") from error
+    return listener

@@ -1,0 +1,63 @@
+"""Runs tasks through `model.generate`, for what only that has: speculation, thoughts, replicas, a model's hooks."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from paddlegen.engine.task import Done, Event, Progress, Sample, Task, Token
+from paddlegen.generation import chain
+from paddlegen.generation.streamers import BaseStreamer
+
+
+def run(model: Any, tokenizer: Any, assistant: Any, tasks: Sequence[Task]) -> list[Event]:
+    """The last event of each of these tasks, which share their options."""
+    try:
+        output = _generate(model, tokenizer, assistant, tasks)
+    except Exception as error:
+        return [error] * len(tasks)
+    ids, logprobs, scores = (x.tolist() for x in (output.sequences, output.token_logprobs, output.sequence_scores))
+    samples = []
+    for row, (length, reason) in enumerate(zip(output.lengths, output.finish_reasons, strict=True)):
+        tops: list[dict[int, float]] = [{} for _ in range(length)]
+        if output.top_token_ids is not None:
+            pairs = zip(output.top_token_ids[row].tolist(), output.top_logprobs[row].tolist(), strict=True)
+            tops = [dict(zip(*pair, strict=True)) for pair in pairs]
+        samples.append(Sample(list(map(Token, ids[row][:length], logprobs[row], tops)), reason, scores[row][0]))
+    each = len(samples) // len(tasks)
+    return [Done(samples[start : start + each]) for start in range(0, len(samples), each)]
+
+
+def _generate(model: Any, tokenizer: Any, assistant: Any, tasks: Sequence[Task]) -> Any:
+    orders = [task.order for task in tasks]
+    options = orders[0].options
+    keywords = options.keywords | {"seed": [order.prompt.seed for order in orders]}
+    if assistant is not None:
+        keywords.setdefault("assistant_model", assistant)
+    allowed: Any = keywords.get("prefix_allowed_tokens_fn")
+    if allowed is not None:
+        keywords["prefix_allowed_tokens_fn"] = lambda place, ids: allowed(orders[place].prompt.index, ids)
+    keywords["stopping_criteria"] = [
+        *chain.callables(keywords.get("stopping_criteria"), "stopping_criteria"),
+        lambda ids, scores: all(task.cancelled for task in tasks),
+    ]
+    # A streamer learns no log-probabilities, so an order that asks for some gets all its tokens at the end.
+    if len(tasks) == options.width == 1 and orders[0].streamed and not options.config.top_logprobs:
+        keywords["streamer"] = _Relay(tasks[0])
+    return model.generate(
+        [order.ids for order in orders],
+        attention_mask=[[1] * len(order.ids) for order in orders],
+        tokenizer=tokenizer,
+        **keywords,
+    )
+
+
+class _Relay(BaseStreamer):
+    def __init__(self, task: Task) -> None:
+        self._task, self._had_prompt = task, False
+
+    def put(self, value: Any) -> None:
+        for token in value.flatten().tolist() if self._had_prompt else ():
+            self._task.deliver(Progress(0, Token(token, float("nan"), {})))
+        self._had_prompt = True
+
+    def end(self) -> None:
+        """`Done` follows."""

@@ -1,0 +1,108 @@
+"""Checks a text-level call, and gives it the defaults that text calls for."""
+
+import contextlib
+import copy
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+from paddlegen.engine.core import Engine
+from paddlegen.engine.task import RULE_OPTIONS, Options, Order
+from paddlegen.errors import InputError, OptionError, UnknownOptionError, suggestion
+from paddlegen.generation import hooks
+from paddlegen.generation.checks import as_list
+from paddlegen.generation.config import ALIASES, OPTIONS, GenerationConfig
+from paddlegen.generation.options import model_defaults, resolve
+from paddlegen.generation.request import read_causal, read_seq2seq
+
+LONGEST_BY_DEFAULT = 512
+_LENGTHS = {"max_new_tokens", "max_length", "max_total_length"}
+_DIRECT = ("assistant_model", "thoughts")
+_ABOUT_TENSORS = (
+    "trunc_input",
+    "return_dict_in_generate",
+    "output_scores",
+    "output_attentions",
+    "output_hidden_states",
+)
+
+
+def read_options(engine: Engine, given: Mapping[str, Any]) -> Options:
+    model, known = engine.model, [*OPTIONS, *ALIASES, *RULE_OPTIONS, *_DIRECT]
+    for name in given:
+        if name in _ABOUT_TENSORS:
+            raise OptionError(f"{name} is about tensors, which only `llm.model.generate` returns.")
+        if name not in known:
+            raise UnknownOptionError(f"There is no generation option {name!r}.{suggestion(name, known)}")
+    defaults = model_defaults(model)
+    chosen = {name: value for name, value in given.items() if name in OPTIONS or name in ALIASES}
+    added = _text_defaults(GenerationConfig(**chosen), defaults, engine.tokenizer)
+    # None leaves a length or the strategy open, and switches any other option off.
+    chosen = added | {
+        name: value for name, value in chosen.items() if value is not None or name not in ("do_sample", *_LENGTHS)
+    }
+    config = resolve(defaults, None, chosen)
+    keywords = {name: value for name, value in given.items() if name in RULE_OPTIONS or name in _DIRECT} | chosen
+    direct = (
+        keywords.get("assistant_model", engine.assistant) is not None
+        or keywords.get("thoughts", model.thoughts) is not None
+        or bool(config.prompt_lookup_num_tokens)
+        or not config.use_cache
+        or engine.mesh.data.size > 1
+        or model._has_own_hooks()
+        or hooks.overrides(model, "adjust_logits_during_generation")
+    )
+    return Options(keywords, config, direct)
+
+
+def _text_defaults(given: GenerationConfig, checkpoint: GenerationConfig, tokenizer: Any) -> dict[str, Any]:
+    asked = vars(given)
+    options: dict[str, Any] = {"vocab_limit": len(tokenizer), "return_dict_in_generate": True, "trunc_input": True}
+    options |= {name: False for name in _ABOUT_TENSORS if name not in options}
+    if not _LENGTHS & {*asked, *vars(checkpoint)}:
+        options["max_new_tokens"] = LONGEST_BY_DEFAULT
+    if asked.get("temperature", 0) > 0 and "decode_strategy" not in asked and given.num_beams == 1:
+        options["do_sample"] = True
+    # Chat models are often published with the end of a turn known only to the tokenizer.
+    ends, own = as_list(checkpoint.eos_token_id), tokenizer.eos_token_id
+    if own is not None and own not in ends:
+        options["eos_token_id"] = [*ends, own]
+    return options
+
+
+def make_orders(
+    engine: Engine,
+    options: Options,
+    prompts: Sequence[Any],
+    chats: Sequence[bool],
+    streamed: bool = False,
+    names: Sequence[str] | None = None,
+) -> list[Order]:
+    """`prompts` are ids, and `names` say in a refusal which one is meant."""
+    model, rules = engine.model, options.rules(engine.tokenizer)
+    seq2seq, seeds, orders = model.config.is_encoder_decoder, options.config.seed, []
+    if isinstance(seeds, list) and len(seeds) != len(prompts):
+        raise OptionError(f"seed has {len(seeds)} entries, but there are {len(prompts)} prompts.")
+    # Prompts are admitted one by one, so that a refusal can name its own.
+    rules.config = copy.copy(options.config)
+    for index, (ids, chat) in enumerate(zip(prompts, chats, strict=True)):
+        with naming(index, len(prompts), names):
+            inputs = {"attention_mask": [[1] * len(ids)]}
+            request = (read_seq2seq if seq2seq else read_causal)(rules, [ids], inputs, model.config.vocab_size)
+            rules.config.seed = seeds[index] if isinstance(seeds, list) else seeds
+            rules.admit(request.prompts, model.context_length)
+            request.prompts[0].index = index
+            orders.append(Order(request.prompts[0], options, not (chat or seq2seq), streamed and not rules.beams))
+            engine.check(orders[-1])
+    return orders
+
+
+@contextlib.contextmanager
+def naming(index: int, count: int, names: Sequence[str] | None = None) -> Iterator[None]:
+    """Says which of several prompts a refusal is about."""
+    try:
+        yield
+    except InputError as error:
+        name = names[index] if names else f"Prompt {index}" * (count > 1)
+        if not name:
+            raise
+        raise InputError(f"{name}: {error}") from None

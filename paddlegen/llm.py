@@ -1,0 +1,152 @@
+"""Text in, text out, for any number of callers at once."""
+
+import contextlib
+import os
+import weakref
+from collections.abc import Generator, Iterable, Mapping, Sequence
+from numbers import Integral
+from typing import Any
+
+from paddlegen.engine import loops
+from paddlegen.engine.core import Engine
+from paddlegen.engine.orders import make_orders, naming, read_options
+from paddlegen.engine.prompts import encode_chat, encode_text
+from paddlegen.engine.task import Order
+from paddlegen.engine.transcript import Completion, Delta, Transcript
+from paddlegen.errors import InputError, OptionError
+from paddlegen.generation import checks
+from paddlegen.generation.config import HUB_OPTIONS
+from paddlegen.loading.auto import load_model
+from paddlegen.models.base import Model
+from paddlegen.text.auto import AutoTokenizer
+
+__all__ = ["LLM", "Completion"]
+
+
+class LLM:
+    """A model and its tokenizer behind a continuous-batching engine. Threads may share one.
+
+    model: a folder, a hub name, or a loaded model.
+    tokenizer: by default the model's own.
+    cache_bytes: the most memory for keys and values, on each rank.
+    batch_size: the most sequences that run at once. Each beam and each sample is one.
+    assistant_model: a smaller model, or its name, that guesses ahead for this one.
+    load_options: those of `from_pretrained`.
+    """
+
+    def __init__(
+        self,
+        model: Any,
+        *,
+        tokenizer: Any = None,
+        cache_bytes: int = 2 << 30,
+        batch_size: int = 64,
+        assistant_model: Any = None,
+        **load_options: Any,
+    ) -> None:
+        sizes = checks.positive_count("cache_bytes", cache_bytes), checks.positive_count("batch_size", batch_size)
+        if isinstance(model, str | os.PathLike):
+            hub_options = {name: load_options[name] for name in HUB_OPTIONS if name in load_options}
+            tokenizer = AutoTokenizer.from_pretrained(model, **hub_options) if tokenizer is None else tokenizer
+            model = load_model(model, **load_options)
+        elif not isinstance(model, Model):
+            raise OptionError(f"LLM takes a folder, a hub name or a paddlegen model, not a {type(model).__name__}.")
+        elif tokenizer is None:
+            raise OptionError("A loaded model needs its tokenizer: pass tokenizer= too.")
+        elif load_options:
+            raise OptionError(f"The model is loaded already, so {', '.join(load_options)} cannot take effect.")
+        if isinstance(assistant_model, str | os.PathLike):
+            assistant_model = load_model(assistant_model, **_for_assistant(load_options))
+        self.model, self.tokenizer = model, tokenizer
+        self._engine = Engine(model, tokenizer, *sizes, assistant_model)
+        self._use(loops.Lockstep if self._engine.mesh.world.size > 1 else loops.Background)
+
+    def generate(self, prompts: Any, **options: Any) -> Any:
+        """Continues a prompt, which is a text or a list of ids, or each prompt of a list.
+
+        A prompt gives a `Completion`. A list of prompts, or `num_return_sequences` above 1, gives a list of them.
+        `options` are those of `model.generate`.
+        """
+        prompts = _listed(prompts)
+        alone = not isinstance(prompts, list) or (bool(prompts) and isinstance(prompts[0], Integral))
+        return self._complete(self._orders([prompts] if alone else prompts, False, options), alone)
+
+    def chat(self, messages: Any, **options: Any) -> Any:
+        """Answers a list of messages, or each of several lists. `chat_template_kwargs` go to the chat template."""
+        messages = _listed(messages)
+        alone = not (isinstance(messages, list) and messages and isinstance(messages[0], list | tuple))
+        return self._complete(self._orders([messages] if alone else messages, True, options), alone)
+
+    def stream(self, prompt: Any, **options: Any) -> Generator[str, None, None]:
+        """Yields the text for one prompt or list of messages as it is made. Closing the generator stops it."""
+        prompt = _listed(prompt)
+        chat = isinstance(prompt, list) and bool(prompt) and isinstance(prompt[0], Mapping)
+        orders = self._orders([prompt], chat, options, streamed=True)
+        if orders[0].options.config.num_return_sequences > 1:
+            raise OptionError("stream yields one text, so it does not go with num_return_sequences above 1.")
+        return (delta.text for _, deltas, _ in self._run(orders) for delta in deltas if delta.text)
+
+    def close(self) -> None:
+        """Ends the engine's thread, and with it all requests. That also happens when the LLM is collected."""
+        self._finalizer()
+
+    def _use(self, kind: type[loops.Loop]) -> None:
+        self._loop = kind(self._engine)
+        # At exit too: a thread that is inside Paddle while the interpreter shuts down aborts the process.
+        self._finalizer = weakref.finalize(self, self._loop.close)
+
+    def _lead(self) -> None:
+        """From now on only this rank, the first, makes calls. The others must be in `_follow`."""
+        if self._engine.mesh.world.size > 1:
+            self._use(loops.Background)
+
+    def _follow(self) -> None:
+        """Returns when the first rank closes its LLM."""
+        loops.follow(self._engine)
+
+    def _orders(self, prompts: Sequence[Any], chat: bool, given: dict[str, Any], streamed: bool = False) -> list[Order]:
+        def make() -> list[Order]:
+            variables = given.pop("chat_template_kwargs", None)
+            if variables is not None and not (chat and isinstance(variables, Mapping)):
+                raise OptionError("chat_template_kwargs must be a dict, and goes only with messages.")
+            options, rows = read_options(self._engine, given), []
+            for index, prompt in enumerate(map(_listed, prompts)):
+                with naming(index, len(prompts)):
+                    rows.append(encode_chat(self.tokenizer, prompt, variables) if chat else self._ids_of(prompt))
+            return make_orders(self._engine, options, rows, [chat] * len(rows), streamed)
+
+        return self._loop.prepare(make)
+
+    def _ids_of(self, prompt: Any) -> list[int]:
+        if isinstance(prompt, str):
+            return encode_text(self.tokenizer, prompt)
+        if not isinstance(prompt, list) or not all(isinstance(token, Integral) for token in prompt):
+            raise InputError(f"A prompt is a text or a list of ids, not {prompt!r:.60}. Messages go to `chat`.")
+        return prompt
+
+    def _run(self, orders: Sequence[Order]) -> Generator[tuple[int, list[Delta], list[Completion]], None, None]:
+        """At each event: its order's place, the new text, and the completions if the order has ended."""
+        transcripts: dict[int, Transcript] = {}
+        with contextlib.closing(self._loop.run(orders)) as events:
+            for place, event in events:
+                transcript = transcripts.pop(place, None) or Transcript(orders[place], self.tokenizer)
+                deltas = transcript.read(event)
+                if not transcript.completions:
+                    transcripts[place] = transcript
+                yield place, deltas, transcript.completions
+
+    def _complete(self, orders: Sequence[Order], alone: bool) -> Any:
+        finished = {place: completions for place, _, completions in self._run(orders)}
+        results = [completion for place in range(len(orders)) for completion in finished[place]]
+        return results[0] if alone and len(results) == 1 else results
+
+
+def _for_assistant(load_options: Mapping[str, Any]) -> dict[str, Any]:
+    """An assistant is loaded like its model, but from a place of its own, and whole on each rank."""
+    return {name: value for name, value in load_options.items() if name not in ("revision", "subfolder", "parallel")}
+
+
+def _listed(value: Any) -> Any:
+    """Arrays, tensors, tuples and generators as lists."""
+    value = value.tolist() if hasattr(value, "tolist") else value
+    return list(value) if isinstance(value, Iterable) and not isinstance(value, str | bytes | Mapping) else value

@@ -1,0 +1,81 @@
+"""The routes."""
+
+import hmac
+import time
+from typing import Any
+
+from fastapi import Depends, FastAPI, Request, Response
+from fastapi.routing import APIRouter
+from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
+from starlette.exceptions import HTTPException
+from starlette.types import Receive, Scope, Send
+
+from paddlegen.llm import LLM
+from paddlegen.server.errors import Refusal
+from paddlegen.server.fields import Body, ChatBody, TextBody
+from paddlegen.server.service import Service
+
+
+class _Answer(Response):
+    """Leaves the whole exchange to the service, which has to see the client leave at any moment."""
+
+    def __init__(self, service: Service, kind: type[Body]) -> None:
+        super().__init__()
+        self._service, self._kind = service, kind
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        await self._service.answer(self._kind, scope, receive, send)
+
+
+def make_app(llm: LLM, name: str, api_key: str | None, max_requests: int) -> FastAPI:
+    service = Service(llm, name, max_requests)
+    card = {"id": name, "object": "model", "created": int(time.time()), "owned_by": "paddlegen"}
+
+    async def authorize(request: Request) -> None:
+        scheme, _, key = request.headers.get("authorization", "").partition(" ")
+        if api_key and not (
+            scheme.lower() == "bearer" and hmac.compare_digest(key.encode("latin-1"), api_key.encode())
+        ):
+            raise Refusal("The API key is missing or wrong. Send it as `Authorization: Bearer KEY`.", status=401)
+
+    app = FastAPI(openapi_url=None)
+    guarded = APIRouter(dependencies=[Depends(authorize)])
+
+    @app.exception_handler(Refusal)
+    async def refuse(request: Request, error: Refusal) -> Response:
+        return error.response()
+
+    @app.exception_handler(HTTPException)
+    async def refuse_route(request: Request, error: HTTPException) -> Response:
+        return Refusal(f"{error.detail}: {request.method} {request.url.path[:100]}", None, error.status_code).response()
+
+    @app.get("/health")
+    async def health() -> dict[str, str]:
+        if llm._loop.failure is not None:
+            raise Refusal("The engine has stopped.", status=503)
+        return {"status": "ok"}
+
+    @guarded.get("/metrics")
+    async def metrics() -> Response:
+        return Response(generate_latest(service.metrics.registry), media_type=CONTENT_TYPE_LATEST)
+
+    @guarded.get("/v1/models")
+    async def models() -> dict[str, Any]:
+        return {"object": "list", "data": [card]}
+
+    @guarded.get("/v1/models/{wanted:path}")
+    async def model(wanted: str) -> dict[str, Any]:
+        if wanted != name:
+            raise Refusal(f"This server has only the model {name!r}.", "model", 404)
+        return card
+
+    @guarded.post("/v1/chat/completions")
+    async def chat_completions() -> Response:
+        return _Answer(service, ChatBody)
+
+    @guarded.post("/v1/completions")
+    async def completions() -> Response:
+        return _Answer(service, TextBody)
+
+    app.include_router(guarded)
+    return app

@@ -1,0 +1,33 @@
+"""Refusals, in OpenAI's shape."""
+
+import logging
+from typing import Any
+
+from starlette.responses import JSONResponse
+
+from paddlegen.errors import GenerationError, InputError, OptionError
+
+_TYPES = {401: "authentication_error", 429: "rate_limit_error", 500: "server_error", 503: "server_error"}
+_HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}
+
+
+class Refusal(Exception):
+    def __init__(self, message: str, param: str | None = None, status: int = 400) -> None:
+        super().__init__(message)
+        self.param, self.status = param, status
+
+    @classmethod
+    def of(cls, error: Exception) -> "Refusal":
+        if isinstance(error, Refusal):
+            return error
+        if isinstance(error, InputError | OptionError | GenerationError):
+            return cls(str(error))
+        logging.getLogger("uvicorn.error").error("A request failed.", exc_info=error)
+        return cls("The server failed on this request. Its log has the cause.", status=500)
+
+    def body(self) -> dict[str, Any]:
+        kind = _TYPES.get(self.status, "invalid_request_error")
+        return {"error": {"message": str(self), "type": kind, "param": self.param, "code": None}}
+
+    def response(self) -> JSONResponse:
+        return JSONResponse(self.body(), self.status, _HEADERS.get(self.status))

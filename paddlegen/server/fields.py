@@ -1,0 +1,219 @@
+"""The fields of a request, their limits, and the options that they stand for."""
+
+import json
+import math
+from typing import Annotated, Any, ClassVar, Literal, TypeVar
+
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator, model_validator
+
+from paddlegen.errors import suggestion
+from paddlegen.server.errors import Refusal
+
+MOST_SEQUENCES = 1024  # prompts times n or beams
+_LARGEST_GRAMMAR = 256 << 10  # characters
+
+_Width = Annotated[int, Field(ge=1, le=128)]
+_Count = Annotated[int, Field(ge=0, lt=2**63)]
+_Top = Annotated[int, Field(ge=0, le=20)]
+_Penalty = Annotated[float, Field(ge=-2, le=2)]
+_Stop = Annotated[str, Field(min_length=1, max_length=256)]
+_TokenId = Annotated[str, Field(pattern=r"^[0-9]{1,10}$")]
+
+# Fields that cannot change the answer.
+_IDLE = ("user", "metadata", "store", "service_tier", "safety_identifier", "parallel_tool_calls", "prompt_cache_key")
+# Fields that are not supported, with the values that ask for nothing.
+_NEUTRAL: dict[str, list[Any]] = {
+    "tools": [[]],
+    "functions": [[]],
+    "tool_calls": [[]],
+    "annotations": [[]],
+    "tool_choice": ["none", "auto"],
+    "function_call": ["none", "auto"],
+    "modalities": [["text"]],
+    "echo": [False],
+    "best_of": [1],
+    "suffix": [""],
+    "include_obfuscation": [False],
+}
+_AS_THEY_ARE = (
+    *("temperature", "top_p", "top_k", "min_p", "seed", "num_beams", "min_new_tokens", "regex", "choices"),
+    *("presence_penalty", "frequency_penalty", "repetition_penalty"),
+)
+
+
+class _Fields(BaseModel):
+    model_config = ConfigDict(strict=True, extra="allow", allow_inf_nan=False)
+
+    @model_validator(mode="after")
+    def _refuse_the_rest(self) -> Any:
+        for name, value in (self.model_extra or {}).items():
+            if value is not None and name not in _IDLE and value not in _NEUTRAL.get(name, ()):
+                hint = "" if name in _NEUTRAL else suggestion(name[:60], type(self).model_fields)
+                raise Refusal(f"The field {name[:60]!r} is not supported.{hint}", name[:60])
+        return self
+
+
+class _Part(_Fields):
+    type: Literal["text"]
+    text: str
+
+
+class _Message(_Fields):
+    role: str
+    content: list[_Part]
+    name: str | None = None
+
+    @field_validator("content", mode="before")
+    @classmethod
+    def _as_parts(cls, value: Any) -> Any:
+        return [{"type": "text", "text": value}] if isinstance(value, str) else value
+
+    def plain(self) -> dict[str, str]:
+        role = "system" if self.role == "developer" else self.role
+        named = {} if self.name is None else {"name": self.name}
+        return {"role": role, "content": "\n".join(part.text for part in self.content), **named}
+
+
+class _Schema(_Fields):
+    definition: dict[str, Any] = Field(alias="schema")
+    name: str | None = None
+    description: str | None = None
+    strict: bool | None = None  # it always is
+
+
+class _Format(_Fields):
+    type: Literal["text", "json_object", "json_schema"]
+    json_schema: _Schema | None = None
+
+    def wanted(self) -> dict[str, Any] | None:
+        if (self.type == "json_schema") != (self.json_schema is not None):
+            raise Refusal('The type "json_schema" and the field json_schema need each other.', "response_format")
+        if self.json_schema is not None:
+            return self.json_schema.definition
+        return {"type": "object"} if self.type == "json_object" else None
+
+
+class _StreamOptions(_Fields):
+    include_usage: bool | None = None
+
+
+Self = TypeVar("Self", bound="Body")
+
+
+class Body(_Fields):
+    """What both kinds of request take."""
+
+    is_chat: ClassVar[bool]
+
+    model: str | None = None
+    stream: bool | None = None
+    stream_options: _StreamOptions | None = None
+    n: _Width | None = None
+    max_tokens: _Count | None = None
+    max_completion_tokens: _Count | None = None
+    stop: Annotated[list[_Stop], Field(max_length=32)] | None = None
+    seed: int | None = None
+    temperature: float | None = None
+    top_p: float | None = None
+    presence_penalty: _Penalty | None = None
+    frequency_penalty: _Penalty | None = None
+    logit_bias: Annotated[dict[_TokenId, Annotated[float, Field(ge=-100, le=100)]], Field(max_length=4096)] | None = (
+        None
+    )
+    response_format: _Format | None = None
+    # Beyond OpenAI's.
+    top_k: int | None = None
+    min_p: float | None = None
+    repetition_penalty: float | None = None
+    min_new_tokens: _Count | None = None
+    num_beams: _Width | None = None
+    regex: str | None = None
+    choices: list[str] | None = None
+
+    @field_validator("stop", mode="before")
+    @classmethod
+    def _as_list(cls, value: Any) -> Any:
+        return [value] if isinstance(value, str) else value
+
+    @classmethod
+    def parse(cls: type[Self], data: bytes) -> Self:
+        try:
+            return cls.model_validate_json(data.removeprefix(b"\xef\xbb\xbf"))
+        except ValidationError as error:
+            first = error.errors(include_input=False)[0]
+            place = ".".join(map(str, first["loc"]))[:100]
+            raise Refusal(f"{place or 'The body'}: {first['msg']}.", place or None) from None
+
+    @property
+    def top_count(self) -> int | None:
+        """How many rivals of each token to show, or None for no log-probabilities."""
+        raise NotImplementedError
+
+    def prompts(self) -> list[Any]:
+        raise NotImplementedError
+
+    def options(self) -> dict[str, Any]:
+        if None not in (self.max_tokens, self.max_completion_tokens) and self.max_tokens != self.max_completion_tokens:
+            raise Refusal("max_tokens and max_completion_tokens differ. Give one of them.", "max_tokens")
+        options = {name: getattr(self, name) for name in _AS_THEY_ARE} | {
+            "max_new_tokens": self.max_completion_tokens if self.max_tokens is None else self.max_tokens,
+            "num_return_sequences": self.n or 1,
+            "stop_strings": self.stop or None,
+            "json_schema": self.response_format and self.response_format.wanted(),
+            "top_logprobs": None if self.top_count is None else max(self.top_count, 1),
+        }
+        if self.logit_bias:
+            # As with OpenAI, -100 is a ban.
+            biases = self.logit_bias.items()
+            options["sequence_bias"] = [[[int(token)], bias if bias > -100 else -math.inf] for token, bias in biases]
+        for name in ("json_schema", "regex", "choices"):
+            if len(json.dumps(options[name], ensure_ascii=False)) > _LARGEST_GRAMMAR:
+                raise Refusal(f"{name} is longer than {_LARGEST_GRAMMAR} characters.", name)
+        draws = any(value is not None for value in (self.temperature, self.top_p, self.top_k, self.min_p))
+        if (self.num_beams or 1) > 1:
+            if self.temperature or self.top_k or self.min_p or self.top_p not in (None, 1):
+                raise Refusal(
+                    "Beam search does not sample: leave out temperature, top_p, top_k and min_p.", "num_beams"
+                )
+        elif draws or (self.n or 1) > 1:
+            options["do_sample"] = True  # which at temperature 0 is greedy
+        return {name: value for name, value in options.items() if value is not None}
+
+
+class ChatBody(Body):
+    is_chat = True
+
+    messages: Annotated[list[_Message], Field(min_length=1)]
+    logprobs: bool | None = None
+    top_logprobs: _Top | None = None
+    chat_template_kwargs: dict[str, bool | int | str] | None = None
+
+    @property
+    def top_count(self) -> int | None:
+        if self.top_logprobs and not self.logprobs:
+            raise Refusal("top_logprobs needs logprobs to be true.", "top_logprobs")
+        return (self.top_logprobs or 0) if self.logprobs else None
+
+    def prompts(self) -> list[Any]:
+        return [[message.plain() for message in self.messages]]
+
+
+class TextBody(Body):
+    is_chat = False
+
+    prompt: Any
+    logprobs: _Top | None = None
+
+    @property
+    def top_count(self) -> int | None:
+        return self.logprobs
+
+    def prompts(self) -> list[Any]:
+        def is_prompt(value: Any) -> bool:
+            return isinstance(value, str) or (isinstance(value, list) and all(type(item) is int for item in value))
+
+        if is_prompt(self.prompt):
+            return [self.prompt]
+        if not isinstance(self.prompt, list) or not all(map(is_prompt, self.prompt)):
+            raise Refusal("prompt must be a text, a list of token ids, or a list of those.", "prompt")
+        return self.prompt
