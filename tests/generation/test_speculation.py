@@ -80,7 +80,8 @@ def test_right_guesses_save_passes_also_when_sampling(load_tiny, passes, options
 
 
 def test_lookup_saves_passes_on_a_real_copying_task(smollm_on, smollm_tokenizer, passes):
-    text = "def area(width, height):\n    return width * height\n\n\ndef perimeter(width, height):\n    return 2 * (width + height)\n"
+    text = "def area(width, height):\n    return width * height\n\n\n"
+    text += "def perimeter(width, height):\n    return 2 * (width + height)\n"
     prompt = smollm_tokenizer.encode(f"# shapes.py\n{text}\n# The same file again:\n# shapes.py\ndef area(")
     wanted = smollm_on("native").generate([prompt], max_new_tokens=28)[0].tolist()
     passes.clear()
