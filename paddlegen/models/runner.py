@@ -109,7 +109,8 @@ class Runner(RewindingDecoder):
         states = []
         for pieces in [pending] if self._hidden_states or self._attentions else _chunks(pending):
             x = self.run(pieces)
-            picked, at = [], 0
+            picked: list[int] = []
+            at = 0
             for row, start, stop in pieces:
                 picked += range(at + max(firsts[row] - start, 0), at := at + stop - start)
             if picked:

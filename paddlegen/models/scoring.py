@@ -165,7 +165,7 @@ def _loss(runner: Runner, hidden: Tensor, logits: Tensor | None, targets: np.nda
     rows_at_once = max(16, _LOGITS_AT_ONCE // runner.built.vocab_size)
     for start in range(0, len(counted), rows_at_once):
         rows = counted[start : start + rows_at_once]
-        own = (
+        own: Tensor = (
             runner.logits(paddle.gather(hidden, integers(rows)))
             if logits is None
             else paddle.gather(logits, integers(rows))

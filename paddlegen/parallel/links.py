@@ -145,8 +145,9 @@ class Links:
         others = [self.receive(peer, _OUTCOME) for peer in peers]
         self._call += 1
         self._mail = defaultdict(deque, {key: mail for key, mail in self._mail.items() if key[0] >= self._call})
-        for error in sorted(filter(None, [own, *others]), key=lambda error: isinstance(error, _Abandoned)):
-            raise error
+        errors = [each for each in (own, *others) if each is not None]
+        if errors:
+            raise min(errors, key=lambda each: isinstance(each, _Abandoned))
 
 
 def portable(error: Exception | None) -> Exception | None:
