@@ -6,14 +6,22 @@ import paddle
 from paddle import Tensor
 
 from paddlegen.cache.padded import PaddedStep
-from paddlegen.ops.tracing import size
 
 
 class DenseStep(PaddedStep):
-    """Every row has as many tokens as `query_places` has columns. `tensors` are each layer's keys and values in turn."""
+    """Every row has as many tokens as `query_places` has columns. `tensors` are each layer's keys, then its values."""
 
-    def __init__(self, query_places: Tensor, key_places: Tensor, dtype: str, tensors: Sequence[Tensor] = ()) -> None:
-        super().__init__(paddle.clip(query_places, min=0).reshape([-1]), query_places, key_places, dtype)
+    def __init__(
+        self,
+        query_places: Tensor,
+        key_places: Tensor,
+        dtype: str,
+        tensors: Sequence[Tensor] = (),
+        context: int | None = None,
+    ) -> None:
+        # Padding lies before the context, and a row that has ended may be carried past it.
+        positions = paddle.clip(query_places, 0, None if context is None else context - 1)
+        super().__init__(positions.reshape([-1]), query_places, key_places, dtype)
         self._past = list(tensors)
         self._tensors = dict(enumerate(tensors))
 
@@ -23,7 +31,7 @@ class DenseStep(PaddedStep):
 
     def _write(self, layer: int, keys: Tensor, values: Tensor) -> None:
         for index, new in enumerate([keys, values], 2 * layer):
-            new = new.reshape([size(self._query_places, 0), -1, *new.shape[1:]]).transpose([0, 2, 1, 3])
+            new = new.unsqueeze(2) if self._single else self._by_row(new).transpose([0, 2, 1, 3])
             self._tensors[index] = paddle.concat([self._past[index], new], 2) if self._past else new
 
     def _gather(self, layer: int) -> tuple[Tensor, Tensor]:

@@ -27,6 +27,7 @@ class PaddedStep(Step):
     def __init__(self, positions: Any, query_places: Tensor, key_places: Tensor, dtype: str) -> None:
         self.positions = positions
         self._query_places, self._key_places, self._dtype = query_places, key_places, dtype
+        self._single = query_places.shape[1] == 1  # one query a row, as in decoding
         self._masks: dict[AttentionSpec, Tensor] = {}
         self._rotations: dict[Rope, tuple[Tensor, Tensor]] = {}
 
@@ -57,6 +58,11 @@ class PaddedStep(Step):
     def read(self, layer: int, queries: Tensor, spec: AttentionSpec) -> Tensor:
         return self._mix(layer, self._rotate(queries.reshape([-1, spec.heads, spec.head_dim]), spec.rope), spec)
 
+    def _by_row(self, x: Tensor) -> Tensor:
+        """[rows * queries, ...] to [rows, queries, ...]."""
+        known = self._query_places.shape[1]
+        return x.reshape([*([-1, known] if known >= 0 else [size(self._query_places, 0), -1]), *x.shape[1:]])
+
     def _rotate(self, x: Tensor, rope: Rope | None) -> Tensor:
         if rope is None:
             return x
@@ -73,7 +79,7 @@ class PaddedStep(Step):
         if rope.interleaved:
             partners = x.reshape([-1, x.shape[1], half, 2]).flip(3).reshape([-1, x.shape[1], 2 * half])
         else:
-            partners = paddle.concat(x.split(2, 2)[::-1], 2)
+            partners = paddle.roll(x, half, 2)
         return x * cos + partners * sin
 
     def _mask(self, spec: AttentionSpec) -> Tensor:
@@ -81,7 +87,7 @@ class PaddedStep(Step):
         if spec not in self._masks:
             keys = self._key_places.unsqueeze(1)
             distance = keys - self._query_places.unsqueeze(2)
-            hidden = (keys < 0) | ((distance > 0) if spec.causal else (distance != distance))
+            hidden = (keys < 0) | (distance > 0) if spec.causal else keys < paddle.zeros_like(distance)
             if spec.window:
                 hidden = hidden | (distance <= -spec.window)
             mask = hidden.astype("float32").unsqueeze(1) * _HIDDEN[self._dtype]
@@ -94,7 +100,9 @@ class PaddedStep(Step):
 
     def _mix(self, layer: int, queries: Tensor, spec: AttentionSpec) -> Tensor:
         keys, values = self._gather(layer)
-        queries = self._pad(queries).reshape([size(self._query_places, 0), -1, spec.heads, spec.head_dim])
+        if self._single and self._dtype == "float32" and self.attentions is None:
+            return single_attention(queries, keys, values, self._mask(spec), spec)
+        queries = self._by_row(self._pad(queries))
         # Paddle has fused attention only in half precision, and it does not give the weights.
         if self._dtype != "float32" and self.attentions is None:
             mixed = fused_attention(queries, keys, values, self._mask(spec), spec)
@@ -126,3 +134,13 @@ def plain_attention(
     weights = F.softmax(scores + mask)
     mixed = paddle.matmul(weights.reshape([0, spec.kv_heads, -1, 0]), values)
     return mixed.reshape([0, spec.heads, -1, spec.head_dim]).transpose([0, 2, 1, 3]), weights
+
+
+def single_attention(queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor, spec: AttentionSpec) -> Tensor:
+    """`plain_attention` in half the operators, from [rows, heads, head_dim] to [rows, heads * head_dim]."""
+    grouped = [-1, spec.kv_heads, spec.heads // spec.kv_heads]
+    queries = (queries if spec.scale == 1 else queries * spec.scale).reshape([*grouped, spec.head_dim])
+    if spec.bias is not None:
+        mask = mask.reshape([*grouped, 0])
+    weights = F.softmax(paddle.matmul(queries, keys, transpose_y=True) + mask)
+    return paddle.matmul(weights, values).reshape([-1, spec.heads * spec.head_dim])

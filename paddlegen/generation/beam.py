@@ -16,7 +16,7 @@ from paddlegen.generation.stops import Reason, Stops, coded
 from paddlegen.generation.vocabulary import Vocabulary
 from paddlegen.ops.arrays import integers
 from paddlegen.ops.stock import pick
-from paddlegen.ops.tracing import size
+from paddlegen.ops.tracing import growing, size
 
 
 class Group(NamedTuple):
@@ -73,10 +73,9 @@ class BeamSearch(Search[Beams]):
         zeros = paddle.zeros([size(prompts.tokens, 0), self._beams], "float32")
         # All beams start alike, so only the first is in use.
         sums = zeros.masked_fill(paddle.arange(self._beams) > 0, -math.inf)
-        paths = _blanks(history.tokens)
-        return (
-            Group(history, sums, paths, zeros - math.inf, zeros.astype("int64"), paths, prompts.limits < 1),
-        ) * self._groups
+        paths = growing(_blanks(history.tokens), 1)
+        free = paddle.full_like(zeros, -math.inf)
+        return (Group(history, sums, paths, free, zeros.astype("int64"), paths, prompts.limits < 1),) * self._groups
 
     def step(self, state: Beams, logits: Tensor) -> tuple[Beams, Move]:
         logits = self._chain.mend(state[0].history, logits)

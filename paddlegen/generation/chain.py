@@ -12,6 +12,7 @@ from paddlegen.generation.config import GenerationConfig
 from paddlegen.generation.history import History
 from paddlegen.generation.vocabulary import Vocabulary
 from paddlegen.ops.arrays import integers
+from paddlegen.ops.tracing import cause, loop, rewritten
 
 
 def callables(value: Any, name: str) -> list[Any]:
@@ -101,6 +102,8 @@ class Chain:
     def _call_users(
         self, processor: Any, history: History, logits: Tensor, rivals: Tensor | None, groups: int
     ) -> Tensor:
+        if not paddle.in_dynamic_mode():
+            return _trace_users(processor, history, logits)
         results = []
         for place, (_, rows, ids) in enumerate(history.by_prompt()):
             extras: dict[str, Any] = {}
@@ -116,3 +119,24 @@ class Chain:
                 raise GenerationError(f"{processor!r} must return logits of shape {list(given.shape)}, but gave {got}.")
             results.append(result.astype("float32"))
         return paddle.concat(results)
+
+
+def _trace_users(processor: Any, history: History, logits: Tensor) -> Tensor:
+    """In a graph too, a user's processor is called for each prompt, with its rows and without padding."""
+    prompts = history.prompts.reshape([-1])
+
+    def call(state: tuple[Tensor, Tensor]) -> tuple[Tensor, Tensor]:
+        prompt, done = state
+        rows = paddle.nonzero(prompts == prompt).reshape([-1])
+        ids = paddle.gather(history.tokens, rows)
+        ids = ids[:, (ids[0] < 0).astype("int64").sum() :]
+        result = rewritten(processor)(ids, paddle.gather(logits, rows))
+        return prompt + 1, paddle.scatter(done, rows, result.astype("float32"))
+
+    try:
+        return loop(lambda state: state[0] <= prompts.max(), call, (paddle.zeros([1], "int64"), logits))[1]
+    except Exception as error:
+        name = getattr(processor, "__name__", type(processor).__name__)
+        raise OptionError(
+            f"The logits processor {name} cannot be exported, for which it must use only tensors: {cause(error)}."
+        ) from error

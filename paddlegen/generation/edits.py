@@ -30,7 +30,11 @@ def add(logits: Tensor, offset: int, ids: Tensor, amounts: Tensor | float, where
     columns, idle = _columns(
         logits, ids if where is None else paddle.where(where, ids, paddle.full([], -1, "int64")), offset
     )
-    amounts = paddle.zeros_like(columns, "float32") + amounts
+    if isinstance(amounts, float):
+        # Not by adding: a saved program silently loses an infinite number that is added to a tensor.
+        amounts = paddle.full_like(columns, amounts, "float32")
+    else:
+        amounts = paddle.zeros_like(columns, "float32") + amounts
     return _put(logits, columns, amounts.masked_fill(idle, 0.0), "add")
 
 

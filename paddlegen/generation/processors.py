@@ -76,7 +76,7 @@ class _Completing(BuiltIn):
 
 
 class MinLengthLogitsProcessor(_Completing):
-    """Bans the end tokens in rows shorter than `min_length`, prompt included, or with under `min_new_tokens` new ones."""
+    """Bans the end tokens until a row has `min_length` tokens, prompt included, and `min_new_tokens` new ones."""
 
     def __init__(self, min_length: int, eos_token_id: Any, *, min_new_tokens: int = 0) -> None:
         self.min_length = checks.count("min_length", min_length)
@@ -274,7 +274,7 @@ class InfNanRemoveLogitsProcessor(BuiltIn):
 
 
 class VocabLimitLogitsProcessor(BuiltIn):
-    """Bans all ids from `vocab_limit` up, such as those by which a model's vocabulary is larger than its tokenizer's."""
+    """Bans all ids from `vocab_limit` up, such as those that a model has and its tokenizer lacks."""
 
     def __init__(self, vocab_limit: int) -> None:
         self.vocab_limit = checks.positive_count("vocab_limit", vocab_limit)

@@ -13,7 +13,7 @@ from paddlegen.generation.stops import Reason, Stops, coded
 from paddlegen.generation.vocabulary import Vocabulary
 from paddlegen.ops import Draw, noise
 from paddlegen.ops.arrays import integers
-from paddlegen.ops.tracing import size
+from paddlegen.ops.tracing import growing, size
 
 
 class Samples(NamedTuple):
@@ -38,7 +38,7 @@ class Sampling(Search[Samples]):
         history = prompts.repeat(self.width)
         streams = (paddle.arange(size(history.tokens, 0), dtype="int64") % self.width + self._first).unsqueeze(1)
         keys = noise.row_keys(repeat_rows(seeds, self.width), streams)
-        return Samples(history, streams, keys, paddle.zeros_like(streams, "float32"))
+        return Samples(history, streams, keys, growing(paddle.zeros_like(streams, "float32"), 1))
 
     def step(self, state: Samples, logits: Tensor) -> tuple[Samples, Move]:
         logits = self._chain(state.history, logits)

@@ -1,5 +1,7 @@
-"""Control flow that works both on Python values and in a graph that is being traced."""
+"""Control flow and shapes for code that runs both eagerly and in a graph that is being traced."""
 
+import contextlib
+import inspect
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -18,3 +20,31 @@ def size(x: paddle.Tensor, axis: int) -> Any:
     """An int, or a scalar tensor where the graph leaves that axis open."""
     known = x.shape[axis]
     return known if known >= 0 else paddle.shape(x)[axis].astype("int64")
+
+
+def loop(condition: Callable[[T], paddle.Tensor], body: Callable[[T], T], state: T) -> T:
+    """A `while` in a graph. The state is nested tuples and lists of tensors, and each axis that changes is open."""
+    return paddle.static.nn.while_loop(condition, lambda state: [body(state)], [state])[0]
+
+
+def growing(x: paddle.Tensor, axis: int) -> paddle.Tensor:
+    """`x`, with an axis left open in a graph. A loop is traced once, and would take its first length for good."""
+    if paddle.in_dynamic_mode():
+        return x
+    return x.reshape([paddle.shape(x)[each] if each == axis else size(x, each) for each in range(x.ndim)])
+
+
+def rewritten(function: Any) -> Any:
+    """A user's function or Layer as Paddle rewrites it for a graph, so that its `if` and `for` work on tensors."""
+    if inspect.isfunction(function) and function.__name__ != "<lambda>":
+        # Unlike `Call`, this also takes a function that is defined inside another.
+        with contextlib.suppress(OSError):
+            return paddle.jit.dy2static.program_translator.convert_to_static(function)
+    return paddle.jit.dy2static.Call(function)
+
+
+def cause(error: BaseException) -> str:
+    """The line that says most in one of Paddle's long messages."""
+    lines = [line.strip() for line in str(error).splitlines() if line.strip()]
+    telling = [line for line in lines if "Error: " in line] or lines or [type(error).__name__]
+    return telling[0][:300].rstrip(".")

@@ -1,0 +1,1 @@
+"""The whole generation loop as one Paddle program: writing it, and running it."""

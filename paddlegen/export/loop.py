@@ -1,0 +1,136 @@
+"""The driver of an exported program. It drops no rows: those that have ended run on, and are masked at the end."""
+
+import math
+from abc import ABC, abstractmethod
+from typing import Any, NamedTuple
+
+import paddle
+from paddle import Tensor
+
+from paddlegen.generation.beam import BeamSearch
+from paddlegen.generation.history import NO_TOKEN, History, repeat_rows
+from paddlegen.generation.search import Search
+from paddlegen.generation.stops import Reason, coded
+from paddlegen.ops.stock import pick
+from paddlegen.ops.tracing import growing, loop, size
+
+
+class GraphDecoder(ABC):
+    """A model in a graph. Tokens are [rows, length], padded on the left with NO_TOKEN, and logits are float32."""
+
+    takes_padding = True
+
+    @abstractmethod
+    def start(self, tokens: Tensor, source: Tensor | None, width: int) -> tuple[Tensor, list[Tensor]]:
+        """The first logits and the cache, with `width` rows for each prompt. `source` is the encoder's input."""
+
+    @abstractmethod
+    def step(self, tokens: Tensor, cache: list[Tensor], parents: Tensor | None) -> tuple[Tensor, list[Tensor]]:
+        """Each row has one more token than the row `parents` [rows] had, or with None, than it had itself."""
+
+
+class _Progress(NamedTuple):
+    search: Any
+    cache: list[Tensor]
+    tokens: Tensor
+    parents: Tensor | None
+    reasons: Tensor  # [rows, 1]: the first that each row got
+    lengths: Tensor  # [rows, 1]: its steps until then
+
+
+class Loop(NamedTuple):
+    decoder: GraphDecoder
+    search: Search
+    context: int | None
+    start: int | None  # an encoder-decoder's first token
+    pad: int
+
+    def __call__(self, ids: Tensor, mask: Tensor, limits: Tensor, seeds: Tensor) -> tuple[Tensor, Tensor]:
+        """New ids and scores. `limits` and `seeds` have one entry, or one for each prompt."""
+        zeros = paddle.zeros([size(ids, 0), 1], "int64")
+        run = self._together if self.decoder.takes_padding else self._in_turn
+        tokens, scores = run(_pack(ids, mask), limits.unsqueeze(1) + zeros, seeds.unsqueeze(1) + zeros)
+        return tokens.masked_fill(tokens == NO_TOKEN, self.pad)[:, : _counts(tokens).max()], scores
+
+    def _together(self, tokens: Tensor, limits: Tensor, seeds: Tensor) -> tuple[Tensor, Tensor]:
+        """The ids are padded on the right with NO_TOKEN."""
+        search, source, counts = self.search, None, _counts(tokens)
+        tokens = tokens[:, -paddle.clip(counts.max(), min=1) :]
+        unfit = counts < 1 if self.context is None else (counts < 1) | (counts > self.context)
+        if self.start is not None:
+            source, tokens, counts = tokens, growing(paddle.full_like(counts, self.start), 1), paddle.ones_like(counts)
+        if self.context is not None:
+            limits = paddle.minimum(limits, self.context - counts)
+        numbers = paddle.arange(size(tokens, 0), dtype="int64").unsqueeze(1)
+        state = search.start(History(tokens, numbers, counts, limits, paddle.zeros([1], "int64")), seeds)
+        reasons = paddle.maximum(coded(limits < 1, Reason.LENGTH), coded(unfit, Reason.FAILED))
+        reasons = repeat_rows(reasons, search.width)
+
+        def decide(before: _Progress, logits: Tensor, cache: list[Tensor]) -> _Progress:
+            state, move = search.step(before.search, logits)
+            parents = None if move.parents is None else move.parents.reshape([-1])
+            rows = before.tokens if parents is None else paddle.gather(before.tokens, parents)
+            going = before.reasons == 0
+            reasons, lengths = paddle.where(going, move.reasons, before.reasons), before.lengths + going.astype("int64")
+            return _Progress(state, cache, paddle.concat([rows, move.tokens], 1), parents, reasons, lengths)
+
+        first = _Progress(state, [], repeat_rows(tokens, search.width), None, reasons, paddle.zeros_like(reasons))
+        last = loop(
+            lambda now: (now.reasons == 0).any(),
+            lambda now: decide(now, *self.decoder.step(now.tokens, now.cache, now.parents)),
+            decide(first, *self.decoder.start(tokens, source, search.width)),
+        )
+        return _best_beams(search, last) if isinstance(search, BeamSearch) else _samples(last)
+
+    def _in_turn(self, tokens: Tensor, limits: Tensor, seeds: Tensor) -> tuple[Tensor, Tensor]:
+        """As `_together`, but one prompt at a time, so that the model sees no padding."""
+
+        def add(done: tuple[Tensor, Tensor, Tensor]) -> tuple[Tensor, Tensor, Tensor]:
+            row, ids, scores = done
+            own, score = self._together(*(growing(paddle.gather(x, row), 0) for x in (tokens, limits, seeds)))
+            width = paddle.maximum(size(ids, 1), size(own, 1))
+            return row + 1, paddle.concat([_widen(ids, width), _widen(own, width)]), paddle.concat([scores, score])
+
+        # A first row that is dropped afterwards, so that no tensor is empty.
+        ids, scores = growing(growing(paddle.zeros([1, 1], "int64"), 0), 1), growing(paddle.zeros([1, 1], "float32"), 0)
+        _, ids, scores = loop(lambda done: done[0] < size(tokens, 0), add, (paddle.zeros([1], "int64"), ids, scores))
+        return ids[1:], scores[1:]
+
+
+def _counts(tokens: Tensor) -> Tensor:
+    return (tokens != NO_TOKEN).astype("int64").sum(1, keepdim=True)
+
+
+def _pack(ids: Tensor, mask: Tensor) -> Tensor:
+    """Moves all padding to the left, as NO_TOKEN."""
+    width = size(ids, 1)
+    order = paddle.argsort((mask != 0).astype("int64") * width + paddle.arange(width, dtype="int64"), 1)
+    return pick(ids.masked_fill(mask == 0, NO_TOKEN), order)
+
+
+def _widen(tokens: Tensor, width: Tensor) -> Tensor:
+    return paddle.concat([tokens, paddle.full([size(tokens, 0), width], NO_TOKEN, "int64")], 1)[:, :width]
+
+
+def _spoil(scores: Tensor, where: Tensor) -> Tensor:
+    """NaN in these places. It is computed, since Paddle cannot load a program that holds it as a constant."""
+    return scores + paddle.sqrt(-where.astype("float32"))
+
+
+def _samples(last: _Progress) -> tuple[Tensor, Tensor]:
+    logprobs = last.search.logprobs[:, 1:]
+    steps = size(logprobs, 1)
+    past_end = paddle.arange(steps, dtype="int64") >= last.lengths
+    sums = logprobs.masked_fill(past_end, 0.0).astype("float64").sum(1, keepdim=True)
+    scores = (sums / paddle.clip(last.lengths, min=1).astype("float64")).astype("float32")
+    failed = last.reasons == int(Reason.FAILED)
+    return last.tokens[:, -steps:].masked_fill(past_end, NO_TOKEN), _spoil(scores, failed)
+
+
+def _best_beams(search: BeamSearch, last: _Progress) -> tuple[Tensor, Tensor]:
+    scores, _, paths = search.best(last.search)
+    reasons, lengths = (x.reshape([-1, search.width])[:, : search.returned] for x in (last.reasons, last.lengths))
+    tokens = paths[:, :, 0].astype("int64").masked_fill((scores == -math.inf).reshape([-1, 1]), NO_TOKEN)
+    scores = scores.masked_fill(lengths == 0, 0.0)
+    failed = (reasons == int(Reason.FAILED)) | (scores[:, :1] == -math.inf)
+    return tokens, _spoil(scores, failed).reshape([-1, 1])

@@ -1,0 +1,88 @@
+"""What a program's runner must know about it. Every later release must read every format that has been written."""
+
+import json
+import zlib
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from paddlegen.errors import CheckpointError, OptionError
+from paddlegen.export.files import MANIFEST, PROGRAM, WEIGHTS, file_of
+from paddlegen.generation import checks
+from paddlegen.generation.config import GenerationConfig
+from paddlegen.hub import read_json
+
+FORMAT = 1
+
+
+def _optional(check: checks.Check) -> checks.Check:
+    return lambda name, value: None if value is None else check(name, value)
+
+
+def _mapping(name: str, value: Any) -> dict[str, Any]:
+    return value if isinstance(value, dict) else checks.refuse(name, "a JSON object", value)
+
+
+_CHECKS: dict[str, checks.Check] = {
+    "options": lambda name, value: GenerationConfig(**_mapping(name, value)).to_dict(),
+    "encoder_decoder": checks.flag,
+    "vocab_size": _optional(checks.positive_count),
+    "context_length": _optional(checks.positive_count),
+    "tensor_ranks": checks.positive_count,
+    "tensor_group": _optional(checks.count),
+    "tokenizer": checks.flag,
+    "crc32": _mapping,
+}
+
+
+class Manifest(NamedTuple):
+    options: dict[str, Any]
+    encoder_decoder: bool
+    vocab_size: int | None
+    context_length: int | None
+    tensor_ranks: int
+    tensor_group: int | None  # the id that the program's collectives name
+    tokenizer: bool
+    crc32: dict[str, str]  # by the files' endings
+
+    def write(self, prefix: Path) -> None:
+        fields = {"format_version": FORMAT, **self._asdict()}
+        file_of(prefix, MANIFEST).write_text(json.dumps(fields, indent=2) + "\n")
+
+    @classmethod
+    def read(cls, prefix: Path) -> "Manifest":
+        path = file_of(prefix, MANIFEST)
+        stated = read_json(path)
+        try:
+            version = checks.positive_count("format_version", stated.get("format_version"))
+            if version > FORMAT:
+                raise CheckpointError(
+                    f"{path} has format {version}, but this paddlegen reads only up to {FORMAT}. Upgrade it."
+                )
+            return cls(**{name: check(name, stated[name]) for name, check in _CHECKS.items()})
+        except KeyError as error:
+            raise CheckpointError(f"{path} has no {error}.") from None
+        except OptionError as error:
+            raise CheckpointError(f"{path}: {error}") from None
+
+    def check_files(self, prefix: Path) -> None:
+        """The predictor would run another export's weights without a word, or crash on damaged ones."""
+        for ending, found in checksums(prefix).items():
+            if found != self.crc32.get(ending):
+                raise CheckpointError(
+                    f"{file_of(prefix, ending)} is damaged, or does not belong with {file_of(prefix, MANIFEST)}."
+                )
+
+
+def checksums(prefix: Path) -> dict[str, str]:
+    return {ending: _crc32(file_of(prefix, ending)) for ending in (PROGRAM, WEIGHTS)}
+
+
+def _crc32(path: Path) -> str:
+    total = 0
+    try:
+        with path.open("rb") as file:
+            while chunk := file.read(1 << 20):
+                total = zlib.crc32(chunk, total)
+    except OSError as error:
+        raise CheckpointError(f"{path} cannot be read: {error.strerror}.") from error
+    return f"{total:08x}"

@@ -1,0 +1,44 @@
+"""Paddle Inference, set up for a generation loop."""
+
+import threading
+from pathlib import Path
+
+import numpy as np
+import paddle
+
+from paddlegen.errors import CheckpointError, GenerationError
+from paddlegen.export.files import PROGRAM, WEIGHTS, file_of
+from paddlegen.ops import runtime
+from paddlegen.ops.tracing import cause
+
+
+class Predictor:
+    """Runs on Paddle's current device, one call at a time."""
+
+    def __init__(self, prefix: Path) -> None:
+        config = paddle.inference.Config(str(file_of(prefix, PROGRAM)), str(file_of(prefix, WEIGHTS)))
+        config.disable_glog_info()
+        # With oneDNN the loop runs at under half the speed.
+        config.disable_onednn()
+        config.set_cpu_math_library_num_threads(runtime.threads or runtime.default_threads())
+        device, _, number = paddle.get_device().partition(":")
+        if device == "gpu":
+            config.enable_use_gpu(256, int(number))
+        try:
+            self._predictor = paddle.inference.create_predictor(config)
+        except Exception as error:
+            raise CheckpointError(f"Paddle {paddle.__version__} cannot load the program: {cause(error)}.") from error
+        self._lock = threading.Lock()
+
+    def __call__(self, inputs: dict[str, np.ndarray]) -> list[np.ndarray]:
+        """Takes those of `inputs` that the program names."""
+        with self._lock:
+            for name in self._predictor.get_input_names():
+                self._predictor.get_input_handle(name).copy_from_cpu(np.ascontiguousarray(inputs[name]))
+            try:
+                self._predictor.run()
+            except Exception as error:
+                raise GenerationError(f"The exported program failed: {cause(error)}.") from error
+            return [
+                self._predictor.get_output_handle(name).copy_to_cpu() for name in self._predictor.get_output_names()
+            ]

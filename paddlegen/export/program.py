@@ -1,0 +1,105 @@
+"""Traces the loop, and saves it as a Paddle program."""
+
+import contextlib
+import copy
+import os
+import warnings
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import paddle
+from paddle import Tensor
+from paddle.static import InputSpec
+
+from paddlegen.export.loop import GraphDecoder, Loop
+from paddlegen.generation.request import Rules
+from paddlegen.generation.vocabulary import Vocabulary
+from paddlegen.ops import Draw
+from paddlegen.ops.stock import StockBackend
+
+_INPUTS = {
+    "input_ids": ([None, None], "int64"),
+    "attention_mask": ([None, None], "int64"),
+    "max_new_tokens": ([None], "int64"),
+}
+_SAMPLING_INPUTS = {
+    "top_k": ([1], "int64"),
+    "top_p": ([1], "float32"),
+    "temperature": ([1], "float32"),
+    "seed": ([None], "int64"),
+}
+
+
+class _Program(paddle.nn.Layer):
+    def __init__(self, trace: Any) -> None:
+        super().__init__()
+        self.trace = trace
+
+    def forward(self, inputs: Any) -> Any:
+        return self.trace(*inputs)
+
+
+@contextlib.contextmanager
+def _weights_as_operands() -> Iterator[None]:
+    """Paddle's functions take a weight into the graph, but in `x * weight` it would be mistaken for a number."""
+    value, load = paddle.pir.Value, paddle.jit.dy2static.Ld
+    operators = {name: getattr(value, name) for name in ("__add__", "__sub__", "__mul__", "__truediv__")}
+    try:
+        for name, operator in operators.items():
+            setattr(value, name, lambda x, y, operator=operator: operator(x, load(y)))
+        yield
+    finally:
+        for name, operator in operators.items():
+            setattr(value, name, operator)
+
+
+def _spend_warning() -> None:
+    """Paddle's C++ side warns once, of nothing, at the first operator that has an `out`. No setting stops it."""
+    stderr = os.dup(2)
+    try:
+        with open(os.devnull, "w") as nowhere:
+            os.dup2(nowhere.fileno(), 2)
+            paddle.sqrt(paddle.ones([1]), out=paddle.ones([1]))
+    finally:
+        os.dup2(stderr, 2)
+        os.close(stderr)
+
+
+def save_program(prefix: Path, decoder: GraphDecoder, rules: Rules, context: int | None, start: int | None) -> None:
+    """Writes the program and its weights. `start` is an encoder-decoder's first token."""
+    failures: list[Exception] = []
+
+    def generate(ids: Tensor, mask: Tensor, limits: Tensor, *sampling: Tensor) -> tuple[Tensor, Tensor]:
+        traced, seeds = copy.copy(rules), paddle.zeros([1], "int64")
+        if sampling:
+            top_k, top_p, temperature, seeds = sampling
+            traced.draw = Draw(temperature, top_k, top_p, rules.config.min_p)
+        search = traced.search(Vocabulary(StockBackend("float32")))
+        return Loop(decoder, search, context, start, rules.pad_token_id)(ids, mask, limits, seeds)
+
+    # Our own code needs none of Paddle's rewriting of Python.
+    @paddle.jit.not_to_static
+    def trace(*inputs: Tensor) -> tuple[Tensor, Tensor]:
+        _spend_warning()
+        try:
+            return generate(*inputs)
+        except Exception as error:
+            failures.append(error)
+            raise
+
+    inputs = _INPUTS if rules.beams else _INPUTS | _SAMPLING_INPUTS
+    specs = [InputSpec(shape, dtype, name, stop_gradient=True) for name, (shape, dtype) in inputs.items()]
+    with warnings.catch_warnings(), paddle.no_grad(), _weights_as_operands():
+        warnings.filterwarnings("ignore", module=r"paddle\.")
+        try:
+            program = paddle.jit.to_static(_Program(trace), input_spec=[specs], full_graph=True, backend=None)
+            # `jit.save` looks in the state dict for each tensor that the graph uses.
+            for number, tensor in enumerate(program.forward.concrete_program.parameters[0]):
+                program.register_buffer(f"weight_{number}", tensor)
+            paddle.jit.save(program, str(prefix))
+        except Exception:
+            # Paddle buries the cause in pages of its own, and changes its type.
+            if failures:
+                raise failures[0] from failures[0].__cause__
+            raise

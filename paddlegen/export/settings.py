@@ -1,0 +1,83 @@
+"""Which options a program takes at each call, which it holds for good, and which it cannot have."""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from paddlegen.errors import OptionError
+from paddlegen.generation import chain, checks, options
+from paddlegen.generation.config import OPTIONS, STRATEGY, GenerationConfig
+from paddlegen.generation.processors import PrefixConstrainedLogitsProcessor
+from paddlegen.generation.request import Rules
+from paddlegen.ops.arrays import DTYPES
+
+_AT_EACH_CALL = (
+    *("max_new_tokens", "max_length", "max_total_length", "fast_ptq_sampling"),
+    *("temperature", "top_k", "top_p", "seed"),
+    *("trunc_input", "return_dict_in_generate"),
+)
+# These need Python at each step.
+_IMPOSSIBLE = (
+    *("stop_strings", "max_time", "json_schema", "regex", "choices", "prompt_lookup_num_tokens"),
+    *("output_scores", "output_attentions", "output_hidden_states", "top_logprobs"),
+)
+_CALLBACKS = ("stopping_criteria", "prefix_allowed_tokens_fn", "streamer", "tokenizer", "assistant_model")
+_PROCESSORS = ("logits_processors", "logits_processor")
+
+
+class Settings(NamedTuple):
+    config: GenerationConfig
+    processors: list[Any]  # the user's own
+    dtype: str | None
+    keywords: dict[str, Any]  # with which the model's `generate` does the same
+
+
+def read_settings(model: Any, given: Any) -> Settings:
+    """From the `config` of `to_static`, over the model's own options."""
+    keywords = dict(given) if isinstance(given, Mapping) else {}
+    for name in _CALLBACKS:
+        if keywords.pop(name, None) not in (None, []):
+            raise OptionError(f"{name} cannot be exported: a program calls no Python.")
+    processors = [each for name in _PROCESSORS for each in chain.callables(keywords.pop(name, None), name)]
+    if any(isinstance(processor, PrefixConstrainedLogitsProcessor) for processor in processors):
+        raise OptionError("PrefixConstrainedLogitsProcessor cannot be exported: a program calls no Python.")
+    dtype, use_top_p = keywords.pop("dtype", None), keywords.pop("use_top_p", None)
+    dtype = checks.one_of(None, *DTYPES)("dtype", dtype and str(dtype).removeprefix("paddle."))
+    # PaddleNLP's programs always sample, with one filter or the other.
+    if use_top_p is not None and not keywords.keys() & STRATEGY:
+        keywords["decode_strategy"] = "sampling"
+    if use_top_p is not None:
+        keywords.setdefault(*(("top_k", 0) if checks.flag("use_top_p", use_top_p) else ("top_p", 1.0)))
+
+    whole = None if isinstance(given, Mapping) else given
+    config = options.resolve(options.model_defaults(model), whole, keywords)
+    for name in _IMPOSSIBLE:
+        if getattr(config, name) not in (None, [], OPTIONS[name].default):
+            raise OptionError(
+                f"{name} cannot be exported: it needs Python at each step. To do without, set it to None in the config."
+            )
+    if config.decode_strategy != "beam_search":
+        config.update(num_beams=None, decode_strategy=config.decode_strategy)
+    # The runner has only the options, so they must go together without the processors.
+    Rules(config)
+    return Settings(config, processors, dtype, {**keywords, "generation_config": whole})
+
+
+def refuse_changes(exported: GenerationConfig, asked: GenerationConfig) -> None:
+    """Raises if a call asks for what the program does not do."""
+    beams = [config.decode_strategy == "beam_search" for config in (exported, asked)]
+    free = {*_AT_EACH_CALL, "do_sample", *(["decode_strategy"] if beams[0] == beams[1] else [])}
+    for name in sorted(OPTIONS.keys() - free, key=lambda name: (name != "num_beams", name)):
+        fixed, wanted = getattr(exported, name), getattr(asked, name)
+        if checks.as_list(fixed) == checks.as_list(wanted):
+            continue
+        if name in _IMPOSSIBLE:
+            raise OptionError(f"An exported program cannot take {name}, which needs Python at each step.")
+        raise OptionError(f"{name} was fixed at export as {fixed!r}. For {wanted!r}, export the model again.")
+
+
+def refuse_callbacks(keywords: Mapping[str, Any]) -> None:
+    for name in (name for name, value in keywords.items() if value is not None):
+        if name in _PROCESSORS:
+            raise OptionError(f"{name} was fixed at export. Pass it in the config of to_static.")
+        if name in _CALLBACKS:
+            raise OptionError(f"An exported program cannot take {name}: it calls no Python.")

@@ -1,0 +1,116 @@
+"""`model.to_static`."""
+
+import contextlib
+import os
+import warnings
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import paddle
+
+from paddlegen._warnings import warn
+from paddlegen.errors import OptionError, PaddlegenWarning
+from paddlegen.export import files, ranks
+from paddlegen.export.check import check, probes
+from paddlegen.export.hooked import HookedDecoder
+from paddlegen.export.loop import GraphDecoder
+from paddlegen.export.manifest import Manifest, checksums
+from paddlegen.export.network import NetworkDecoder
+from paddlegen.export.program import save_program
+from paddlegen.export.runner import ExportedModel
+from paddlegen.export.settings import Settings, read_settings
+from paddlegen.export.tokenizer import write_tokenizer
+from paddlegen.generation import hooks
+from paddlegen.generation.request import Request, Rules, read_causal, read_seq2seq
+from paddlegen.ops.stock import StockBackend
+from paddlegen.ops.tracing import rewritten
+
+
+def export(model: Any, path: str | os.PathLike[str], config: Any) -> None:
+    mesh = model._mesh
+    ranks.refuse_other_layouts(mesh)
+    with contextlib.ExitStack() as stack:
+        with mesh.together():
+            prefix, settings = files.read_prefix(path), read_settings(model, config)
+            mesh.agree(lambda: {"the method": "to_static", **vars(settings.config)})
+            dtype = _dtype(model, settings.dtype)
+            draft = stack.enter_context(files.draft_of(ranks.own_prefix(prefix, mesh)))
+            stack.enter_context(_evaluating(model))
+            manifest = _write(model, draft, settings, dtype)
+            exported = ExportedModel.__new__(ExportedModel)
+            exported._open(draft, mesh)
+        with warnings.catch_warnings():
+            # They would be about the check's own calls.
+            warnings.simplefilter("ignore", PaddlegenWarning)
+            check(model, exported, manifest, settings, dtype)
+        with mesh.together():
+            files.publish(draft, ranks.own_prefix(prefix, mesh), ranks.outdated(prefix, mesh))
+
+
+def _write(model: Any, draft: Path, settings: Settings, dtype: str) -> Manifest:
+    model_config, tensor = getattr(model, "config", None), model._mesh.tensor
+    vocabulary, seq2seq = getattr(model_config, "vocab_size", None), hooks.is_encoder_decoder(model)
+    context = getattr(model, "context_length", getattr(model_config, "max_position_embeddings", None))
+    rules = Rules(settings.config, logits_processors=settings.processors)
+    probe = (read_seq2seq if seq2seq else read_causal)(rules, probes(vocabulary, None), {}, vocabulary)
+    for prompt in probe.prompts:
+        prompt.limit = 1
+    save_program(
+        draft, _decoder(model, probe, context, dtype), rules, context, probe.prompts[0].ids[0] if seq2seq else None
+    )
+    manifest = Manifest(
+        options=settings.config.to_dict(),
+        encoder_decoder=seq2seq,
+        vocab_size=vocabulary,
+        context_length=context,
+        tensor_ranks=tensor.size,
+        tensor_group=tensor._group.id if tensor.size > 1 else None,
+        tokenizer=_is_ours(model) and write_tokenizer(model._files, draft),
+        crc32=checksums(draft),
+    )
+    manifest.write(draft)
+    return manifest
+
+
+def _is_ours(model: Any) -> bool:
+    return hasattr(model, "_rebuilt")
+
+
+def _decoder(model: Any, probe: Request, context: int | None, dtype: str) -> GraphDecoder:
+    if not _is_ours(model):
+        return HookedDecoder(model, probe, context)
+    if model._settings.quantize:
+        raise OptionError(f"A model with quantize={model._settings.quantize!r} cannot be exported. Load it without.")
+    if model._has_own_hooks():
+        raise OptionError(
+            f"{type(model).__name__} cannot be exported, since it overrides forward or prepare_inputs_for_generation "
+            "of a paddlegen model."
+        )
+    adjusts = hooks.overrides(model, "adjust_logits_during_generation")
+    adjust = rewritten(model.adjust_logits_during_generation) if adjusts else None
+    return NetworkDecoder(model._rebuilt(StockBackend(dtype)), context, probe.rules.config.use_cache, adjust)
+
+
+def _dtype(model: Any, asked: str | None) -> str:
+    """A program computes as its model does."""
+    if _is_ours(model):
+        dtype = model._built.backend.dtype
+    else:
+        dtype = next((x.dtype.name.lower() for x in model.parameters() if x.is_floating_point()), "float32")
+    if asked not in (None, dtype):
+        warn(f"The export is in {dtype}, not {asked}, since the model computes in that on {paddle.get_device()}.")
+    return dtype
+
+
+@contextlib.contextmanager
+def _evaluating(model: Any) -> Iterator[None]:
+    """No dropout gets into the program, and a model in training stays so."""
+    modes = [(layer, layer.training) for layer in model.sublayers(include_self=True)]
+    try:
+        for layer, _ in modes:
+            layer.training = False
+        yield
+    finally:
+        for layer, training in modes:
+            layer.training = training
