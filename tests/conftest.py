@@ -7,7 +7,7 @@ import pytest
 
 from tests.support.tiny import TINY, write_tiny
 
-pytest.register_assert_rewrite("tests.support.references", "tests.loading.folders")
+pytest.register_assert_rewrite("tests.support.calls", "tests.support.references", "tests.loading.folders")
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 BACKENDS = {"cpu": ["native", "paddle"], "gpu": ["paddle"]}
@@ -18,7 +18,9 @@ def pytest_addoption(parser):
 
 
 def pytest_configure(config):
-    config.addinivalue_line("markers", "large: needs a download of over a gigabyte; runs only under -m large")
+    config.addinivalue_line(
+        "markers", "large: is slow, or needs a download of over a gigabyte; runs only under -m large"
+    )
 
 
 def pytest_collection_modifyitems(config, items):

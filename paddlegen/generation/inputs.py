@@ -37,7 +37,12 @@ def as_array(value: Any, name: str) -> np.ndarray:
 
 def as_floats(value: Any, name: str) -> Tensor:
     """A tensor of shape [rows, tokens, hidden]."""
-    tensor = value if isinstance(value, Tensor) else paddle.to_tensor(as_array(value, name).astype(np.float32))
+    tensor = value
+    if not isinstance(value, Tensor):
+        array = as_array(value, name)
+        if array.dtype.kind not in "iuf":
+            raise InputError(f"{name} must be floats of shape [rows, tokens, hidden], not {value!r:.80}.")
+        tensor = paddle.to_tensor(array.astype(np.float32))
     if tensor.ndim != 3 or not tensor.is_floating_point():
         raise InputError(
             f"{name} must be floats of shape [rows, tokens, hidden], not {tensor.dtype} {list(tensor.shape)}."

@@ -1,0 +1,35 @@
+"""Calls leave nothing behind."""
+
+import contextlib
+import gc
+import os
+import random
+from pathlib import Path
+
+from paddlegen.errors import GenerationError
+from tests.support.calls import STRATEGIES
+
+
+def resident():
+    gc.collect()
+    return int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE")
+
+
+def test_memory_levels_off_over_varied_calls(load_tiny, backend):
+    # One call's cache is about a megabyte, so that a leak would stand out.
+    model, rng = load_tiny("llama-mha", backend, head_dim=256, num_hidden_layers=1), random.Random(0)
+
+    def run(calls):
+        for _ in range(calls):
+            prompts = [rng.choices(range(3, 101), k=rng.randint(1, 40)) for _ in range(rng.randint(1, 4))]
+            options = {**rng.choice(list(STRATEGIES.values())), "max_new_tokens": rng.randint(1, 3)}
+            if rng.random() < 0.1:
+                options["prefix_allowed_tokens_fn"] = lambda row, ids: []
+            with contextlib.suppress(GenerationError):
+                model.generate(prompts, **options)
+        # Paddle itself loses an empty list for each tensor that it makes of an array.
+        return resident(), sum(type(each) is not list or bool(each) for each in gc.get_objects())
+
+    (before, objects_before), (after, objects_after) = run(80), run(220)
+    assert after - before < 30e6
+    assert objects_after - objects_before < 220
