@@ -26,6 +26,8 @@ config.disable_onednn()  # with it, the loop runs at under half the speed
 config.set_cpu_math_library_num_threads(os.cpu_count())
 predictor = inference.create_predictor(config)
 tokenizer = Tokenizer.from_file(f"{arguments.path}.tokenizer.json")
+if hasattr(tokenizer, "compile"):  # from tokenizers 1.0 on
+    tokenizer = tokenizer.compile()
 
 input_ids = np.array([tokenizer.encode(arguments.prompt).ids], np.int64)
 inputs = {

@@ -96,7 +96,8 @@ def save_program(prefix: Path, decoder: GraphDecoder, rules: Rules, context: int
             program = paddle.jit.to_static(_Program(trace), input_spec=[specs], full_graph=True, backend=None)
             # `jit.save` looks in the state dict for each tensor that the graph uses.
             for number, tensor in enumerate(program.forward.concrete_program.parameters[0]):
-                program.register_buffer(f"weight_{number}", tensor)
+                add = program.register_buffer if type(tensor) is Tensor else program.add_parameter
+                add(f"weight_{number}", tensor)
             paddle.jit.save(program, str(prefix))
         except Exception:
             # Paddle buries the cause in pages of its own, and changes its type.
