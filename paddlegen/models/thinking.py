@@ -74,7 +74,7 @@ class ThinkingRunner(Runner):
             if self.mesh.is_last_stage:
                 logits, how = self._unmarked(self.built.network.decoder.head(after)), Draw(self._config.temperature)
                 tokens = self.vocabulary.draw(logits, how, keys, spoken * n_ahead + number)[0].numpy().ravel().tolist()
-            for row, token in zip(rows, self.mesh.from_last_stage(tokens), strict=True):
+            for row, token in zip(rows, self.mesh.from_last_stage(tokens, "thought"), strict=True):
                 row.tokens += [token, _END] if number == n_ahead - 4 else [token]
             after = self.hidden(rows, [1] * len(rows))
         for row, stream, length in zip(rows, streams, lengths, strict=True):
@@ -88,7 +88,7 @@ class ThinkingRunner(Runner):
         return self._unmarked(self._adjusted(self._talk(head.normalise(before), head.normalise(after), head)))
 
     def _unmarked(self, logits: Tensor) -> Tensor:
-        marked = (token_ids(logits, self.vocabulary.offset).unsqueeze(1) == self._banned).any(1)
+        marked = (token_ids(logits, self.vocabulary.offset).unsqueeze(1) == self._banned).any(1).unsqueeze(0)
         return logits.masked_fill(marked, -math.inf)
 
     def _lookup(self, stack: Stack, ids: np.ndarray) -> Tensor:

@@ -32,7 +32,8 @@ class Axis:
         """Every rank's tensor, joined along `axis`. `sizes` are their lengths there, if they differ."""
         return x
 
-    def broadcast_object(self, value: Any, source: int = 0) -> Any:
+    def broadcast_object(self, value: Any, source: int = 0, topic: str = "") -> Any:
+        """The source does not wait. Values on one topic arrive in order, whatever is sent on others."""
         return value
 
     def gather_objects(self, value: Any) -> list[Any]:

@@ -54,16 +54,17 @@ def init_parallel(
     if ranks == 1:
         return SINGLE
 
-    # Fleet prints its settings, and reseeds Paddle's generator.
-    state = paddle.get_rng_state("cpu")
+    # Fleet prints its settings, and reseeds Paddle's generators.
+    states = {device: paddle.get_rng_state(device) for device in {"cpu", paddle.get_device()}}
     with contextlib.redirect_stdout(io.StringIO()):
         links = _links()
         world = LinkedAxis("world", range(ranks), links)
         Mesh(world=world).agree(lambda: {**degrees, "sequence_mode": mode})
         group = adopted or _init_fleet(degrees)
-    paddle.set_rng_state(state, "cpu")
+    for device, state in states.items():
+        paddle.set_rng_state(state, device)
 
-    kind = gloo.GlooAxis if dist.get_backend().lower() == "gloo" else GroupAxis
+    kind = gloo.GlooAxis if _on_gloo() else GroupAxis
     axes = {
         name: kind(name, getattr(group, f"get_{_AXES[name][1]}_parallel_group")(), links) if degree > 1 else Axis()
         for name, degree in degrees.items()
@@ -103,8 +104,10 @@ def _host() -> str:
 
 @functools.cache
 def _links() -> Links:
-    if not paddle.is_compiled_with_cuda():
-        os.environ.setdefault("PADDLE_DISTRI_BACKEND", "gloo")
+    if paddle.get_device() == "cpu":
+        os.environ["PADDLE_DISTRI_BACKEND"] = "gloo"
+    elif paddle.is_compiled_with_cuda() and dist.ParallelEnv().device_id >= paddle.device.cuda.device_count():
+        raise OptionError(f"This host has more ranks than its {paddle.device.cuda.device_count()} GPUs.")
     if not dist.is_initialized():
         with gloo.separate_stores(_host()):
             dist.init_parallel_env()
@@ -114,13 +117,18 @@ def _links() -> Links:
         dist.all_gather_object(values, value)
         return values
 
-    return Links(dist.get_rank(), _host(), exchange)
+    links = Links(dist.get_rank(), _host(), exchange)
+    links.patience = None if _on_gloo() else 30
+    return links
+
+
+def _on_gloo() -> bool:
+    return dist.get_backend().lower() == "gloo"
 
 
 def _init_fleet(degrees: dict[str, int]) -> Any:
     strategy = fleet.DistributedStrategy()
     strategy.hybrid_configs = {f"{_AXES[name][0]}_degree": degree for name, degree in degrees.items()}
-    on_gloo = dist.get_backend().lower() == "gloo"
-    with gloo.separate_stores(_host()) if on_gloo else contextlib.nullcontext():
+    with gloo.separate_stores(_host()) if _on_gloo() else contextlib.nullcontext():
         fleet.init(is_collective=True, strategy=strategy, log_level="ERROR")
     return fleet.get_hybrid_communicate_group()

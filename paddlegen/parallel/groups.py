@@ -21,11 +21,10 @@ class LinkedAxis(Axis):
         self.rank, self.size = self._ranks.index(links.rank), len(ranks)
         self._others = [rank for rank in ranks if rank != links.rank]
 
-    def broadcast_object(self, value: Any, source: int = 0) -> Any:
-        """The source does not wait."""
+    def broadcast_object(self, value: Any, source: int = 0, topic: str = "") -> Any:
         if self.rank != source:
-            return self._links.receive(self._ranks[source], self._name)
-        self._links.send(self._others, self._name, value)
+            return self._links.receive(self._ranks[source], self._name + topic)
+        self._links.send(self._others, self._name + topic, value)
         return value
 
     def gather_objects(self, value: Any) -> list[Any]:

@@ -10,6 +10,7 @@ import secrets
 import select
 import socket
 import struct
+import time
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -68,6 +69,8 @@ class Links:
     def __init__(self, rank: int, host: str, exchange: Callable[[Any], list[Any]]) -> None:
         """`exchange` gives every rank's value. The port is open only until the peers have shown their secret."""
         self.rank, self.sent_bytes = rank, 0
+        # Seconds that a rank which has failed waits for the others, where they may be stuck in a collective.
+        self.patience: float | None = None
         self._links: dict[int, _Link] = {}
         secret = secrets.token_bytes(32)
         with socket.create_server((host, 0), backlog=1024) as server:
@@ -138,16 +141,36 @@ class Links:
             yield
         except Exception as error:
             own = error
+        except BaseException:
+            self._hang_up()  # an interrupt must not wait for the peers
+            raise
         finally:
             self._inside = False
         peers = sorted(self._links)
         self.send(peers, _OUTCOME, None if isinstance(own, _Abandoned) else portable(own))
+        if own is not None and self.patience is not None and not self._outcomes_within(self.patience):
+            self._hang_up()
+            raise own
         others = [self.receive(peer, _OUTCOME) for peer in peers]
         self._call += 1
         self._mail = defaultdict(deque, {key: mail for key, mail in self._mail.items() if key[0] >= self._call})
         errors = [each for each in (own, *others) if each is not None]
         if errors:
             raise min(errors, key=lambda each: isinstance(each, _Abandoned))
+
+    def _outcomes_within(self, seconds: float) -> bool:
+        deadline = time.monotonic() + seconds
+        while not all(self._mail.get((self._call, peer, _OUTCOME)) for peer in self._links):
+            if time.monotonic() > deadline:
+                return False
+            self._collect(100)
+        return True
+
+    def _hang_up(self) -> None:
+        """Every later wait then fails, here and on the peers."""
+        for link in self._links.values():
+            with contextlib.suppress(OSError):
+                link.connection.shutdown(socket.SHUT_RDWR)
 
 
 def portable(error: Exception | None) -> Exception | None:

@@ -36,8 +36,8 @@ class Mesh:
     def is_last_stage(self) -> bool:
         return self.pipeline.rank == self.pipeline.size - 1
 
-    def from_last_stage(self, value: Any) -> Any:
-        return self.pipeline.broadcast_object(value, self.pipeline.size - 1)
+    def from_last_stage(self, value: Any, topic: str = "") -> Any:
+        return self.pipeline.broadcast_object(value, self.pipeline.size - 1, topic)
 
     def flow(self, tokens: int | None) -> flow.Flow:
         """For a pass of so many tokens. With None, they are not split."""
