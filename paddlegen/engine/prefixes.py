@@ -16,6 +16,7 @@ class PrefixCache:
     def __init__(self, pool: BlockPool) -> None:
         self._pool = pool
         self._entries: OrderedDict[_Key, tuple[int, int]] = OrderedDict()  # a number and a block
+        self._keys: dict[int, _Key] = {}  # of each block
         self._numbers = itertools.count(1)
 
     def __len__(self) -> int:
@@ -36,8 +37,11 @@ class PrefixCache:
         for run, block in zip(self._runs(tokens[: row.length]), row.blocks, strict=False):
             keys.append((number, run))
             if keys[-1] not in self._entries:
-                self._entries[keys[-1]] = next(self._numbers), block
-                self._pool.counts[block] += 1
+                if block in self._keys:
+                    del self._entries[self._keys[block]]  # out of reach, since an entry before it has gone
+                else:
+                    self._pool.counts[block] += 1
+                self._entries[keys[-1]], self._keys[block] = (next(self._numbers), block), keys[-1]
             number = self._entries[keys[-1]][0]
         # A block is of no use without those before it, so they outlast it.
         for key in reversed(keys):
@@ -53,7 +57,7 @@ class PrefixCache:
             if pool.counts[block] > 1:
                 self._entries.move_to_end(key)
             else:
-                del self._entries[key]
+                del self._entries[key], self._keys[block]
                 pool.release(block)
         return pool.used + blocks <= pool.limit
 

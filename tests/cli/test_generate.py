@@ -2,9 +2,11 @@ import json
 import signal
 import time
 
+import jsonschema
 import pytest
 
 from tests.conftest import SMOLLM
+from tests.engine.models import SCHEMA
 from tests.text import cases
 
 
@@ -144,3 +146,15 @@ def test_an_interrupted_run_keeps_what_it_finished(start, folder, tmp_path):
     assert 0 < len(done) < len(prompts)
     assert "Interrupted" in err
     assert "Traceback" not in err
+
+
+def test_a_schema_from_a_file(run, folder_of, tmp_path):
+    (tmp_path / "schema.json").write_text(json.dumps(SCHEMA, indent=2), encoding="utf-16", newline="\r\n")
+    flags = ["--json-schema", tmp_path / "schema.json", "--quantize=int8"]
+    jsonschema.validate(json.loads(run("generate", folder_of("llama", with_bytes=True), "hi", *flags)[0]), SCHEMA)
+
+
+def test_an_assistant_changes_no_text_and_warnings_name_flags(run, folder, python_texts):
+    out, err = run("generate", folder, "hi", "--assistant-model", folder, "--max-new-tokens=9", "--top-p=0.5")
+    assert out == python_texts("hi", max_new_tokens=9)[0] + "\n"
+    assert "ignores --top-p, which only sampling uses. For that, pass --do-sample." in err

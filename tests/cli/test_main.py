@@ -4,6 +4,7 @@ import subprocess
 import pytest
 
 import paddlegen
+from paddlegen.cli._options import in_flags
 
 
 @pytest.mark.parametrize("command", [[], ["generate"], ["chat"], ["perplexity"], ["export"], ["serve"], ["info"]])
@@ -100,3 +101,10 @@ def test_a_full_disk(start, folder):
     with open("/dev/full", "wb") as full:
         process = start("generate", folder, "hi", stdout=full, stdin=subprocess.DEVNULL)
     assert process.communicate(timeout=120)[1] == b"Error: [Errno 28] No space left on device\n"
+
+
+def test_messages_name_flags_but_leave_the_users_words():
+    assert in_flags("num_beams=4 needs do_sample=True, or top_k.") == "--num-beams 4 needs --do-sample, or --top-k."
+    assert in_flags("seed must be set") == "--seed must be set"
+    untouched = """The model's field 'top_k' in runs/top_p, top_k.txt and "a min_p" has no seed."""
+    assert in_flags(untouched) == untouched

@@ -1,0 +1,37 @@
+import json
+
+import pytest
+
+from paddlegen.cli._ranks import spread
+from tests.engine.models import user
+
+
+@pytest.mark.parametrize("layout", ["--data-parallel=2", "--sequence-parallel=2"])
+def test_a_file_on_several_ranks(run, folder, python_texts, layout):
+    prompts = ["one", "two " * 9, "three"]
+    flags = ["--max-new-tokens=6", "--temperature=1.5", "--seed=2", layout]
+    out, _ = run("generate", folder, "--input", "-", *flags, stdin="\n".join(prompts).encode())
+    options = {"max_new_tokens": 6, "temperature": 1.5, "seed": 2, "do_sample": True}
+    assert [[json.loads(line)["text"]] for line in out.splitlines()] == [python_texts(p, **options) for p in prompts]
+
+
+def test_a_chat_in_a_pipeline_ends_with_its_error_alone(run, folder, python_texts):
+    stdin = ("hi\n" + "a " * 300).encode()
+    out, err = run("chat", folder, "--pipeline-parallel=2", "--max-new-tokens=6", stdin=stdin, status=1)
+    assert out == python_texts([user("hi")], max_new_tokens=6)[0] + "\n"
+    assert (err.count("Error"), "context of 256" in err.splitlines()[-1]) == (1, True)
+
+
+def test_perplexity_on_two_ranks(run, folder):
+    alone, shared = (
+        float(run("perplexity", folder, "-", *flags, stdin=b"a copy of the Work")[0].removeprefix("perplexity: "))
+        for flags in ([], ["--sequence-parallel=2", "--sequence-mode=ring"])
+    )
+    assert shared == pytest.approx(alone, rel=1e-4)
+
+
+@pytest.mark.parametrize(("mode", "axis"), [("ring", "tensor"), ("split_gather", "tensor"), (None, "sequence")])
+def test_the_mode_chooses_the_sequence_axis(monkeypatch, mode, axis):
+    monkeypatch.setenv("PADDLE_TRAINERS_NUM", "2")
+    layout = spread({"sequence_parallel": 2, "sequence_mode": mode})
+    assert layout == {"tensor": 1, "pipeline": 1, "sequence": 1, "data": 1, axis: 2, "sequence_mode": mode}

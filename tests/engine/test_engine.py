@@ -1,0 +1,158 @@
+"""The engine is stepped by hand here, so that each seed gives one exact history."""
+
+import itertools
+import random
+
+import pytest
+
+from paddlegen import AutoTokenizer
+from paddlegen.engine import scheduler
+from paddlegen.engine.core import Engine
+from paddlegen.engine.orders import make_orders, read_options
+from paddlegen.engine.task import Done, Progress, Task
+from paddlegen.errors import GenerationError, InputError
+from paddlegen.models import runner
+from tests.engine.models import write_chat_model
+
+KINDS = [
+    {},
+    {"repetition_penalty": 1.3, "no_repeat_ngram_size": 2},
+    {"temperature": 1.2, "top_p": 0.9},
+    {"temperature": 1.5, "num_return_sequences": 3, "eos_token_id": list(range(300, 330))},
+    {"temperature": 1.0, "stop_strings": ["e ", "or"], "top_logprobs": 2},
+    {"temperature": 1.0, "regex": "[a-z]{3,20}"},
+    {"num_beams": 3, "num_return_sequences": 2},
+    {"num_beams": 4, "num_beam_groups": 2, "diversity_rate": 1.0},
+]
+
+
+class Bench:
+    def __init__(self, model, tokenizer, blocks, batch_size=12):
+        self.model, self.tokenizer = model, tokenizer
+        size = runner.Runner(model._built).pools["decoder"].block_bytes
+        self.engine = Engine(model, tokenizer, blocks * size, batch_size)
+        self._tickets = itertools.count(1)
+
+    def add(self, ids, **options):
+        """The task, and the list that its events go to."""
+        (order,) = make_orders(self.engine, read_options(self.engine, options), [ids], [False], streamed=True)
+        events = []
+        self.engine.add(task := Task(order, events.append, next(self._tickets)))
+        return task, events
+
+    def finish(self):
+        for _ in range(5000):
+            if not self.engine.busy:
+                return
+            self.engine.step()
+        pytest.fail("The engine is stuck.")
+
+    def run(self, ids, **options):
+        _, events = self.add(ids, **options)
+        self.finish()
+        return events[-1]
+
+    def check_alone(self, task, events):
+        output = self.model.generate([task.order.ids], tokenizer=self.tokenizer, **task.order.options.keywords)
+        alone = [row[:length] for row, length in zip(output.sequences.tolist(), output.lengths, strict=True)]
+        *progress, done = events
+        assert [[token.id for token in sample.tokens] for sample in done.samples] == alone
+        assert [sample.reason for sample in done.samples] == output.finish_reasons
+        for index, sample in enumerate(done.samples if task.order.streamed else ()):
+            assert [event.token for event in progress if event.sample == index] == sample.tokens
+
+    def check_no_block_is_lost(self):
+        plan = self.engine.scheduler
+        assert plan.pool.used == sum(plan.pool.counts) == len(plan.prefixes)
+        assert all(not pool.used for name, pool in self.engine._runner.pools.items() if name != "decoder")
+        assert len(plan.pool.counts) <= plan.pool.limit
+
+
+@pytest.fixture
+def bench(load, tmp_path):
+    def bench(blocks, family="llama", backend="auto", **options):
+        folder = write_chat_model(tmp_path / family, family)
+        model = load(folder, backend, seq2seq=family == "t5")
+        return Bench(model, AutoTokenizer.from_pretrained(folder), blocks, **options)
+
+    return bench
+
+
+@pytest.mark.parametrize(
+    ("seed", "family", "block_size", "blocks"), [(0, "llama", 2, 80), (1, "cohere", 5, 34), (2, "t5", 2, 130)]
+)
+def test_each_request_gets_what_it_gets_alone(bench, backend, monkeypatch, seed, family, block_size, blocks):
+    monkeypatch.setattr(runner, "BLOCK_SIZE", block_size)
+    monkeypatch.setattr(scheduler, "STEP_TOKENS", 19)
+    rng, bench = random.Random(seed), bench(blocks, family, backend)
+    stems = [[rng.randrange(3, 600) for _ in range(40)] for _ in range(3)]
+    requests = []
+    for _ in range(40 if backend == "native" else 16):
+        ids = rng.choice(stems)[: rng.randint(1, 40)] + [rng.randrange(3, 600) for _ in range(rng.randint(0, 4))]
+        requests.append(
+            bench.add(ids, max_new_tokens=rng.choice([1, 3, 20, 28]), seed=rng.randrange(99), **rng.choice(KINDS))
+        )
+        for _ in range(rng.choice([0, 0, 1, 8])):
+            bench.engine.step()
+        if rng.random() < 0.15:
+            task, events = requests.pop(rng.randrange(-min(len(requests), 8), 0))
+            bench.engine.cancel(task.ticket)
+    # These begin small enough to run together, and outgrow the cache.
+    for kind in KINDS[1], KINDS[2], KINDS[-2], KINDS[2] | {"num_return_sequences": 3}:
+        requests.append(bench.add(stems[0][:7], min_new_tokens=34, max_new_tokens=34, seed=len(requests), **kind))
+    bench.finish()
+    for task, events in requests:
+        bench.check_alone(task, events)
+    bench.check_no_block_is_lost()
+    assert bench.engine.load.preemptions
+    assert any(events[-1].cached_tokens for _, events in requests) == (family != "t5")
+
+
+def test_a_stream_flows_while_a_long_prompt_is_read(bench, monkeypatch):
+    monkeypatch.setattr(scheduler, "STEP_TOKENS", 21)
+    bench = bench(100)
+    _, flowing = bench.add([5, 6], min_new_tokens=30, max_new_tokens=30)
+    bench.engine.step()
+    _, long = bench.add(list(range(3, 203)), max_new_tokens=1)
+    for steps in range(1, 11):
+        assert (len(flowing), long) == (steps, [])
+        bench.engine.step()
+    assert [type(event) for event in long] == [Progress, Done]
+
+
+def test_the_least_recently_used_prefix_goes_first(bench):
+    bench = bench(7)
+    first, second, third = ([token] * 49 for token in (10, 11, 12))
+    cached = [bench.run(ids, max_new_tokens=1).cached_tokens for ids in (first, second, first, third, first, second)]
+    assert cached == [0, 0, 48, 0, 48, 0]
+
+
+def test_prompts_that_arrive_together_share_their_start(bench):
+    bench = bench(100)
+    requests = [bench.add([*range(3, 243), last], max_new_tokens=2) for last in range(3, 7)]
+    bench.finish()
+    assert sum(events[-1].cached_tokens for _, events in requests) >= 3 * 240 - 16
+
+
+def test_a_request_that_fills_the_cache_runs_and_a_larger_one_is_refused(bench):
+    bench = bench(7)
+    options = {"num_beams": 3, "eos_token_id": None}
+    request = bench.add([7] * 20, max_new_tokens=29, **options)
+    bench.finish()
+    bench.check_alone(*request)
+    with pytest.raises(InputError, match=r"needs a cache of 160 tokens, but this one holds 112"):
+        bench.add([7] * 20, max_new_tokens=30, **options)
+
+
+def test_a_failing_request_disturbs_no_other(bench):
+    def broken(ids, logits):
+        return logits if ids.shape[1] < 5 else 1 / 0
+
+    bench = bench(20)
+    _, raised = bench.add([5, 6], max_new_tokens=9, logits_processors=[broken])
+    good = bench.add([5, 6], max_new_tokens=9)
+    _, banned = bench.add([5, 6], max_new_tokens=9, suppress_tokens=list(range(800)))
+    bench.finish()
+    assert (type(raised[-1]), type(banned[-1])) == (ZeroDivisionError, GenerationError)
+    bench.check_alone(*good)
+    bench.check_no_block_is_lost()

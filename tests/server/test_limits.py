@@ -1,0 +1,141 @@
+import contextlib
+import http.client
+import json
+import time
+from urllib.parse import urlsplit
+
+import openai
+import pytest
+from prometheus_client.parser import text_string_to_metric_families
+
+from tests.engine.models import user
+from tests.server.conftest import KEY
+
+CHAT, TEXT = "/v1/chat/completions", "/v1/completions"
+ENDLESS = {"prompt": "a", "max_tokens": 40_000, "min_new_tokens": 40_000}
+
+
+def send(server, path, body=None, key=KEY, **headers):
+    """An open connection, on which the request has gone out."""
+    connection = http.client.HTTPConnection(urlsplit(server.url).netloc, timeout=120)
+    body = json.dumps(body) if isinstance(body, dict) else body
+    connection.request("GET" if body is None else "POST", path, body, {"Authorization": f"Bearer {key}", **headers})
+    return contextlib.closing(connection)
+
+
+def ask(*request, **options):
+    with send(*request, **options) as connection:
+        response = connection.getresponse()
+        return response.status, response.read().decode()
+
+
+def metrics(server):
+    families = text_string_to_metric_families(ask(server, "/metrics")[1])
+    return {
+        "/".join([s.name.removeprefix("paddlegen_"), *s.labels.values()]): s.value for f in families for s in f.samples
+    }
+
+
+def wait_for_running(server, count):
+    for _ in range(2400):
+        if (seen := metrics(server))["prompts_running"] == count and not seen["prompts_waiting"]:
+            return seen
+        time.sleep(0.05)
+    return pytest.fail(f"The server never had {count} prompts running.")
+
+
+def schema(definition):
+    return {"response_format": {"type": "json_schema", "json_schema": {"name": "x", "schema": definition}}}
+
+
+@pytest.mark.parametrize(
+    ("path", "fields", "message"),
+    [
+        (TEXT, "{", "The body: Invalid JSON"),
+        (TEXT, "[]", "The body: Input should be an object"),
+        (TEXT, "[" * 5000, "The body: Invalid JSON"),
+        (TEXT, b'{"prompt": "caf\xe9"}', "The body: Invalid JSON"),
+        (TEXT, "{}", "prompt: Field required"),
+        (TEXT, {"prompt": "\ud83d"}, "Invalid JSON"),
+        (TEXT, {"prompt": ""}, "The prompt is empty"),
+        (TEXT, {"prompt": []}, "The prompt is empty"),
+        (TEXT, {"prompt": ["a", 5]}, "prompt must be"),
+        (TEXT, {"prompt": [5, -1]}, "outside the vocabulary"),
+        (TEXT, {"prompt": [10**30]}, "must be integers"),
+        (TEXT, {"prompt": [5] * 50_001}, "context of 50000"),
+        (TEXT, {"prompt": "a" * 2_000_000}, "context of 50000"),
+        (TEXT, {"prompt": ["a"] * 13}, "may have 12 prompts"),
+        (TEXT, {"prompt": ["a"] * 9, "n": 128}, "1024 at most"),
+        (TEXT, {"n": 129}, "n: Input should be less than or equal to 128"),
+        (TEXT, {"n": 99, "max_tokens": 40_000}, "needs a cache of"),
+        (TEXT, {"max_tokens": -1}, "max_tokens"),
+        (TEXT, {"max_tokens": "5"}, "max_tokens"),
+        (TEXT, {"max_tokens": 1, "max_completion_tokens": 2}, "differ"),
+        (TEXT, {"temperature": float("nan")}, "temperature"),
+        (TEXT, {"top_p": 2}, "top_p"),
+        (TEXT, {"seed": 2**70}, "seed"),
+        (TEXT, {"stop": [""]}, "stop.0"),
+        (TEXT, {"logit_bias": {"800": 1}}, "outside the vocabulary"),
+        (TEXT, {"logit_bias": {"800": 1}, "stream": True}, "outside the vocabulary"),
+        (TEXT, {"logit_bias": {str(token): -100 for token in range(800)}}, "every token is banned"),
+        (TEXT, {"num_beams": 2, "temperature": 1}, "does not sample"),
+        (TEXT, {"echo": True}, "'echo' is not supported"),
+        (TEXT, {"temprature": 1}, "Did you mean 'temperature'"),
+        (CHAT, {"tools": [{"type": "function"}]}, "'tools' is not supported"),
+        (CHAT, {"messages": []}, "messages"),
+        (CHAT, {"messages": [{"role": "robot", "content": "a"}]}, "no role 'robot'"),
+        (CHAT, {"messages": [user([{"type": "image_url", "image_url": {}}])]}, "messages.0.content.0.type"),
+        (CHAT, {"top_logprobs": 2}, "needs logprobs"),
+        (CHAT, {"chat_template_kwargs": {"chat_template": "{{ 1 }}"}}, "no variable 'chat_template'"),
+        (CHAT, {"response_format": {"type": "json_schema"}}, "need each other"),
+        (CHAT, schema({"type": "nothing"}), "json_schema cannot be used"),
+        (CHAT, schema({"description": "x" * 300_000}), "longer than 262144"),
+    ],
+    ids=lambda value: str(value)[:30],
+)
+def test_a_bad_request_gets_a_400(server, path, fields, message):
+    usual = {"prompt": "a"} if path == TEXT else {"messages": [user("a")]}
+    status, text = ask(server, path, usual | fields if isinstance(fields, dict) else fields)
+    error = json.loads(text)["error"]
+    assert (status, error["type"], error.keys()) == (400, "invalid_request_error", {"message", "type", "param", "code"})
+    assert message in error["message"]
+
+
+def test_a_large_body_is_refused_unread(server):
+    assert ask(server, TEXT, "", **{"Content-Length": str(5 << 20)})[0] == 413
+    assert ask(server, TEXT, iter([b" " * (1 << 20)] * 4 + [b" "]))[0] == 413
+
+
+def test_only_health_needs_no_key(server):
+    assert ask(server, "/health", key="") == (200, '{"status":"ok"}')
+    assert {ask(server, path, key="é")[0] for path in ("/metrics", "/v1/models")} == {401}
+    with pytest.raises(openai.AuthenticationError, match="API key"):
+        server.client.with_options(api_key=KEY[:-1]).completions.create(model="", prompt="a")
+
+
+def test_unknown_routes(server):
+    answers = [ask(server, path) for path in ("/v1/embeddings", "/v1/models/other", TEXT)]
+    assert [status for status, text in answers if json.loads(text)["error"]["message"]] == [404, 404, 405]
+
+
+def test_a_full_queue_and_clients_that_leave(server):
+    left = metrics(server).get("requests_total/499", 0)
+    with contextlib.ExitStack() as stack:
+        for number in range(12):
+            stack.enter_context(send(server, TEXT, ENDLESS | {"stream": number % 2 == 0}))
+        wait_for_running(server, 12)
+        with pytest.raises(openai.RateLimitError, match="12 prompts are running or waiting"):
+            server.client.completions.create(model="", prompt="a")
+    seen = wait_for_running(server, 0)
+    assert (seen["cache_blocks_used"], seen["requests_total/499"]) == (seen["cache_blocks_kept"], left + 12)
+    assert server.client.completions.create(model="", prompt="a", max_tokens=3).usage.completion_tokens == 3
+    assert metrics(server)["tokens_total/completion"] == seen["tokens_total/completion"] + 3
+
+
+def test_a_failure_in_mid_stream_reaches_the_client(client):
+    # The text is complete long before an end token is allowed.
+    fields = {"regex": "[0-9]{3}", "min_new_tokens": 9}
+    chunks = client.completions.create(model="", prompt="a", stream=True, extra_body=fields)
+    assert next(chunks).choices[0].text.isdigit()
+    with pytest.raises(openai.APIError, match="every token is banned"):
+        list(chunks)

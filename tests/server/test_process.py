@@ -1,0 +1,52 @@
+import json
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+
+@pytest.mark.parametrize("flags", [[], ["--tensor-parallel", 2], ["--pipeline-parallel", 2]], ids=str)
+def test_it_serves_on_any_layout_and_finishes_its_work_after_sigterm(serve, llm, flags):
+    server = serve(*flags, "--cache-bytes", "2M")
+    assert server.url.startswith("http://127.0.0.1:")
+
+    def complete(tokens, seed, **fields):
+        fields = {
+            "temperature": 1,
+            "seed": seed,
+            "max_tokens": tokens,
+            "extra_body": {"min_new_tokens": tokens},
+            **fields,
+        }
+        return server.client.completions.create(model="", prompt="one two", **fields)
+
+    def alone(tokens, seed):
+        return llm.generate("one two", temperature=1, seed=seed, min_new_tokens=tokens, max_new_tokens=tokens).text
+
+    with complete(200, 0, stream=True) as abandoned:
+        next(abandoned)
+    with ThreadPoolExecutor(4) as pool:
+        texts = list(pool.map(lambda seed: complete(12, seed, logprobs=1).choices[0].text, range(4)))
+    assert texts == [alone(12, seed) for seed in range(4)]
+
+    chunks = complete(100, 9, stream=True)
+    first = next(chunks)
+    server.process.terminate()
+    assert "".join(chunk.choices[0].text for chunk in [first, *chunks]) == alone(100, 9)
+    assert server.process.wait(60) == 0
+
+
+def test_a_port_that_is_taken(server, folder):
+    port = server.url.rpartition(":")[2]
+    command = [sys.executable, "-m", "paddlegen", "serve", folder, "--port", port]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=120)
+    assert (done.returncode, done.stderr) == (1, f"Error: Cannot listen on 127.0.0.1:{port}: Address already in use.\n")
+
+
+def test_a_short_load_run(folder, pytestconfig):
+    tool = pytestconfig.rootpath / "tools" / "load_run.py"
+    command = [sys.executable, tool, folder, "--requests", "60", "--clients", "8", "--cache-bytes", "1M"]
+    report = json.loads(subprocess.run(command, stdout=subprocess.PIPE, timeout=300).stdout)
+    assert report["outcomes"] == {"answered": 48, "disconnected": 6, "refused": 6}
+    assert (report["server_errors"], report["stuck_prompts"], report["lost_blocks"], report["exit_status"]) == (0,) * 4
