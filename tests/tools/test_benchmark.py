@@ -5,18 +5,23 @@ import json
 import os
 import shutil
 import sys
+from dataclasses import replace
 from pathlib import Path
+from xml.etree import ElementTree
 
 import pytest
 from click.testing import CliRunner
 
-from tools.benchmark import costs, machine, report, targets
+from tools.benchmark import chart, costs, machine, prompts, report, targets
 from tools.benchmark.__main__ import main
 from tools.benchmark.commands import Failure
 from tools.benchmark.environments import REQUIREMENTS, Environments
-from tools.benchmark.results import Footprint, Probe, Results, Series
-from tools.benchmark.run import ModelRun, drop_outrun
-from tools.benchmark.systems import REFERENCE, SYSTEMS, Setting, System
+from tools.benchmark.plan import Entry, make_plan
+from tools.benchmark.results import Figure, Footprint, Probe, Results, Series
+from tools.benchmark.run import ModelRun
+from tools.benchmark.selection import drop_in_heat, drop_outrun
+from tools.benchmark.suites import SUITES
+from tools.benchmark.systems import REFERENCES, SYSTEMS, Setting, System
 from tools.benchmark.worker import Worker
 from tools.benchmark.workloads import SMOLLM, WORKLOADS, Model, Workload
 
@@ -34,6 +39,7 @@ SMOLLM_CONFIG = {
     "eos_token_id": END,
 }
 THIS_MODULE = "tests.tools.test_benchmark"
+REFERENCE = REFERENCES[0]
 
 
 class Engine:
@@ -46,6 +52,9 @@ class Engine:
 
     def versions(self):
         return {"pid": str(os.getpid()), "threads": os.environ.get("OMP_NUM_THREADS", "")}
+
+    def size(self):
+        return 0.5
 
     def prepare(self, job):
         print("chatter on stdout")
@@ -66,11 +75,13 @@ def measure(tmp_path):
     (source / "config.json").write_text(json.dumps(SMOLLM_CONFIG))
     (source / "model.safetensors").write_bytes(bytes(100))
 
-    def measure(*names, **fields):
-        systems = [System(n, THIS_MODULE, None, ("toy",), (Setting(options={"name": n}),), **fields) for n in names]
+    def measure(*names, footprints=False, figures=()):
+        systems = [System(name, THIS_MODULE, None, (Setting(options={"name": name}),)) for name in names]
+        workloads = [Workload("toy", model, batch=2, prompt=8, new=6)]
         results = Results(threads=3, rounds=3, machine={})
-        run = ModelRun(model, tmp_path, Environments(tmp_path, {"peers": Path(sys.executable)}), results)
-        run.measure(systems, [Workload("toy", model, batch=2, prompt=8, new=6)], None)
+        environments = Environments(tmp_path, {"peers": Path(sys.executable)})
+        run = ModelRun(model, tmp_path, environments, results, lambda: results.save(tmp_path / "results.json"))
+        run.measure([Entry(system, workloads, workloads * footprints, list(figures)) for system in systems], None)
         return results, [json.loads(line) for line in (source / "calls.jsonl").read_text().splitlines()]
 
     return measure
@@ -84,14 +95,14 @@ def worker(tmp_path):
     worker.close()
 
 
-def results_with(workload, rates):
+def results_with(workload, rates, suite="core"):
     series = [Series(system, "", workload, [rate]) for system, rate in rates.items()]
-    return Results(threads=2, rounds=1, machine={}, series=series)
+    return Results(threads=2, rounds=1, machine={}, suites=[suite], series=series)
 
 
 def test_systems_take_turns_on_the_same_new_prompts(measure):
     results, calls = measure("one", "two")
-    timed = [(name, prompts) for name, prompts, new in calls if new == 6]
+    timed = [(name, ids) for name, ids, new in calls if new == 6]
     rounds = list(zip(timed[::2], timed[1::2], strict=True))
     assert [{first[0], second[0]} for first, second in rounds] == [{"one", "two"}] * 3
     assert all(first[1] == second[1] for first, second in rounds)
@@ -106,16 +117,28 @@ def test_a_failing_system_is_reported_and_the_rest_go_on(measure):
     errors = {series.system: series.error for series in results.series}
     assert errors["unloadable"] == "OSError: no such weights"
     assert "status 3" in errors["crashing"]
-    assert "made [3, 3] tokens, not 4" in errors["short"]
-    assert "made [1, 1] tokens, not 4" in errors["padded"]
+    assert "made [3, 3] tokens, not [4, 4]" in errors["short"]
+    assert "made [1, 1] tokens, not [4, 4]" in errors["padded"]
     assert len(results.best("sound", "toy").rates) == 3
 
 
 def test_memory_is_measured_for_the_systems_that_ask(measure):
     assert not measure("one")[0].footprints
-    (footprint,) = measure("one", weight_bytes=2)[0].footprints
+    (footprint,) = measure("one", footprints=True)[0].footprints
     assert footprint.file_bytes == 100
     assert 1e6 < footprint.paddle_bytes < 2 * footprint.peak_bytes
+
+
+def test_a_figure_that_fails_is_reported_and_the_rest_go_on(measure):
+    results, _ = measure("one", figures=["colour", "size"])
+    assert results.figures == [Figure("one", "toy", "size", 0.5)]
+    assert "one on toy: AttributeError" in results.errors[0]
+    assert results.best("one", "toy")
+
+
+def test_a_run_keeps_its_file_up_to_date(measure, tmp_path):
+    results, _ = measure("one", footprints=True, figures=["size"])
+    assert Results.load(tmp_path / "results.json") == results
 
 
 def test_an_idle_worker_is_stopped(worker):
@@ -133,25 +156,68 @@ def test_each_workload_counts_its_own_tokens():
     assert [WORKLOADS[name].tokens for name in names] == [64, 512, 1024, 64, 63]
 
 
+def test_mixed_requests_have_the_same_lengths_and_new_ids_in_each_call(tmp_path):
+    workload = WORKLOADS["mixed64"]
+    assert all(16 <= prompt <= 512 and 16 <= new <= 256 for prompt, new in workload.shapes)
+    assert len(set(workload.shapes)) == 64
+    first, second = (prompts.for_workload(workload, tmp_path, 49152) for _ in range(2))
+    assert list(map(len, first)) == list(map(len, second))
+    assert first != second
+
+
+def test_only_the_prefix_is_repeated(tmp_path):
+    (first,), (second,) = (prompts.for_workload(WORKLOADS["same-prefix"], tmp_path, 49152) for _ in range(2))
+    assert first[:1000] == second[:1000]
+    assert first[1000:] != second[1000:]
+
+
+def test_a_task_is_credited_only_with_the_tokens_before_its_end(tmp_path):
+    worker = Worker(Path(sys.executable), {}, tmp_path / "log")
+    try:
+        worker.ask("load", module=THIS_MODULE, folder=str(tmp_path), config={}, threads=1, options={"name": "padded"})
+        answer = worker.generate(WORKLOADS["free-text"], [[5]], END)
+    finally:
+        worker.close()
+    assert answer["rate"] * answer["seconds"] == pytest.approx(1)
+
+
+def test_a_plan_holds_just_what_its_ratios_need():
+    (entries,) = make_plan(["server"], [], [], quick=False).values()
+    assert {entry.system.name: [workload.name for workload in entry.workloads] for entry in entries} == {
+        "paddlegen": ["decode"],
+        "paddlegen-server": ["decode"],
+        "paddlegen-server-stream": ["decode"],
+        "paddlegen-llm": ["same-prefix", "new-prefix"],
+    }
+
+
 def test_the_tables_name_only_what_exists():
+    entries = [entry for each in make_plan(list(SUITES), [], [], quick=False).values() for entry in each]
+    assert {entry.system.name for entry in entries} == set(SYSTEMS)
+    assert {workload.name for entry in entries for workload in entry.workloads} == set(WORKLOADS)
+    assert all(set(suite.footprints) <= set(suite.pairs()) for suite in SUITES.values())
+    assert all((prompts.TEXTS / f"{each.task}.txt").is_file() for each in WORKLOADS.values() if each.task)
     for system in SYSTEMS.values():
-        assert set(system.workloads) <= set(WORKLOADS)
         assert system.environment in (None, *REQUIREMENTS)
         assert importlib.util.find_spec(system.engine, "tools.benchmark.engines")
         for converter in {setting.conversion[0] for setting in system.settings if setting.conversion}:
             assert importlib.util.find_spec(f"tools.benchmark.converters.{converter}")
-    for ratio in targets.RATIOS:
-        assert set(ratio.workloads) <= set(SYSTEMS[ratio.system].workloads)
-        for peer in ratio.peers:
-            assert {ratio.peer_workload or name for name in ratio.workloads} <= set(SYSTEMS[peer].workloads)
-    assert REFERENCE[1] in [setting.label for setting in SYSTEMS[REFERENCE[0]].settings]
+    for system, label in REFERENCES:
+        assert label in [setting.label for setting in SYSTEMS[system].settings]
 
 
-def test_only_a_clearly_slower_setting_is_dropped():
-    rates = ([100, 110], [90, 80], [50, 60], [10])
+@pytest.mark.parametrize("rates", [([100, 110], [90, 80], [80, 60]), ([100], [80], [70])])
+def test_only_a_clearly_slower_setting_is_dropped(rates):
     rivals = [Series("peer", str(index), "decode", each) for index, each in enumerate(rates)]
     drop_outrun(rivals)
-    assert [series.dropped for series in rivals] == [False, False, True, False]
+    assert [series.dropped for series in rivals] == [False, False, True]
+
+
+@pytest.mark.parametrize(("finalists", "kept"), [(None, [50, 100, 90]), (2, [100, 90])])
+def test_the_heat_drops_the_hopeless_and_keeps_the_finalists(finalists, kept):
+    heat = [(Series("peer", str(rate), "decode"), rate) for rate in (50, 100, 30, 90)]
+    drop_in_heat(heat, finalists)
+    assert [rate for series, rate in heat if series.running] == kept
 
 
 def test_the_best_median_of_a_sound_setting_stands_for_a_system():
@@ -165,17 +231,34 @@ def test_the_best_median_of_a_sound_setting_stands_for_a_system():
 
 
 @pytest.mark.parametrize(
-    ("peers", "outcomes"),
+    ("peers", "outcome"),
     [
-        ({"llama.cpp": 50, "ctranslate2": 100, "transformers": 10}, ["met", "missed"]),
-        ({"llama.cpp": 50, "ctranslate2": 80, "transformers": 10}, ["met", "met"]),
-        ({"ctranslate2": 100, "transformers": 10}, ["open: no figure for llama.cpp", "missed"]),
+        ({"llama.cpp": 50, "ctranslate2": 100, "transformers": 10}, "missed"),
+        ({"llama.cpp": 50, "ctranslate2": 80, "transformers": 10}, "met"),
+        ({"ctranslate2": 80, "transformers": 10}, "open: no figure for llama.cpp"),
+        ({"ctranslate2": 100, "transformers": 10}, "missed"),
     ],
 )
-def test_a_target_is_met_only_against_all_of_its_peers(peers, outcomes):
-    verdicts = list(targets.judge(results_with("decode", {"paddlegen": 110, **peers})))
-    assert [verdict.goal for verdict in verdicts] == [1.0, 1.25]
-    assert [verdict.outcome for verdict in verdicts] == outcomes
+def test_a_target_is_met_only_against_all_of_its_peers(peers, outcome):
+    (verdict,) = targets.judge(results_with("decode", {"paddlegen": 110, **peers}))
+    assert (verdict.goal, verdict.outcome) == (1.25, outcome)
+
+
+@pytest.mark.parametrize(("checksums", "outcome"), [([1, 2], "met"), ([1, 3], "missed")])
+def test_speculation_is_held_to_the_plain_tokens(checksums, outcome):
+    results = results_with("360m-free-text", {"paddlegen": 100, "paddlegen-draft": 50}, "speculation")
+    results.series[0].checksums, results.series[1].checksums = [1, 2], checksums
+    assert [verdict.outcome for verdict in targets.judge(results)] == ["reported", outcome]
+
+
+def test_int8_is_held_to_the_lossless_perplexity():
+    results = results_with("decode", {}, "int8")
+    results.configs[SMOLLM.name] = SMOLLM_CONFIG
+    found = {"paddlegen": 20.0, "paddlegen-int8": 20.4}
+    results.figures = [Figure(system, SMOLLM.name, "perplexity", value) for system, value in found.items()]
+    perplexity, size = targets.judge(results)
+    assert (perplexity.value, perplexity.outcome) == (pytest.approx(1.02), "missed")
+    assert size.outcome == "open: no figure for paddlegen-int8"
 
 
 @pytest.mark.parametrize(("rate", "outcome"), [(92, "met"), (90, "missed")])
@@ -215,8 +298,27 @@ def test_the_report_shows_rates_shares_agreement_and_failures():
     lines = report.render(results).splitlines()
     assert {"| paddlegen | 100 |", "| transformers | 12.3 |", "| llama.cpp | failed |"} <= set(lines)
     assert "| paddlegen | decode | share of the read bandwidth | 0.500 | at least 0.7 | missed |" in lines
-    assert "| paddlegen | 1 of 3 |" in lines
+    assert "| paddlegen | 1 of 3 with transformers (float32) |" in lines
     assert "| llama.cpp (F16) | decode | bad \\| file at byte 3 |" in lines
+
+
+def test_a_quick_run_says_so_and_judges_nothing():
+    results = replace(results_with("beam4", {"paddlegen": 100, "ctranslate2": 1, "transformers": 1}), quick=True)
+    assert report.QUICK in report.render(results)
+    assert report.QUICK in chart.render(results)
+    assert "| met |" not in report.render(results)
+
+
+def test_the_report_and_the_chart_are_made_again_from_files(tmp_path):
+    runs = {"gpt2": results_with("gpt2", {"paddlegen": 9}, "families")}
+    runs["core"] = results_with("decode", {"paddlegen": 100, "llama.cpp": 50, "paddlegen-int8": 200})
+    for name, results in runs.items():
+        results.save(tmp_path / name)
+    done = CliRunner().invoke(main, [*(str(tmp_path / name) for name in runs), "--chart", str(tmp_path / "c.svg")])
+    assert done.output == "\n".join(map(report.render, runs.values()))
+    _, *bars = ElementTree.parse(tmp_path / "c.svg").findall("{*}rect")
+    assert [bar.get("class") for bar in bars] == ["ours", "peer", "ours"]
+    assert [float(bar.get("width")) / float(bars[0].get("width")) for bar in bars] == [1, 0.5, 2]
 
 
 @pytest.mark.skipif(not shutil.which("cc"), reason="needs a C compiler")
@@ -230,6 +332,8 @@ def test_the_limits_program_compiles(tmp_path):
         (["--systems", "paddlegen,vllm"], "'vllm' is not one of paddlegen,"),
         (["--systems", "llama.cpp", "--workloads", "beam4"], "None of these systems runs"),
         (["--peers-python", "no/such/python"], "does not exist"),
+        (["--json", "no/such/results.json"], "there is no folder"),
+        ([__file__], "not a file that --json wrote"),
     ],
 )
 def test_a_wrong_option_is_refused_before_any_work(arguments, message):

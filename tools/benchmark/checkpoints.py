@@ -13,7 +13,8 @@ _FILES = ["*config.json", "tokenizer.json", "model.safetensors"]
 def fetch(model: Model, cache: Path, environments: Environments) -> Path:
     """The model's folder, in Hugging Face's layout."""
     if model.hub_name is None:
-        return _written(cache / "models" / model.name / "source", environments.python("peers"), "random_llama")
+        folder = cache / "models" / model.name / "source"
+        return _written(folder, environments.python("peers"), "random_llama", str(model.layers))
     from huggingface_hub import snapshot_download
 
     try:

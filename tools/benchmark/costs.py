@@ -39,7 +39,7 @@ def shares(results: Results, system: str, workload_name: str) -> tuple[float, fl
     workload, weight_bytes = WORKLOADS[workload_name], SYSTEMS[system].weight_bytes
     best, limits = results.best(system, workload_name), results.median_limits(workload.model.name)
     config = results.configs.get(workload.model.name, {})
-    if not (best and limits and weight_bytes and is_llama(config)):
+    if results.quick or not (best and limits and weight_bytes and is_llama(config) and workload.is_uniform):
         return None
     weights, flops = weights_read_and_flops(config, workload)
     calls = best.rate / workload.tokens

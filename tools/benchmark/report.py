@@ -5,9 +5,11 @@ from itertools import takewhile
 
 from . import costs, targets
 from .results import Results, Series
-from .systems import REFERENCE
+from .systems import REFERENCES
+from .workloads import WORKLOADS
 
 Row = Sequence[str]
+QUICK = "A smoke run on shrunk workloads: these figures are not measurements."
 
 
 def _table(title: str, header: Row, rows: Iterable[Row]) -> str:
@@ -19,7 +21,7 @@ def _table(title: str, header: Row, rows: Iterable[Row]) -> str:
     return f"## {title}\n\n" + "".join(f"| {' | '.join(line)} |\n" for line in cells)
 
 
-def _rate(rate: float) -> str:
+def rate_text(rate: float) -> str:
     return f"{rate:.1f}" if rate < 100 else f"{rate:.0f}"
 
 
@@ -30,7 +32,7 @@ def _named(system: str, setting: str) -> str:
 def _rates(results: Results, workloads: list[str]) -> Iterator[Row]:
     def cell(system: str, workload: str) -> str:
         if best := results.best(system, workload):
-            return _rate(best.rate)
+            return rate_text(best.rate)
         return "failed" if any(series.error for series in results.tried(system, workload)) else "-"
 
     for system in dict.fromkeys(series.system for series in results.series):
@@ -42,9 +44,9 @@ def _spreads(results: Results, workloads: list[str]) -> Iterator[Row]:
         if series and series.error:
             return "failed"
         if not series or not series.rates:
-            return "-"
+            return "dropped in the heat" if series and series.dropped else "-"
         note = ", dropped" if series.dropped else ""
-        return f"{_rate(series.rate)} ({_rate(min(series.rates))} to {_rate(max(series.rates))}{note})"
+        return f"{rate_text(series.rate)} ({rate_text(min(series.rates))} to {rate_text(max(series.rates))}{note})"
 
     rows: dict[str, dict[str, Series]] = {}
     for series in results.series:
@@ -56,8 +58,17 @@ def _spreads(results: Results, workloads: list[str]) -> Iterator[Row]:
 def _targets(results: Results) -> Iterator[Row]:
     for verdict in targets.judge(results):
         value = "-" if verdict.value is None else f"{verdict.value:.3f}"
-        goal = f"at {'most' if verdict.at_most else 'least'} {verdict.goal:.3g}"
-        yield [verdict.system, verdict.workload, verdict.measure, value, goal, verdict.outcome]
+        goal = "-" if verdict.goal is None else f"at {'most' if verdict.at_most else 'least'} {verdict.goal:.3g}"
+        outcome = "not judged" if results.quick else verdict.outcome
+        yield [verdict.system, verdict.workload, verdict.measure, value, goal, outcome]
+
+
+def _figures(results: Results) -> Iterator[Row]:
+    for figure in results.figures:
+        yield [figure.system, figure.model, figure.name.replace("_", " "), f"{figure.value:.5g}"]
+    for name in ("new-prefix", "same-prefix"):
+        if not results.quick and (best := results.best("paddlegen-llm", name)):
+            yield [best.system, name, "ms to the first token", f"{1e3 * WORKLOADS[name].tokens / best.rate:.1f}"]
 
 
 def _limits(results: Results) -> Iterator[Row]:
@@ -79,13 +90,15 @@ def _footprints(results: Results) -> Iterator[Row]:
 
 
 def _agreement(results: Results, models: list[str]) -> Iterator[Row]:
-    expected = {probe.model: probe.tokens for probe in results.probes if (probe.system, probe.setting) == REFERENCE}
+    probes = {(probe.model, probe.system, probe.setting): probe for probe in results.probes}
     rows: dict[str, dict[str, str]] = {}
     for probe in results.probes:
-        if (probe.system, probe.setting) != REFERENCE and probe.model in expected:
-            pairs = zip(probe.tokens, expected[probe.model], strict=True)
+        reference = next(filter(None, (probes.get((probe.model, *each)) for each in REFERENCES)), probe)
+        if reference is not probe:
+            pairs = zip(probe.tokens, reference.tokens, strict=True)
             same = len(list(takewhile(lambda pair: pair[0] == pair[1], pairs)))
-            rows.setdefault(_named(probe.system, probe.setting), {})[probe.model] = f"{same} of {len(probe.tokens)}"
+            cell = f"{same} of {len(probe.tokens)} with {_named(reference.system, reference.setting)}"
+            rows.setdefault(_named(probe.system, probe.setting), {})[probe.model] = cell
     for name, row in rows.items():
         yield [name, *(row.get(model, "-") for model in models)]
 
@@ -103,6 +116,7 @@ def _failures(results: Results) -> Iterator[Row]:
 
 def _setup(results: Results) -> Iterator[Row]:
     yield from results.machine.items()
+    yield ["The run took", f"{results.seconds / 60:.1f} minutes"]
     for system, versions in results.versions.items():
         yield [system, ", ".join(f"{name} {value}" for name, value in versions.items())]
 
@@ -113,15 +127,16 @@ def render(results: Results) -> str:
     title = f"Tokens a second (threads: {results.threads}, median of rounds: {results.rounds})"
     sizes = ["Paddle", "Weights file", "Cache", "After load", "Peak", "Bound"]
     tables = (
+        f"# Benchmark: {', '.join(results.suites)}\n",
+        f"**{QUICK}**\n" if results.quick else "",
         _table(title, ["System", *workloads], _rates(results, workloads)),
         _table("Targets", ["System", "On", "Measure", "Value", "Goal", "Outcome"], _targets(results)),
+        _table("Other figures", ["System", "On", "Measure", "Value"], _figures(results)),
         _table("Failures", ["System", "Workloads", "Error"], _failures(results)),
         _table("The machine's limits", ["In the rounds of", "Read, GB/s", "Float32 FMA, GFLOP/s"], _limits(results)),
         _table("Shares of the limits", ["System", "Workload", "Read", "FMA"], _shares(results)),
         _table("Load time and memory in MB", ["System", "Workload", "Load, s", *sizes], _footprints(results)),
-        _table(
-            f"Leading greedy tokens shared with {_named(*REFERENCE)}", ["System", *models], _agreement(results, models)
-        ),
+        _table("Leading greedy tokens in common", ["System", *models], _agreement(results, models)),
         _table("Every setting: median (lowest to highest)", ["System", *workloads], _spreads(results, workloads)),
         _table("Hardware and versions", ["Part", "Details"], _setup(results)),
     )

@@ -1,6 +1,8 @@
 """What a run measured."""
 
-from dataclasses import dataclass, field
+import json
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
 from statistics import median
 
 from .machine import Limits
@@ -15,6 +17,8 @@ class Series:
     workload: str
     # Tokens a second, one for each round.
     rates: list[float] = field(default_factory=list)
+    # A checksum of each round's tokens.
+    checksums: list[int] = field(default_factory=list)
     # Left behind by another setting of its system, and timed no further.
     dropped: bool = False
     error: str | None = None
@@ -52,21 +56,53 @@ class Footprint:
     cache_bytes: int
 
 
+@dataclass(frozen=True)
+class Figure:
+    """A measurement that is no rate."""
+
+    system: str
+    model: str
+    name: str
+    value: float
+
+
 @dataclass
 class Results:
     threads: int
     rounds: int
     machine: dict[str, str]
+    suites: list[str] = field(default_factory=list)
+    # The workloads were shrunk, so the figures show only that everything runs.
+    quick: bool = False
+    seconds: float = 0.0
     versions: dict[str, dict[str, str]] = field(default_factory=dict)
     # The config.json of each model.
     configs: dict[str, dict] = field(default_factory=dict)
     series: list[Series] = field(default_factory=list)
     probes: list[Probe] = field(default_factory=list)
     footprints: list[Footprint] = field(default_factory=list)
+    figures: list[Figure] = field(default_factory=list)
     # For each model, the machine's limits in each of its rounds.
     limits: dict[str, list[Limits]] = field(default_factory=dict)
     # Those that belong to no series.
     errors: list[str] = field(default_factory=list)
+
+    def save(self, path: Path) -> None:
+        # Renamed when whole, so that an interruption leaves the last version.
+        partial = path.with_name(f"{path.name}.partial")
+        partial.write_text(json.dumps(asdict(self), indent=1))
+        partial.replace(path)
+
+    @classmethod
+    def load(cls, path: Path) -> "Results":
+        results = cls(**json.loads(path.read_bytes()))
+        for name, kind in {"series": Series, "probes": Probe, "footprints": Footprint, "figures": Figure}.items():
+            setattr(results, name, [kind(**fields) for fields in getattr(results, name)])
+        results.limits = {model: [Limits(**fields) for fields in rounds] for model, rounds in results.limits.items()}
+        return results
+
+    def figure(self, system: str, model: str, name: str) -> float | None:
+        return next((f.value for f in self.figures if (f.system, f.model, f.name) == (system, model, name)), None)
 
     def tried(self, system: str, workload: str) -> list[Series]:
         return [series for series in self.series if (series.system, series.workload) == (system, workload)]

@@ -3,33 +3,35 @@
 import json
 import random
 import re
-from collections.abc import Iterator
+import zlib
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from . import checkpoints, costs, machine
+from . import checkpoints, costs, machine, prompts
 from .commands import Failure, say
 from .environments import Environments
-from .results import Footprint, Probe, Results, Series
+from .plan import Entry, Plan
+from .results import Figure, Footprint, Probe, Results, Series
+from .selection import drop_in_heat, drop_outrun
 from .systems import Setting, System
 from .worker import Worker
 from .workloads import Model, Workload
 
 _PROBE_TOKENS = 16
 _WARM_UP_TOKENS = 4
-# Ids this near either end of a vocabulary are special in one model or another.
-_RESERVED_IDS = 256
-# A setting stops being timed once its best round is this far below the worst round of another.
-_OUTRUN = 0.85
+_QUICK_SCORED_TOKENS = 256
 
 
-def drop_outrun(rivals: list[Series]) -> None:
-    """Stop timing the settings of a system that clearly are not its fastest."""
-    timed = [series for series in rivals if series.running and len(series.rates) >= 2]
-    for series in timed:
-        series.dropped = max(series.rates) < _OUTRUN * max(min(other.rates) for other in timed)
+@dataclass
+class _Entrant:
+    workload: Workload
+    series: Series
+    worker: Worker
+    # Of its last round.
+    seconds: float = 0.0
 
 
 def _tell(series: Series, news: str) -> None:
@@ -50,58 +52,114 @@ def _charged_to(*affected: Series) -> Iterator[None]:
 class ModelRun:
     """All that is measured on one model. Its workers end with it, so that only one model is in memory."""
 
-    def __init__(self, model: Model, cache: Path, environments: Environments, results: Results) -> None:
+    def __init__(
+        self, model: Model, cache: Path, environments: Environments, results: Results, save: Callable[[], None]
+    ) -> None:
         self._model, self._cache, self._environments, self._results = model, cache, environments, results
-        self._entrants: list[tuple[Workload, Series, Worker]] = []
+        self._save = save
+        self._entrants: list[_Entrant] = []
 
-    def measure(self, systems: list[System], workloads: list[Workload], limits_program: Path | None) -> None:
-        entries = [
-            (system, setting, [(w, Series(system.name, setting.label, w.name)) for w in mine])
-            for system in systems
-            if (mine := [workload for workload in workloads if workload.name in system.workloads])
-            for setting in system.settings
-        ]
-        if not entries:
-            return
-        everything = [series for _, _, pairs in entries for _, series in pairs]
-        self._results.series += everything
-        with _charged_to(*everything), ExitStack() as workers:
+    def measure(self, entries: list[Entry], limits_program: Path | None) -> None:
+        try:
             self._source = checkpoints.fetch(self._model, self._cache, self._environments)
-            self._config = json.loads((self._source / "config.json").read_bytes())
-            self._results.configs[self._model.name] = self._config
-            for system, setting, pairs in entries:
-                with _charged_to(*(series for _, series in pairs)):
-                    self._enter(system, setting, pairs, workers)
-            for number in range(self._results.rounds):
-                say(f"{self._model.name}: round {number + 1} of {self._results.rounds}")
-                self._limits(limits_program)
-                for workload in workloads:
-                    self._round(workload)
+        except Failure as failure:
+            self._results.errors.append(f"{self._model.name}: {failure}")
+            return
+        self._config = json.loads((self._source / "config.json").read_bytes())
+        self._results.configs[self._model.name] = self._config
+        with ExitStack() as workers:
+            for entry in entries:
+                for setting in entry.system.settings:
+                    self._enter(entry, setting, workers)
+                    self._save()
+                for workload in entry.workloads:
+                    self._heat(entry.system, workload)
+            if self._entrants:
+                self._rounds(limits_program)
 
-    def _enter(self, system: System, setting: Setting, pairs: list[tuple[Workload, Series]], stack: ExitStack) -> None:
+    def _enter(self, entry: Entry, setting: Setting, stack: ExitStack) -> None:
+        system = entry.system
         say(f"{self._model.name}: starting {system.name} {setting.label}")
-        worker, loaded = stack.enter_context(self._start(system, setting))
-        self._results.versions[system.name] = loaded["versions"]
-        if self._model.probe:
-            tokens = self._generate(worker, Workload("probe", new=_PROBE_TOKENS), [list(self._model.probe)])["rows"][0]
-            self._results.probes.append(Probe(system.name, setting.label, self._model.name, tokens))
-        for workload, series in pairs:
-            with _charged_to(series):
-                if system.weight_bytes and costs.is_llama(self._config):
-                    self._footprint(system, setting, workload)
-                self._generate(worker, replace(workload, new=min(workload.new, _WARM_UP_TOKENS)))
-                self._entrants.append((workload, series, worker))
+        mine = [Series(system.name, setting.label, workload.name) for workload in entry.workloads]
+        self._results.series += mine
+        with _charged_to(*mine), self._noted(system, unless=bool(mine)):
+            worker, loaded = stack.enter_context(self._start(system, setting))
+            self._results.versions[system.name] = loaded["versions"]
+            if self._model.probe and system.shows_ids:
+                answer = self._generate(worker, Workload("probe", new=_PROBE_TOKENS), [list(self._model.probe)])
+                self._results.probes.append(Probe(system.name, setting.label, self._model.name, answer["rows"][0]))
+            for name in entry.figures:
+                with self._noted(system):
+                    self._figure(system, worker, name)
+            for workload, series in zip(entry.workloads, mine, strict=True):
+                with _charged_to(series):
+                    if workload in entry.footprints:
+                        self._footprint(system, setting, workload)
+                    warm_up = replace(workload.shrunk(), batch=1) if workload.long else workload
+                    self._generate(worker, replace(warm_up, new=min(workload.new, _WARM_UP_TOKENS)))
+                    self._entrants.append(_Entrant(workload, series, worker))
+
+    @contextmanager
+    def _noted(self, system: System, unless: bool = False) -> Iterator[None]:
+        """For a failure that no series would show."""
+        try:
+            yield
+        except Failure as failure:
+            if unless:
+                raise
+            self._results.errors.append(f"{system.name} on {self._model.name}: {failure}")
+
+    def _figure(self, system: System, worker: Worker, name: str) -> None:
+        arguments = {}
+        if name == "perplexity":
+            scored = _QUICK_SCORED_TOKENS if self._results.quick else None
+            arguments["ids"] = prompts.for_perplexity(self._source)[:scored]
+        value = worker.ask("figure", name=name, **arguments)["value"]
+        self._results.figures.append(Figure(system.name, self._model.name, name, value))
+        say(f"  {name}, {system.name}: {value:.5g}")
+
+    def _running(self, workload: Workload) -> list[_Entrant]:
+        running = [e for e in self._entrants if e.workload.name == workload.name and e.series.running]
+        # In a new order each time, so that no system always inherits the caches and clock speed of the same other.
+        return random.sample(running, len(running))
+
+    def _heat(self, system: System, workload: Workload) -> None:
+        """A small call spares a hopeless setting a whole one."""
+        rivals = [entrant for entrant in self._running(workload) if entrant.series.system == system.name]
+        if len(rivals) < 2:
+            return
+        heat, small = [], workload.shrunk()
+        ids = self._prompts(small)
+        for entrant in rivals:
+            with _charged_to(entrant.series):
+                heat.append((entrant.series, self._generate(entrant.worker, small, ids)["rate"]))
+                _tell(entrant.series, f"{heat[-1][1]:.1f} tokens/s in the heat")
+        drop_in_heat(heat, system.finalists)
+
+    def _rounds(self, limits_program: Path | None) -> None:
+        rounds, workloads = (
+            self._results.rounds,
+            {entrant.workload.name: entrant.workload for entrant in self._entrants},
+        )
+        for number in range(rounds):
+            left = (rounds - number) * sum(entrant.seconds for entrant in self._entrants if entrant.series.running)
+            estimate = f", about {left:.0f} s left on this model" if number else ""
+            say(f"{self._model.name}: round {number + 1} of {rounds}{estimate}")
+            self._limits(limits_program)
+            for workload in workloads.values():
+                self._round(workload)
+                self._save()
 
     def _round(self, workload: Workload) -> None:
-        prompts = self._prompts(workload)
-        turns = [(series, worker) for entered, series, worker in self._entrants if entered is workload]
-        # In a new order each time, so that no system always inherits the caches and clock speed of the same other.
-        for series, worker in random.sample(turns, len(turns)):
-            if series.running:
-                with _charged_to(series):
-                    series.rates.append(workload.tokens / self._generate(worker, workload, prompts)["seconds"])
-                    _tell(series, f"{series.rates[-1]:.1f} tokens/s")
-        for system in {series.system for series, _ in turns}:
+        ids, entrants = self._prompts(workload), self._running(workload)
+        for entrant in entrants:
+            with _charged_to(entrant.series):
+                answer = self._generate(entrant.worker, workload, ids)
+                entrant.seconds = answer["call_seconds"]
+                entrant.series.rates.append(answer["rate"])
+                entrant.series.checksums.append(zlib.crc32(json.dumps(answer["rows"]).encode()))
+                _tell(entrant.series, f"{answer['rate']:.1f} tokens/s")
+        for system in {entrant.series.system for entrant in entrants}:
             drop_outrun(self._results.tried(system, workload.name))
 
     def _limits(self, program: Path | None) -> None:
@@ -130,7 +188,7 @@ class ModelRun:
 
     @contextmanager
     def _start(self, system: System, setting: Setting, purpose: str = "") -> Iterator[tuple[Worker, dict[str, Any]]]:
-        python, threads = self._environments.python(system.environment), self._results.threads
+        python, threads = self._environments.python(system.environment), system.threads or self._results.threads
         folder = checkpoints.convert(self._model, self._source, setting.conversion, self._cache, python)
         log = "-".join(re.findall(r"[\w.]+", f"{self._model.name} {system.name} {setting.label} {purpose}")) + ".log"
         variables = {**dict.fromkeys(system.thread_variables, str(threads)), **setting.variables}
@@ -142,22 +200,18 @@ class ModelRun:
             worker.close()
 
     def _prompts(self, workload: Workload) -> list[list[int]]:
-        ids = range(_RESERVED_IDS, self._config["vocab_size"] - _RESERVED_IDS)
-        return [random.choices(ids, k=workload.prompt) for _ in range(workload.batch)]
+        return prompts.for_workload(workload, self._source, self._config["vocab_size"])
 
-    def _generate(self, worker: Worker, workload: Workload, prompts: list[list[int]] | None = None) -> dict[str, Any]:
-        return worker.generate(workload, prompts or self._prompts(workload), self._config["eos_token_id"])
+    def _generate(self, worker: Worker, workload: Workload, ids: list[list[int]] | None = None) -> dict[str, Any]:
+        return worker.generate(workload, ids or self._prompts(workload), self._config["eos_token_id"])
 
 
-def run(
-    systems: list[System], workloads: list[Workload], cache: Path, environments: Environments, results: Results
-) -> None:
-    """Measure into `results`, which holds what was finished should the run be interrupted."""
+def run(plan: Plan, cache: Path, environments: Environments, results: Results, save: Callable[[], None]) -> None:
+    """Measure into `results`, and call `save` whenever they have grown."""
     try:
         limits_program = machine.build_limits(cache)
     except Failure as failure:
         limits_program = None
         results.errors.append(f"Compiling limits.c: {failure}")
-    for model in dict.fromkeys(workload.model for workload in workloads):
-        mine = [workload for workload in workloads if workload.model == model]
-        ModelRun(model, cache, environments, results).measure(systems, mine, limits_program)
+    for model, entries in plan.items():
+        ModelRun(model, cache, environments, results, save).measure(entries, limits_program)

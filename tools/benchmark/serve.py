@@ -32,18 +32,22 @@ class Server:
             "versions": self._engine.versions(),
         }
 
-    def generate(self, prompts: list[list[int]], new: int, beams: int, options: dict[str, Any], later: bool) -> Any:
-        clock = Clock() if later else None
-        call = self._engine.prepare(Job(prompts, new, beams, options, clock))
+    def figure(self, name: str, **arguments: Any) -> Any:
+        return {"value": getattr(self._engine, name)(**arguments)}
+
+    def generate(self, later: bool, **fields: Any) -> Any:
+        job = Job(**fields, clock=Clock() if later else None)
+        call, clock, new = self._engine.prepare(job), job.clock, job.new
         start = time.perf_counter()
         rows = call()
         end = time.perf_counter()
+        whole = end - start
         if clock:
             if len(clock.times) < new:
                 raise RuntimeError(f"the clock saw {len(clock.times)} steps of {new}")
             # Counted from the end, because a streamer may be handed the prompt first.
             start = clock.times[-new]
-        return {"seconds": end - start, "rows": rows, "peak_bytes": _memory("VmHWM")}
+        return {"seconds": end - start, "call_seconds": whole, "rows": rows, "peak_bytes": _memory("VmHWM")}
 
 
 def main() -> None:

@@ -1,10 +1,10 @@
 """Who is timed, and with which settings."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from .machine import cpu_info
-from .workloads import WORKLOADS
+from .workloads import SMOLLM
 
 
 @dataclass(frozen=True)
@@ -26,66 +26,87 @@ class System:
     engine: str
     # A key of environments.REQUIREMENTS. None: the Python that runs the benchmark.
     environment: str | None
-    workloads: tuple[str, ...]
     settings: tuple[Setting, ...] = (Setting(),)
     thread_variables: tuple[str, ...] = ("OMP_NUM_THREADS", "MKL_NUM_THREADS")
-    # Bytes that a bf16 checkpoint's weight takes once loaded. Given, the report adds memory and shares of the limits.
+    # Bytes that a bf16 checkpoint's weight takes once loaded. Given, the report adds shares of the limits.
     weight_bytes: int | None = None
-    default: bool = True
+    # For each of its processes. None: as many as the run has.
+    threads: int | None = None
+    # The most settings that go on from the heat.
+    finalists: int | None = None
+    # False for one that answers with text.
+    shows_ids: bool = True
 
 
-_GREEDY = ("decode", "prefill", "batch16")
-_SMOLLM = (*_GREEDY, "beam4")
-_SMALL = (*_SMOLLM, "gpt2", "t5-beam4")
-
+_OUR_THREADS = ("PADDLEGEN_NUM_THREADS",)
+_ALL_THREADS = (*_OUR_THREADS, *System.thread_variables)
 # Paddle's MKL takes a slow path on AMD unless told otherwise. On Intel the same switch would rule out AVX-512.
 _PADDLE_MKL = {"MKL_DEBUG_CPU_TYPE": "5"} if cpu_info().get("vendor_id") == "AuthenticAMD" else {}
 # On a CPU with bf16 instructions, that type doubles torch's speed on prompts.
 _TORCH_TYPES = tuple(Setting(dtype, {"dtype": dtype}) for dtype in ("float32", "bfloat16"))
 
 
-def _native(name: str, quantize: str | None, weight_bytes: int) -> System:
-    setting = Setting(options={"backend": "native", "quantize": quantize})
-    threads = ("PADDLEGEN_NUM_THREADS",)
-    return System(name, ".paddlegen", None, tuple(WORKLOADS), (setting,), threads, weight_bytes, default=not quantize)
+def _native(name: str, engine: str = ".paddlegen", **options: Any) -> System:
+    return System(name, engine, None, (Setting(options={"backend": "native", **options}),), _OUR_THREADS)
 
 
-def _ctranslate2(name: str, compute_type: str, default: bool = True) -> System:
+def _one_thread(system: System) -> System:
+    return replace(system, threads=1, thread_variables=_ALL_THREADS)
+
+
+def _ctranslate2(name: str, compute_type: str, schedules: dict[str, dict[str, Any]] | None = None) -> System:
     libraries = {"oneDNN": {"CT2_USE_MKL": "0"}, "MKL, packed": {"CT2_USE_MKL": "1", "CT2_PACKED_GEMM": "1"}}
     if "avx512f" in cpu_info().get("flags", "").split():
         # CTranslate2's own kernels stop at AVX2 unless asked.
         libraries["oneDNN, AVX-512"] = {"CT2_USE_MKL": "0", "CT2_FORCE_CPU_ISA": "AVX512"}
     settings = tuple(
-        Setting(label, {"compute_type": compute_type}, variables, ("ctranslate2",))
-        for label, variables in libraries.items()
+        Setting(library + schedule, {"compute_type": compute_type, **options}, variables, ("ctranslate2",))
+        for library, variables in libraries.items()
+        for schedule, options in (schedules or {"": {}}).items()
     )
-    return System(name, ".ctranslate2", "peers", _SMALL, settings, default=default)
+    return System(name, ".ctranslate2", "peers", settings, finalists=2 if schedules else None)
 
 
-def _llama_cpp(name: str, *file_types: str, default: bool = True) -> System:
+def _llama_cpp(name: str, *file_types: str) -> System:
     settings = tuple(
         Setting(f"{kind}, flash attention {'on' if flash else 'off'}", {"flash": flash}, conversion=("gguf", kind))
         for kind in file_types
         for flash in (True, False)
     )
-    workloads = (*_GREEDY, "long-decode", "large-decode", "large-prefill")
-    return System(name, ".llama_cpp", "peers", workloads, settings, default=default)
+    return System(name, ".llama_cpp", "peers", settings)
 
+
+_SCHEDULES = {
+    ", batches of 16": {"batch_size": 16},
+    ", batches of 16, one a thread": {"batch_size": 16, "side_by_side": True},
+    ", batches of 8, one a thread": {"batch_size": 8, "side_by_side": True},
+}
 
 SYSTEMS = {
     system.name: system
     for system in (
-        _native("paddlegen", None, weight_bytes=2),
-        System("paddlegen-paddle", ".paddlegen", None, _SMOLLM, (Setting("", {"backend": "paddle"}, _PADDLE_MKL),)),
-        System("paddlenlp", ".paddlenlp", "paddlenlp", _SMOLLM, (Setting("", {}, _PADDLE_MKL, ("paddlenlp",)),)),
-        System("transformers", ".transformers", "peers", _SMALL, _TORCH_TYPES),
+        replace(_native("paddlegen"), weight_bytes=2),
+        replace(_native("paddlegen-int8", quantize="int8"), weight_bytes=1),
+        System("paddlegen-paddle", ".paddlegen", None, (Setting("", {"backend": "paddle"}, _PADDLE_MKL),)),
+        System("paddlegen-export", ".exported", None, (Setting("", {}, _PADDLE_MKL),), _ALL_THREADS),
+        _one_thread(_native("paddlegen-1-thread")),
+        _one_thread(_native("paddlegen-pipeline2", ".ranks", degrees={"pipeline": 2})),
+        _one_thread(_native("paddlegen-tensor2", ".ranks", degrees={"tensor": 2})),
+        _native("paddlegen-lookup", keywords={"prompt_lookup_num_tokens": 10}),
+        _native("paddlegen-draft", assistant=SMOLLM.hub_name),
+        _native("paddlegen-batches", batch_size=16),
+        _native("paddlegen-llm", ".llm"),
+        replace(_native("paddlegen-server", ".server", stream=False), shows_ids=False),
+        replace(_native("paddlegen-server-stream", ".server", stream=True), shows_ids=False),
+        System("paddlenlp", ".paddlenlp", "paddlenlp", (Setting("", {}, _PADDLE_MKL, ("paddlenlp",)),)),
+        System("transformers", ".transformers", "peers", _TORCH_TYPES),
         _ctranslate2("ctranslate2", "float32"),
+        _ctranslate2("ctranslate2-int8", "int8"),
+        _ctranslate2("ctranslate2-batches", "float32", _SCHEDULES),
         _llama_cpp("llama.cpp", "F16", "BF16"),
-        _native("paddlegen-int8", "int8", weight_bytes=1),
-        _ctranslate2("ctranslate2-int8", "int8", default=False),
-        _llama_cpp("llama.cpp-q8", "Q8_0", default=False),
+        _llama_cpp("llama.cpp-q8", "Q8_0"),
     )
 }
 
-# The system and setting whose tokens the others are held to.
-REFERENCE = ("transformers", "float32")
+# The others' tokens are held to those of the first of these systems and settings that ran a model.
+REFERENCES = (("transformers", "float32"), ("paddlegen", ""), ("paddlegen-1-thread", ""), ("paddlegen-batches", ""))

@@ -1,46 +1,14 @@
-"""The figures that paddlegen aims for, and whether a run reached them."""
+"""Whether a run reached the figures that its suites aim for."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from statistics import median
+from statistics import mean, median
 
 from . import costs
 from .results import Footprint, Results
+from .suites import SUITES, Bound, Ratio, Suite
 from .workloads import SMOLLM, WORKLOADS
 
-
-@dataclass(frozen=True)
-class Ratio:
-    """`system` is at least `goal` times as fast as the fastest of `peers`, on each of `workloads`."""
-
-    system: str
-    peers: tuple[str, ...]
-    workloads: tuple[str, ...]
-    goal: float
-    # What the peers run, where it is not the same workload.
-    peer_workload: str | None = None
-
-
-_LOSSLESS = ("llama.cpp", "ctranslate2", "transformers")
-_INT8 = ("llama.cpp-q8", "ctranslate2-int8")
-_GREEDY = ("decode", "prefill", "batch16")
-_AT_SCALE = ("large-decode", "large-prefill", "long-decode")
-
-RATIOS = (
-    Ratio("paddlegen", _LOSSLESS, _GREEDY, 1.0),
-    Ratio("paddlegen-paddle", ("paddlenlp",), ("decode",), 1.3),
-    Ratio("paddlegen", ("ctranslate2",), ("beam4",), 2.5),
-    # Sampling takes under 10% more time than greedy decoding.
-    Ratio("paddlegen", ("paddlegen",), ("sample",), 1 / 1.1, peer_workload="decode"),
-    Ratio("paddlegen", ("ctranslate2",), ("gpt2", "t5-beam4"), 1.0),
-    Ratio("paddlegen", _LOSSLESS, _GREEDY, 1.25),
-    Ratio("paddlegen", ("ctranslate2", "transformers"), ("beam4",), 2.5),
-    Ratio("paddlegen", ("llama.cpp",), _AT_SCALE, 1.1),
-    Ratio("paddlegen-int8", _INT8, _GREEDY, 1.25),
-    Ratio("paddlegen-int8", ("ctranslate2-int8",), ("beam4",), 2.5),
-    Ratio("paddlegen-int8", ("llama.cpp-q8",), _AT_SCALE, 1.1),
-)
-DECODE_BANDWIDTH_SHARE = {"paddlegen": 0.7, "paddlegen-int8": 0.7}
 LOAD_SECONDS = {"paddlegen": 2.0}
 
 
@@ -53,7 +21,7 @@ class Verdict:
     system: str
     workload: str
     measure: str
-    goal: float
+    goal: float | None
     value: float | None
     at_most: bool = False
     # Systems that the target names, and that have no figure in this run.
@@ -61,10 +29,12 @@ class Verdict:
 
     @property
     def outcome(self) -> str:
-        if self.value is not None and (self.value > self.goal if self.at_most else self.value < self.goal):
+        if None not in (self.value, self.goal) and (self.value > self.goal if self.at_most else self.value < self.goal):
             return "missed"
         # An absent peer might have been the fastest.
-        return f"open: no figure for {', '.join(self.lacking)}" if self.lacking else "met"
+        if self.lacking:
+            return f"open: no figure for {', '.join(self.lacking)}"
+        return "reported" if self.goal is None else "met"
 
 
 def _ratio_verdict(results: Results, ratio: Ratio, workload: str) -> Verdict:
@@ -78,15 +48,40 @@ def _ratio_verdict(results: Results, ratio: Ratio, workload: str) -> Verdict:
     return Verdict(ratio.system, workload, f"times {against}{among}", ratio.goal, value, lacking=lacking)
 
 
-def judge(results: Results) -> Iterator[Verdict]:
-    """A verdict for each target whose system and workload were part of the run."""
-    for ratio in RATIOS:
+def _sameness(results: Results, ratio: Ratio, workload: str) -> Iterator[Verdict]:
+    ours, theirs = results.best(ratio.system, workload), results.best(ratio.peers[0], workload)
+    if ours and theirs:
+        same = [mine == other for mine, other in zip(ours.checksums, theirs.checksums, strict=False)]
+        yield Verdict(ratio.system, workload, f"share of rounds with the tokens of {theirs.system}", 1.0, mean(same))
+
+
+def _bound_verdict(results: Results, bound: Bound) -> Verdict:
+    found = {name: results.figure(name, bound.model.name, bound.figure) for name in (bound.system, bound.peer) if name}
+    lacking = tuple(name for name, value in found.items() if value is None)
+    value = None if lacking else found[bound.system] / found.get(bound.peer, 1)
+    measure = bound.figure.replace("_", " ") + (f" over that of {bound.peer}" if bound.peer else "")
+    return Verdict(bound.system, bound.model.name, measure, bound.goal, value, True, lacking)
+
+
+def _suite_verdicts(results: Results, suite: Suite) -> Iterator[Verdict]:
+    for ratio in suite.ratios:
         for workload in ratio.workloads:
             if results.tried(ratio.system, workload):
                 yield _ratio_verdict(results, ratio, workload)
-    for system, goal in DECODE_BANDWIDTH_SHARE.items():
+                if ratio.exact:
+                    yield from _sameness(results, ratio, workload)
+    for bound in suite.bounds:
+        if bound.model.name in results.configs:
+            yield _bound_verdict(results, bound)
+    for system, goal in suite.bandwidth:
         if shares := costs.shares(results, system, "decode"):
             yield Verdict(system, "decode", "share of the read bandwidth", goal, shares[0])
+
+
+def judge(results: Results) -> Iterator[Verdict]:
+    """A verdict for each target of the run's suites, but for rates that were left out of the run."""
+    for name in results.suites:
+        yield from _suite_verdicts(results, SUITES[name])
     for system, goal in LOAD_SECONDS.items():
         loads = [f for f in results.footprints if f.system == system and WORKLOADS[f.workload].model == SMOLLM]
         if loads:

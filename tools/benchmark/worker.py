@@ -60,14 +60,15 @@ class Worker:
         return answer
 
     def generate(self, workload: Workload, prompts: list[list[int]], end_token: int) -> dict[str, Any]:
-        """Run the workload once, and make sure that all of it was done."""
-        shape = {"new": workload.new, "beams": workload.beams, "later": workload.counts == "later"}
+        """Run the workload once, and make sure that all of it was done. The answer gains a `rate`."""
+        lengths, may_end = [new for _, new in workload.shapes], workload.task is not None
+        shape = {"lengths": lengths, "may_end": may_end, "beams": workload.beams, "later": workload.counts == "later"}
         answer = self.ask("generate", prompts=prompts, options=workload.options, **shape)
         # A row that ended early may come back padded to full length.
         made = [[*row, end_token].index(end_token) for row in answer["rows"]]
-        if made != [workload.new] * len(prompts):
-            raise Failure(f"made {made} tokens, not {workload.new} for each of {len(prompts)} prompts")
-        return answer
+        if not (all(made) if may_end else made == lengths):
+            raise Failure(f"made {made} tokens, not {lengths}")
+        return {**answer, "rate": (sum(made) if may_end else workload.tokens) / answer["seconds"]}
 
     def close(self) -> None:
         self._signal(signal.SIGKILL)

@@ -1,16 +1,18 @@
 """What is timed: the models, and the shape of each call."""
 
-from dataclasses import dataclass, field
+import random
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 
 @dataclass(frozen=True)
 class Model:
     name: str
-    # None: converters/random_llama.py writes it.
+    # None: converters/random_llama.py writes it, with `layers` layers.
     hub_name: str | None = None
     # Every system continues this prompt once, to show that they all run the same model.
     probe: tuple[int, ...] = ()
+    layers: int = 0
 
 
 # "The capital of France is", in each model's ids.
@@ -18,7 +20,13 @@ SMOLLM = Model("smollm2-135m", "HuggingFaceTB/SmolLM2-135M-Instruct", (504, 3575
 GPT2 = Model("gpt2", "openai-community/gpt2", (464, 3139, 286, 4881, 318))
 # "translate English to German: The old house has a red roof."
 T5 = Model("t5-small", "google-t5/t5-small", (13959, 1566, 12, 2968, 10, 37, 625, 629, 65, 3, 9, 1131, 2955, 5, 1))
-LARGE = Model("random-llama-1.5b")
+SMOLLM_360M = Model("smollm2-360m", "HuggingFaceTB/SmolLM2-360M-Instruct")
+WIDE = Model("random-llama-0.6b", layers=8)
+LARGE = Model("random-llama-1.5b", layers=24)
+
+_SMALL_PROMPT, _SMALL_NEW = 64, 8
+# In a mixed workload, the longest prompt and answer are so many times the shortest.
+_PROMPT_SPREAD, _NEW_SPREAD = 32, 16
 
 
 @dataclass(frozen=True)
@@ -33,12 +41,40 @@ class Workload:
     counts: Literal["new", "prompt", "later"] = "new"
     # Further keywords of paddlegen's `generate`.
     options: dict[str, Any] = field(default_factory=dict)
-    default: bool = True
+    # Each request has lengths of its own, up to `prompt` and `new`.
+    mixed: bool = False
+    # So many leading tokens are the same in every call.
+    prefix: int = 0
+    # A chat message in texts/, in place of random ids. Its answer may end before `new` tokens: one that is forced
+    # to go on repeats itself, which would flatter speculation.
+    task: str | None = None
+    # One call takes so long that a small one must do to warm up.
+    long: bool = False
+
+    @property
+    def is_uniform(self) -> bool:
+        """Whether `batch`, `prompt` and `new` tell all the work of a call."""
+        return not (self.mixed or self.prefix or self.task)
+
+    @property
+    def shapes(self) -> list[tuple[int, int]]:
+        """Each request's prompt and new tokens, the same in every run."""
+        if not self.mixed:
+            return [(self.prompt, self.new)] * self.batch
+        draw = random.Random(0).randint
+        shortest, fewest = max(2, self.prompt // _PROMPT_SPREAD), max(1, self.new // _NEW_SPREAD)
+        return [(draw(shortest, self.prompt), draw(fewest, self.new)) for _ in range(self.batch)]
 
     @property
     def tokens(self) -> int:
-        """How many tokens one call is credited with."""
-        return self.batch * {"new": self.new, "prompt": self.prompt, "later": self.new - 1}[self.counts]
+        """How many tokens one call is credited with, if no answer ends early."""
+        return sum({"new": new, "prompt": prompt, "later": new - 1}[self.counts] for prompt, new in self.shapes)
+
+    def shrunk(self) -> "Workload":
+        """The same kind of call, with few tokens."""
+        prompt = min(self.prompt, _SMALL_PROMPT // 2 if self.mixed else _SMALL_PROMPT)
+        new = min(self.new, _SMALL_NEW * 2 if self.mixed else _SMALL_NEW)
+        return replace(self, prompt=prompt, new=new, prefix=self.prefix * prompt // self.prompt)
 
 
 WORKLOADS = {
@@ -51,8 +87,18 @@ WORKLOADS = {
         Workload("beam4", beams=4),
         Workload("gpt2", GPT2),
         Workload("t5-beam4", T5, beams=4),
-        Workload("long-decode", prompt=4096, counts="later", default=False),
-        Workload("large-decode", LARGE, default=False),
-        Workload("large-prefill", LARGE, prompt=512, new=1, counts="prompt", default=False),
+        Workload("long-decode", prompt=4096, counts="later", long=True),
+        Workload("large-decode", LARGE),
+        Workload("large-prefill", LARGE, prompt=512, new=1, counts="prompt", long=True),
+        Workload("wide-decode", WIDE),
+        Workload("wide-prefill", WIDE, prompt=512, new=1, counts="prompt", long=True),
+        Workload("edit-code", new=256, task="edit-code"),
+        Workload("fix-passage", new=256, task="fix-passage"),
+        Workload("free-text", new=128, task="free-text"),
+        Workload("360m-edit-code", SMOLLM_360M, new=128, task="edit-code"),
+        Workload("360m-free-text", SMOLLM_360M, new=128, task="free-text"),
+        Workload("mixed64", batch=64, prompt=512, new=256, mixed=True, long=True),
+        Workload("new-prefix", prompt=1016, new=1, counts="prompt"),
+        Workload("same-prefix", prompt=1016, new=1, counts="prompt", prefix=1000),
     )
 }

@@ -1,4 +1,4 @@
-"""A Llama of 1.56 billion seeded bf16 parameters. Speed does not depend on what the weights know."""
+"""A wide Llama with the given number of layers, in seeded bf16. Speed does not depend on what the weights know."""
 
 import sys
 
@@ -10,7 +10,7 @@ if __name__ == "__main__":
         vocab_size=49152,
         hidden_size=2048,
         intermediate_size=8192,
-        num_hidden_layers=24,
+        num_hidden_layers=int(sys.argv[2]),
         num_attention_heads=32,
         num_key_value_heads=8,
         tie_word_embeddings=True,

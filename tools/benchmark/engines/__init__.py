@@ -1,4 +1,4 @@
-"""One module a library, each with a class `Engine` that follows the protocol below.
+"""One module for each way to run a model, each with a class `Engine` that follows the protocol below.
 
 A module imports its library at the top, which keeps that import out of the load time.
 """
@@ -29,11 +29,18 @@ class Clock:
 @dataclass(frozen=True)
 class Job:
     prompts: list[list[int]]
-    new: int
+    # The new tokens of each prompt. They differ only in a mixed workload.
+    lengths: list[int]
+    # Otherwise the end token is suppressed.
+    may_end: bool
     beams: int
     options: dict[str, Any]
     # Set only where the steps are timed apart from the prompt.
     clock: Clock | None
+
+    @property
+    def new(self) -> int:
+        return max(self.lengths)
 
 
 class Engine(Protocol):

@@ -10,10 +10,19 @@ from . import Call, Job
 
 
 class Engine:
-    def __init__(self, folder: Path, config: dict[str, Any], threads: int, compute_type: str) -> None:
-        self._translates = config.get("is_encoder_decoder", False)
+    def __init__(
+        self,
+        folder: Path,
+        config: dict[str, Any],
+        threads: int,
+        compute_type: str,
+        batch_size: int | None = None,
+        side_by_side: bool = False,
+    ) -> None:
+        self._translates, self._batch_size = config.get("is_encoder_decoder", False), batch_size
         kind = ctranslate2.Translator if self._translates else ctranslate2.Generator
-        self._model = kind(str(folder), compute_type=compute_type, intra_threads=threads)
+        inter, intra = (threads, 1) if side_by_side else (1, threads)
+        self._model = kind(str(folder), compute_type=compute_type, inter_threads=inter, intra_threads=intra)
         self._vocabulary = json.loads(next(folder.glob("*vocabulary.json")).read_bytes())
         self._ids = {token: index for index, token in enumerate(self._vocabulary)}
 
@@ -30,10 +39,33 @@ class Engine:
             return [[self._ids[token] for token in result.hypotheses[0]] for result in results]
 
         def generate() -> list[list[int]]:
-            # With the prompt in the result, it would go through the model one token at a time.
-            results = self._model.generate_batch(
-                prompts, beam_size=job.beams, min_length=job.new, max_length=job.new, include_prompt_in_result=False
-            )
-            return [result.sequences_ids[0] for result in results]
+            return [result.sequences_ids[0] for result in self._generate(prompts, job.new, beam_size=job.beams)]
 
+        if self._batch_size:
+            return lambda: self._in_batches(prompts, job.lengths, self._batch_size)
         return translate if self._translates else generate
+
+    def _generate(self, prompts: list[list[str]], new: int, **options: Any) -> list[Any]:
+        # With the prompt in the result, it would go through the model one token at a time.
+        options["include_prompt_in_result"] = False
+        return self._model.generate_batch(prompts, min_length=new, max_length=new, **options)
+
+    def _in_batches(self, prompts: list[list[str]], lengths: list[int], size: int) -> list[list[int]]:
+        """Like prompts share a batch, since only the length of the shortest is read in one pass."""
+        rows: list[list[int]] = [[] for _ in prompts]
+
+        def submit(places: list[int]) -> list[Any]:
+            def is_done(step: Any) -> bool:
+                """A row leaves its batch as soon as it has its own tokens."""
+                place = places[step.batch_id]
+                rows[place].append(step.token_id)
+                return len(rows[place]) == lengths[place]
+
+            new = max(lengths[place] for place in places)
+            return self._generate([prompts[place] for place in places], new, callback=is_done, asynchronous=True)
+
+        # The longest go first, so that the threads finish together.
+        order = sorted(range(len(prompts)), key=lambda place: -len(prompts[place]))
+        for pending in [each for start in range(0, len(order), size) for each in submit(order[start : start + size])]:
+            pending.result()
+        return rows

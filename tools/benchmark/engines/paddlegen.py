@@ -1,5 +1,7 @@
-"""paddlegen, on either backend."""
+"""paddlegen's `generate`, on either backend."""
 
+import gc
+import math
 from pathlib import Path
 from typing import Any
 
@@ -7,21 +9,67 @@ import paddle
 
 from . import Call, Job
 
+_WINDOW = 1024
+
+
+def versions() -> dict[str, str]:
+    from paddlegen import __version__, ops
+
+    return {"paddlegen": __version__, "paddle": paddle.__version__, **ops.describe()}
+
+
+def keywords_for(job: Job, new: int) -> dict[str, Any]:
+    return {"max_new_tokens": new, "min_new_tokens": 0 if job.may_end else new, "num_beams": job.beams, **job.options}
+
+
+def count_parameters(model: Any) -> int:
+    return sum(math.prod(weight.shape) for _, weight in model.named_parameters())
+
 
 class Engine:
-    def __init__(self, folder: Path, config: dict[str, Any], threads: int, **options: Any) -> None:
+    versions = staticmethod(versions)
+
+    def __init__(
+        self,
+        folder: Path,
+        config: dict[str, Any],
+        threads: int,
+        keywords: dict[str, Any] | None = None,
+        assistant: str | None = None,
+        batch_size: int | None = None,
+        **options: Any,
+    ) -> None:
         # Imported late because our own import counts as loading.
         from paddlegen.loading.auto import load_model
 
-        self._model = load_model(str(folder), **options)
-
-    def versions(self) -> dict[str, str]:
-        from paddlegen import __version__, ops
-
-        return {"paddlegen": __version__, "paddle": paddle.__version__, **ops.describe()}
+        self._model, self._batch_size = load_model(str(folder), **options), batch_size
+        self._keywords = dict(keywords or {})
+        if assistant:
+            self._keywords["assistant_model"] = load_model(assistant, **options)
 
     def prepare(self, job: Job) -> Call:
-        options = {"max_new_tokens": job.new, "min_new_tokens": job.new, "num_beams": job.beams, **job.options}
-        if job.clock:
-            options["streamer"] = job.clock
-        return lambda: self._model.generate(job.prompts, **options)[0].tolist()
+        size = self._batch_size or len(job.prompts)
+        keywords = self._keywords | ({"streamer": job.clock} if job.clock else {})
+
+        def batch(start: int) -> list[list[int]]:
+            prompts, lengths = job.prompts[start : start + size], job.lengths[start : start + size]
+            ids, _ = self._model.generate(prompts, **keywords_for(job, max(lengths)), **keywords)
+            return [row[:length] for row, length in zip(ids.tolist(), lengths, strict=True)]
+
+        return lambda: [row for start in range(0, len(job.prompts), size) for row in batch(start)]
+
+    @paddle.no_grad()
+    def perplexity(self, ids: list[int]) -> float:
+        total = 0.0
+        # Windows share one token, so that each but the very first is scored once.
+        for start in range(0, len(ids) - 1, _WINDOW - 1):
+            window = paddle.to_tensor([ids[start : start + _WINDOW]])
+            total += float(self._model(window, labels=window, output_logits=False).loss) * (window.shape[1] - 1)
+        return math.exp(total / (len(ids) - 1))
+
+    def weights_over_bf16(self) -> float:
+        from paddlegen.ops import Matrix
+
+        # The model keeps no list of its matrices, and this process has no others.
+        held = sum(each.nbytes for each in gc.get_objects() if Matrix in type(each).__mro__)
+        return held / (2 * count_parameters(self._model))

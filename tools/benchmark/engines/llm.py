@@ -1,0 +1,27 @@
+"""`paddlegen.LLM`, with a calling thread for each request."""
+
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+from paddlegen import LLM
+
+from . import Call, Job
+from .paddlegen import keywords_for, versions
+
+
+class Engine:
+    versions = staticmethod(versions)
+
+    def __init__(self, folder: Path, config: dict[str, Any], threads: int, **options: Any) -> None:
+        self._llm = LLM(folder, **options)
+
+    def prepare(self, job: Job) -> Call:
+        def request(prompt: list[int], new: int) -> list[int]:
+            return list(self._llm.generate(prompt, **keywords_for(job, new)).token_ids)
+
+        def call() -> list[list[int]]:
+            with ThreadPoolExecutor(len(job.prompts)) as callers:
+                return list(callers.map(request, job.prompts, job.lengths))
+
+        return call
