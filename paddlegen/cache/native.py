@@ -1,6 +1,7 @@
 """Blocks in host memory, and attention over them by the C++ kernel."""
 
 import itertools
+import weakref
 from collections.abc import Sequence
 from typing import Any
 
@@ -11,11 +12,13 @@ from paddle import Tensor
 from paddlegen.cache.blocks import BlockPool, CacheRow, CacheShape
 from paddlegen.cache.step import AttentionSpec, Step
 from paddlegen.errors import InputError
-from paddlegen.ops.memory import zeroed
+from paddlegen.ops.memory import Spares
 from paddlegen.ops.native import LANES, address, checked, empty, round_up
 from paddlegen.ops.runtime import kernels
 
-_LARGEST_SLAB = 64 << 20
+_LARGEST_SLAB = 32 << 20
+# Each `generate` makes a pool of its own.
+_SPARES = Spares(128 << 20)
 
 
 class NativePool(BlockPool):
@@ -28,11 +31,15 @@ class NativePool(BlockPool):
         self.block_bytes = 4 * floats * shape.layers * shape.kv_heads
         self._blocks: list[np.ndarray] = []
         self.addresses: list[int] = []
+        self._slabs: list[np.ndarray] = []
+        weakref.finalize(self, _SPARES.give, self._slabs)
 
     def _grow(self, wanted: int) -> int:
         count = max(1, min(wanted, _LARGEST_SLAB // self.block_bytes))
-        slab = zeroed(count * self.block_bytes).reshape(count, -1)
-        self._blocks.extend(slab)
+        # The kernel lets no slot that it has not written reach a result, so a used slab is as good as zeros.
+        slab = _SPARES.take(count * self.block_bytes)
+        self._slabs.append(slab)
+        self._blocks.extend(slab.reshape(count, -1))
         self.addresses.extend(range(address(slab), address(slab) + slab.size, self.block_bytes))
         return count
 

@@ -47,7 +47,7 @@ class Matrix(ABC):
 
     @abstractmethod
     def part(self, index: int) -> np.ndarray:
-        """A copy of one part, as it was given or in a wider dtype."""
+        """A copy of one part, as it was given or in a wider dtype. From int8, the values that stand for it."""
 
 
 class Draw(NamedTuple):
@@ -64,6 +64,7 @@ class Backend(ABC):
 
     name: str
     dtype = "float32"  # of activations
+    quantize: str | None = None  # or "int8"
 
     @abstractmethod
     def matrix(self, parts: Sequence[np.ndarray], gated: bool = False) -> Matrix: ...

@@ -10,6 +10,7 @@ from paddlegen.ops import runtime
 from paddlegen.ops.base import Backend
 from paddlegen.ops.native import NativeBackend
 from paddlegen.ops.stock import StockBackend
+from paddlegen.ops.weight_only import WeightOnlyBackend
 
 _NOT_BUILT = "paddlegen was installed without its C++ kernels (reinstall it with a C++17 compiler on the path)"
 
@@ -27,18 +28,23 @@ def make_backend(name: str, dtype: str, quantize: str | None = None) -> Backend:
     """A backend for one model whose weights have this dtype, on Paddle's current device."""
     if name not in ("auto", "native", "paddle"):
         raise OptionError(f"backend must be 'auto', 'native' or 'paddle', not {name!r}.")
-    if quantize is not None:
-        raise OptionError(f"quantize must be None, not {quantize!r}.")
+    if quantize not in (None, "int8"):
+        raise OptionError(f"quantize must be None or 'int8', not {quantize!r}.")
     if name == "native" and not _on_cpu():
         raise OptionError(f"backend='native' runs on a CPU, but Paddle's current device is {paddle.get_device()}.")
     if name == "native" and runtime.kernels is None:
         raise OptionError(f"backend='native' is not available: {_NOT_BUILT}.")
     if not _on_cpu():
-        return StockBackend(dtype)
-    if name == "auto" and runtime.kernels is None:
+        return WeightOnlyBackend(dtype) if quantize else StockBackend(dtype)
+    if name != "paddle" and runtime.kernels is not None:
+        return NativeBackend(quantize)
+    if quantize:
+        advice = "use backend='native'" if runtime.kernels is not None else _NOT_BUILT
+        raise OptionError(f"quantize='int8' is not available, since Paddle has no int8 product on a CPU: {advice}.")
+    if name == "auto":
         _say_slow()
     # Paddle's CPU operators lack half precision, or are slower in it.
-    return StockBackend("float32") if name == "paddle" or runtime.kernels is None else NativeBackend()
+    return StockBackend("float32")
 
 
 def sampling_backend() -> Backend:

@@ -1,7 +1,9 @@
-"""Zeroed host memory for the kernels, on huge pages where the system gives them."""
+"""Host memory for the kernels, on huge pages where the system gives them."""
 
 import contextlib
+import functools
 import mmap
+from collections.abc import Iterable
 
 import numpy as np
 
@@ -25,6 +27,43 @@ def zeroed(size: int) -> np.ndarray:
 def _aligned(memory: np.ndarray, size: int, boundary: int) -> np.ndarray:
     start = -memory.ctypes.data % boundary
     return memory[start : start + size]
+
+
+@functools.cache
+def keep_freed_memory() -> None:
+    """Stops glibc from handing each large output back to the system, only to fault its pages in again for the next.
+
+    Its threshold for that rises to the largest block freed so far, up to 32 MB. This one is never touched.
+    """
+    np.empty(30 << 20, np.uint8)
+
+
+class Spares:
+    """Memory that its last user has done with, since fresh pages are slow to get. The oldest goes first.
+
+    It takes no lock, because the garbage collector may call `give` at any point.
+    """
+
+    def __init__(self, most_bytes: int) -> None:
+        self._most_bytes = most_bytes
+        self._held: dict[int, np.ndarray] = {}
+
+    def take(self, size: int) -> np.ndarray:
+        """Bytes of any content."""
+        for key, memory in self._held.copy().items():
+            if memory.size == size and self._held.pop(key, None) is not None:
+                return memory
+        return zeroed(size)
+
+    def give(self, memories: Iterable[np.ndarray]) -> None:
+        for memory in memories:
+            self._held[id(memory)] = memory
+        total = 0
+        for key, memory in reversed(self._held.copy().items()):
+            if total + memory.size > self._most_bytes:
+                self._held.pop(key, None)
+            else:
+                total += memory.size
 
 
 class Arena:

@@ -1,7 +1,7 @@
 """The operations as C++ kernels. Every address that a kernel gets is checked here or in `cache.native`."""
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -11,11 +11,13 @@ from paddle import Tensor
 from paddlegen.errors import InputError
 from paddlegen.ops.arrays import DTYPES, convert, dtype_name
 from paddlegen.ops.base import ACTIVATIONS, Backend, Draw, Matrix, Norm, Product
-from paddlegen.ops.memory import Arena
+from paddlegen.ops.memory import Arena, keep_freed_memory
 from paddlegen.ops.runtime import kernels
 
 LANES = 16
 _PANEL = 32
+_BLOCK = 64
+_FORMATS = (*DTYPES, "int8")
 _NO_NORM = (0, 0, 0, 0.0)
 _CPU = paddle.CPUPlace()
 _FLOAT32, _INT64 = paddle.float32, paddle.int64
@@ -52,6 +54,10 @@ def _floats(array: np.ndarray) -> np.ndarray:
     return np.array(convert(array, "float32"), order="C")
 
 
+def _temporary(size: int) -> np.ndarray:
+    return np.zeros(size, np.uint8)
+
+
 class NativeNorm(Norm):
     def __init__(self, weight: np.ndarray, bias: np.ndarray | None, centered: bool, epsilon: float) -> None:
         if weight.ndim not in (1, 2) or not weight.size or (bias is not None and bias.shape != weight.shape):
@@ -71,27 +77,51 @@ class NativeNorm(Norm):
         return out
 
 
-class NativeMatrix(Matrix):
-    """Held once, in its stored dtype, in the panels that csrc/calls.h describes."""
+class _Panels:
+    """Memory in the layout that csrc/calls.h describes."""
 
-    def __init__(self, arena: Arena, parts: Sequence[np.ndarray], gated: bool) -> None:
+    def __init__(self, take: Callable[[int], np.ndarray], dtype: str, columns: int, inputs: int) -> None:
+        if dtype == "int8":
+            depth = round_up(inputs, _BLOCK)
+            weights, moments = columns * depth // _BLOCK * (_BLOCK + 2), 8 * depth
+        else:
+            weights, moments = columns * round_up(inputs, LANES) * DTYPES[dtype].itemsize, 0
+        self.dtype, self.nbytes = dtype, weights + moments
+        self._memory = take(self.nbytes)
+        self.address = address(self._memory)
+        self.arguments = (self.address, _FORMATS.index(dtype), inputs, self.address + weights)
+
+
+class NativeMatrix(Matrix):
+    """Held once, in its stored dtype or in int8."""
+
+    def __init__(self, arena: Arena, parts: Sequence[np.ndarray], gated: bool, quantize: str | None) -> None:
         shapes = [part.shape for part in parts]
-        if any(len(shape) != 2 or 0 in shape or shape[1] != shapes[0][1] for shape in shapes) or (
-            gated and shapes != [shapes[0]] * 2
-        ):
+        fit = all(len(shape) == 2 and 0 not in shape and shape[1] == shapes[0][1] for shape in shapes)
+        if not shapes or not fit or (gated and shapes != [shapes[0]] * 2):
             raise InputError(f"Weights of the shapes {shapes} do not make one matrix.")
+        if any(part.dtype not in DTYPES.values() for part in parts):
+            raise InputError(f"Weights must be one of {', '.join(DTYPES)}.")
         names = {dtype_name(part) for part in parts}
-        self._dtype = names.pop() if len(names) == 1 else "float32"
+        dtype = names.pop() if len(names) == 1 else "float32"
         self._gated = gated
         self._starts = [0, *itertools.accumulate(len(part) for part in parts)]
         self.inputs = shapes[0][1]
         self.outputs = len(parts[0]) if gated else self._starts[-1]
         self._packed_outputs = 2 * round_up(self.outputs, LANES) if gated else round_up(self.outputs, _PANEL)
-        self.nbytes = self._packed_outputs * round_up(self.inputs, LANES) * DTYPES[self._dtype].itemsize
-        self._memory = arena.take(self.nbytes)
-        self._arguments = (address(self._memory), list(DTYPES).index(self._dtype), self.inputs)
+        self._panels = _Panels(_temporary if quantize else arena.take, dtype, self._packed_outputs, self.inputs)
         for index, part in enumerate(parts):
-            self._copy(index, convert(part, self._dtype), unpack=False)
+            self._copy(index, convert(part, dtype), unpack=False)
+        if quantize:
+            exact, self._panels = self._panels, _Panels(arena.take, quantize, self._packed_outputs, self.inputs)
+            panels = self._packed_outputs // _PANEL
+            kernels.quantize(*exact.arguments, *self._panels.arguments, panels, self._starts[-1])
+        self.nbytes = self._panels.nbytes
+        self._next = np.zeros(2, np.int64)
+
+    def precede(self, other: "NativeMatrix") -> None:
+        """Has idle threads fetch the other's weights after each product with these."""
+        self._next[:] = other._panels.address, other.nbytes
 
     def _columns(self, index: int) -> np.ndarray:
         """Where the outputs of one part lie among the packed ones."""
@@ -102,11 +132,18 @@ class NativeMatrix(Matrix):
 
     def _copy(self, index: int, plain: np.ndarray, unpack: bool) -> None:
         columns = self._columns(index)
-        kernels.pack(*self._arguments, address(plain), len(plain), *plain.strides, address(columns), int(unpack))
+        layout = (address(plain), len(plain), *plain.strides)
+        kernels.pack(*self._panels.arguments, *layout, address(columns), int(unpack))
 
     def part(self, index: int) -> np.ndarray:
-        plain = np.empty((len(self._columns(index)), self.inputs), DTYPES[self._dtype])
-        self._copy(index, plain, unpack=True)
+        if not 0 <= index < len(self._starts) - 1:
+            raise InputError(f"A matrix of {len(self._starts) - 1} parts has no part {index}.")
+        columns, dtype = self._columns(index), self._panels.dtype
+        plain = np.empty((len(columns), self.inputs), DTYPES.get(dtype, np.float32))
+        if dtype == "int8":
+            kernels.embed(*self._panels.arguments, address(columns), len(columns), address(plain))
+        else:
+            self._copy(index, plain, unpack=True)
         return plain
 
     def product(
@@ -117,11 +154,19 @@ class NativeMatrix(Matrix):
             raise InputError(f"A product with {inputs} inputs needs a native norm of that width.")
         packed_bias = None
         if bias is not None:
+            if bias.size != self._starts[-1]:
+                raise InputError(f"A matrix of {self._starts[-1]} rows cannot have a bias of shape {bias.shape}.")
             packed_bias = np.zeros(self._packed_outputs, np.float32)
             columns = np.concatenate([self._columns(index) for index in range(len(self._starts) - 1)])
             packed_bias[columns] = convert(bias, "float32").reshape(len(columns))
-        fixed = (*self._arguments, outputs, address(packed_bias), int(self._gated), ACTIVATIONS.index(activation))
-        fixed += _NO_NORM if norm is None else norm.arguments
+        fixed = (
+            *self._panels.arguments,
+            outputs,
+            address(packed_bias),
+            int(self._gated),
+            ACTIVATIONS.index(activation),
+        )
+        fixed += (*(_NO_NORM if norm is None else norm.arguments), address(self._next))
         linear = kernels.linear
 
         def product(x: Tensor, residual: Tensor | None = None) -> Tensor:
@@ -143,18 +188,26 @@ class NativeMatrix(Matrix):
         if ids.view(np.uint64).max() >= self.outputs:
             raise InputError(f"An embedding of {self.outputs} rows got ids from {ids.min()} to {ids.max()}.")
         out = empty(len(ids), self.inputs)
-        kernels.embed(*self._arguments, address(ids), len(ids), out.data_ptr())
+        kernels.embed(*self._panels.arguments, address(ids), len(ids), out.data_ptr())
         return out
 
 
 class NativeBackend(Backend):
     name = "native"
 
-    def __init__(self) -> None:
+    def __init__(self, quantize: str | None = None) -> None:
+        self.quantize = quantize
+        keep_freed_memory()
         self._arena = Arena()
+        self._last: NativeMatrix | None = None
 
     def matrix(self, parts: Sequence[np.ndarray], gated: bool = False) -> Matrix:
-        return NativeMatrix(self._arena, parts, gated)
+        matrix = NativeMatrix(self._arena, parts, gated, self.quantize)
+        # Models make their matrices in about the order in which they use them.
+        if self._last is not None:
+            self._last.precede(matrix)
+        self._last = matrix
+        return matrix
 
     def norm(self, weight: np.ndarray, bias: np.ndarray | None, centered: bool, epsilon: float) -> Norm:
         return NativeNorm(weight, bias, centered, epsilon)

@@ -24,6 +24,8 @@ def configure(new_instruction_set: str, new_threads: int) -> None:
     known = kernels.instruction_sets()
     if new_instruction_set not in known:
         raise OptionError(f"This processor runs the instruction sets {', '.join(known)}, not {new_instruction_set!r}.")
+    if not 1 <= new_threads <= _MOST_THREADS:
+        raise OptionError(f"The kernels run on 1 to {_MOST_THREADS} threads, not {new_threads}.")
     kernels.configure(known.index(new_instruction_set), new_threads)
     instruction_set, threads = new_instruction_set, new_threads
 
@@ -35,7 +37,7 @@ def default_threads() -> int:
         if not given.isdecimal() or not 1 <= int(given) <= _MOST_THREADS:
             raise OptionError(f"PADDLEGEN_NUM_THREADS must be a whole number from 1 to {_MOST_THREADS}, not {given!r}.")
         return int(given)
-    cores = min([_cores(), *cpu_quotas()])
+    cores = min([_MOST_THREADS, _cores(), *cpu_quotas()])
     return max(1, math.floor(cores / int(os.environ.get("PADDLE_LOCAL_SIZE") or 1)))
 
 

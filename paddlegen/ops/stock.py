@@ -61,8 +61,17 @@ class StockMatrix(Matrix):
         self.outputs = len(parts[0]) if gated else self._starts[-1]
         # Paddle multiplies a third faster by [inputs, outputs] than by its transpose.
         tensors = [to_tensor(convert(part, backend.dtype)).T.contiguous() for part in parts]
-        self._weight = backend.keep(paddle.concat(tensors, axis=1) if len(tensors) > 1 else tensors[0])
-        self.nbytes = self.inputs * self._starts[-1] * self._weight.element_size()
+        self._hold(paddle.concat(tensors, axis=1) if len(tensors) > 1 else tensors[0])
+
+    def _hold(self, weight: Tensor) -> None:
+        self._weight = self._backend.keep(weight)
+        self.nbytes = math.prod(weight.shape) * weight.element_size()
+
+    def _multiply(self, x: Tensor) -> Tensor:
+        return paddle.matmul(x, self._weight)
+
+    def _plain(self) -> Tensor:
+        return self._weight
 
     def product(
         self, bias: np.ndarray | None = None, norm: Norm | None = None, activation: str = "identity"
@@ -71,7 +80,7 @@ class StockMatrix(Matrix):
         activate = _ACTIVATIONS[activation]
 
         def product(x: Tensor, residual: Tensor | None = None) -> Tensor:
-            y = paddle.matmul(x if norm is None else norm(x), self._weight)
+            y = self._multiply(x if norm is None else norm(x))
             if offset is not None:
                 y = y + offset
             if self._gated:
@@ -87,7 +96,7 @@ class StockMatrix(Matrix):
         return paddle.gather(self._weight, integers(ids), axis=1).transpose([1, 0])
 
     def part(self, index: int) -> np.ndarray:
-        return self._weight[:, self._starts[index] : self._starts[index + 1]].T.contiguous().numpy()
+        return self._plain()[:, self._starts[index] : self._starts[index + 1]].T.contiguous().numpy()
 
 
 class StockBackend(Backend):
@@ -112,8 +121,9 @@ class StockBackend(Backend):
 
     def logsumexp(self, logits: Tensor) -> Tensor:
         # Paddle's own gives NaN for a row of minus infinities, and its log_softmax takes seconds on a CPU.
-        top = paddle.clip(logits.max(-1, keepdim=True), min=-3e38)
-        return top + paddle.log(paddle.exp(logits - top).sum(-1, "float64", keepdim=True)).astype("float32")
+        top = logits.max(-1, keepdim=True)
+        total = paddle.exp(logits - paddle.clip(top, min=-3e38)).sum(-1, "float64", keepdim=True)
+        return top + paddle.log(total).astype("float32")
 
     def top_k(self, logits: Tensor, k: int) -> tuple[Tensor, Tensor]:
         return paddle.topk(logits, k)

@@ -3,6 +3,11 @@
 // with the inner size rounded up to kLanes. Sums run in position order, so tiling never changes a result.
 
 constexpr int kTileQueries = kAccumulators / 2;
+// Positions are cut into segments, each with a softmax of its own. Their scores fit the first-level cache, and
+// threads can share one long row.
+constexpr Int kSegment = 256;
+// A vector of scores may overhang its segment at either end.
+constexpr Int kScorePitch = kSegment + 3 * kLanes;
 
 struct BlockLayout {
   Int slots, value_width, key_floats, head_floats;
@@ -22,7 +27,16 @@ INLINE void rotate(const AttendCall& call, Int token, const float* x, float scal
   }
   const Int half = call.head_dim / 2, step = call.interleaved ? 2 : 1, partner = call.interleaved ? 1 : half;
   const float *cosines = call.rotation + token * call.head_dim, *sines = cosines + half;
-  for (Int pair = 0; pair < half; ++pair) {
+  Int pair = 0;
+  for (; !call.interleaved && pair + kWidth <= half; pair += kWidth) {
+    const Floats a = load(x + pair), b = load(x + half + pair), cos = load(cosines + pair), sin = load(sines + pair);
+    const Floats first = (a * cos - b * sin) * scale, second = (b * cos + a * sin) * scale;
+    UNROLL for (Int lane = 0; lane < kWidth; ++lane) {
+      out[(pair + lane) * pitch] = first[lane];
+      out[(half + pair + lane) * pitch] = second[lane];
+    }
+  }
+  for (; pair < half; ++pair) {
     const Int d = pair * step;
     const float a = x[d], b = x[d + partner];
     out[d * pitch] = (a * cosines[pair] - b * sines[pair]) * scale;
@@ -30,9 +44,9 @@ INLINE void rotate(const AttendCall& call, Int token, const float* x, float scal
   }
 }
 
-inline void store_tokens(const AttendCall& call, Int row, Int head, Int begin, Int end) {
+inline void store_tokens(const AttendCall& call, Int row, Int head) {
   const BlockLayout layout(call);
-  for (Int token = begin; token < end; ++token) {
+  for (Int token = call.starts[row]; token < call.starts[row + 1]; ++token) {
     const Int position = call.lengths[row] - (call.starts[row + 1] - token), slot = position % call.block_size;
     float* block = call.table[call.table_starts[row] + position / call.block_size] +
                    (call.layer * call.kv_heads + head) * layout.head_floats;
@@ -43,190 +57,279 @@ inline void store_tokens(const AttendCall& call, Int row, Int head, Int begin, I
   }
 }
 
-// Up to kTileQueries queries that share a key-value head, and the keys that any of them sees.
-struct QueryTile {
+// Some queries that share a key-value head, and the keys of one segment that any of them sees.
+struct Segment {
   const AttendCall& call;
   BlockLayout layout;
   float* const* blocks;
   Int head_offset;
-  Int begin, end;  // positions; `begin` starts a block
-  float* queries;  // [head_dim][count], and later the results as [count][value_width]
-  float* scores;   // [count][pitch], by position
-  Int pitch;
+  Int origin, begin, end;  // positions
+  Int last_block;          // of all that the queries see
+  const float* queries;    // [head_dim][count]
+  float* scores;           // [count][kScorePitch], from `origin` on
+  float* mixed;            // [count][value_width]
 
   const float* block(Int index) const { return blocks[index] + head_offset; }
 };
 
-template <int kQueries>
-INLINE void score_keys(const QueryTile& tile) {
-  constexpr int kVectors = least(4, kAccumulators / kQueries);
-  const Int size = tile.call.block_size, slots = tile.layout.slots, head_dim = tile.call.head_dim;
-  for (Int index = tile.begin / size, slot = 0; index * size + slot < tile.end;) {
-    const float* keys[kVectors];
-    Int positions[kVectors];
-    UNROLL for (Int v = 0; v < kVectors; ++v) {
-      // Past the end, the last vector is simply done again.
-      const bool again = v > 0 && index * size + slot >= tile.end;
-      keys[v] = again ? keys[v - 1] : tile.block(index) + slot;
-      positions[v] = again ? positions[v - 1] : index * size + slot;
-      if ((slot += kWidth) >= size) slot = 0, ++index;
-    }
-    Floats sums[kQueries][kVectors] = {};
-    for (Int d = 0; d < head_dim; ++d) {
-      Floats key[kVectors];
-      UNROLL for (Int v = 0; v < kVectors; ++v) {
-        key[v] = load(keys[v] + d * slots);
-        // The values lie right behind the keys, and are wanted next.
-        __builtin_prefetch(keys[v] + tile.layout.key_floats + d * slots, 0, 2);
-      }
-      UNROLL for (Int q = 0; q < kQueries; ++q) {
-        const Floats query = splat(tile.queries[d * kQueries + q]);
-        UNROLL for (Int v = 0; v < kVectors; ++v) sums[q][v] = fma(query, key[v], sums[q][v]);
-      }
-    }
-    // In rising order, so that the next block overwrites what a short block's unused slots gave.
-    UNROLL for (Int v = 0; v < kVectors; ++v) {
-      UNROLL for (Int q = 0; q < kQueries; ++q) store(tile.scores + q * tile.pitch + positions[v], sums[q][v]);
-    }
-  }
-}
-
-template <int kQueries>
-struct MixValues {
-  const QueryTile& tile;
-  Int column;
-
-  template <int kVectors>
-  void run() const {
-    const Int size = tile.call.block_size, width = tile.layout.value_width, pitch = tile.pitch;
-    Floats sums[kQueries][kVectors] = {};
-    for (Int index = tile.begin / size; index * size < tile.end; ++index) {
-      const float* values = tile.block(index) + tile.layout.key_floats + column;
-      const float* last = tile.scores + least(tile.end, (index + 1) * size);
-      for (const float* weights = tile.scores + index * size; weights < last; ++weights, values += width) {
-        Floats value[kVectors];
-        UNROLL for (Int v = 0; v < kVectors; ++v) value[v] = load(values + v * kWidth);
-        UNROLL for (Int q = 0; q < kQueries; ++q) {
-          const Floats weight = splat(weights[q * pitch]);
-          UNROLL for (Int v = 0; v < kVectors; ++v) sums[q][v] = fma(weight, value[v], sums[q][v]);
-        }
-      }
-    }
-    UNROLL for (Int q = 0; q < kQueries; ++q) {
-      UNROLL for (Int v = 0; v < kVectors; ++v) store(tile.queries + q * width + column + v * kWidth, sums[q][v]);
-    }
-  }
-};
-
 struct ScoreKeys {
-  const QueryTile& tile;
-
-  template <int kQueries>
-  void run() const {
-    score_keys<kQueries>(tile);
-  }
-};
-
-struct MixAllValues {
-  const QueryTile& tile;
+  const Segment& segment;
 
   template <int kQueries>
   void run() const {
     constexpr int kVectors = least(4, kAccumulators / kQueries);
-    for (Int column = 0; column < tile.layout.value_width; column += kVectors * kWidth) {
-      with_count<kVectors>((tile.layout.value_width - column) / kWidth, MixValues<kQueries>{tile, column});
+    const Int size = segment.call.block_size, slots = segment.layout.slots, head_dim = segment.call.head_dim;
+    const Int end = segment.end, key_floats = segment.layout.key_floats;
+    for (Int index = segment.begin / size, slot = segment.begin % size / kWidth * kWidth; index * size + slot < end;) {
+      const float* keys[kVectors];
+      Int positions[kVectors];
+      UNROLL for (Int v = 0; v < kVectors; ++v) {
+        // Past the end, the last vector is simply done again.
+        const bool again = v > 0 && index * size + slot >= end;
+        keys[v] = again ? keys[v - 1] : segment.block(index) + slot;
+        positions[v] = again ? positions[v - 1] : index * size + slot;
+        if ((slot += kWidth) >= size) slot = 0, ++index;
+      }
+      Floats sums[kQueries][kVectors] = {};
+      const float* queries = segment.queries;
+      for (Int at = 0; at < head_dim * slots; at += slots, queries += kQueries) {
+        Floats key[kVectors];
+        UNROLL for (Int v = 0; v < kVectors; ++v) {
+          key[v] = load(keys[v] + at);
+          // The values lie right behind the keys, and are wanted next.
+          __builtin_prefetch(keys[v] + key_floats + at, 0, 2);
+        }
+        UNROLL for (Int q = 0; q < kQueries; ++q) {
+          const Floats query = splat(queries[q]);
+          UNROLL for (Int v = 0; v < kVectors; ++v) sums[q][v] = fma(query, key[v], sums[q][v]);
+        }
+      }
+      // In rising order, so that the next block overwrites what a short block's unused slots gave.
+      float* scores = segment.scores;
+      const Int origin = segment.origin;
+      UNROLL for (Int v = 0; v < kVectors; ++v) {
+        UNROLL for (Int q = 0; q < kQueries; ++q) store(scores + q * kScorePitch + (positions[v] - origin), sums[q][v]);
+      }
     }
   }
 };
 
-// Turns one query's scores into weights that are zero outside [begin, end), and returns their sum.
-inline float weigh(const QueryTile& tile, float* scores, Int begin, Int end) {
-  const Int first = tile.begin / kLanes * kLanes, last = round_up(tile.end, kLanes);
-  for (Int at = first; at < begin; ++at) scores[at] = -kInfinity;
-  for (Int at = end; at < last; ++at) scores[at] = -kInfinity;
-  const float top = largest(scores + first, last - first);
-  return sum_over(last - first, [&](Int at) {
-    const Floats weights = exp(load(scores + first + at) - top);
-    store(scores + first + at, weights);
-    return weights;
-  });
+template <int kQueries>
+struct MixValues {
+  const Segment& segment;
+  Int column;
+
+  template <int kVectors>
+  void run() const {
+    const Int size = segment.call.block_size, width = segment.layout.value_width;
+    Floats sums[kQueries][kVectors] = {};
+    const float* weights = segment.scores + (segment.begin - segment.origin);
+    for (Int index = segment.begin / size, slot = segment.begin % size; index * size < segment.end; ++index, slot = 0) {
+      const float* values = segment.block(index) + segment.layout.key_floats + slot * width + column;
+      // Blocks lie far apart, so the processor cannot guess where the next segment's keys are.
+      const float* ahead = segment.block(least(index + kSegment / size, segment.last_block)) + column;
+      const float* last = segment.scores + (least(segment.end, (index + 1) * size) - segment.origin);
+      for (; weights < last; ++weights, values += width, ahead += width) {
+        Floats value[kVectors];
+        UNROLL for (Int v = 0; v < kVectors; ++v) {
+          value[v] = load(values + v * kWidth);
+          if (v % kParts == 0) __builtin_prefetch(ahead + v * kWidth, 0, 2);
+        }
+        UNROLL for (Int q = 0; q < kQueries; ++q) {
+          const Floats weight = splat(weights[q * kScorePitch]);
+          UNROLL for (Int v = 0; v < kVectors; ++v) sums[q][v] = fma(weight, value[v], sums[q][v]);
+        }
+      }
+    }
+    float* mixed = segment.mixed + column;
+    UNROLL for (Int q = 0; q < kQueries; ++q) {
+      UNROLL for (Int v = 0; v < kVectors; ++v) store(mixed + q * width + v * kWidth, sums[q][v]);
+    }
+  }
+};
+
+struct MixAllValues {
+  const Segment& segment;
+
+  template <int kQueries>
+  void run() const {
+    constexpr int kVectors = least(4, kAccumulators / kQueries);
+    const Int width = segment.layout.value_width;
+    for (Int column = 0; column < width; column += kVectors * kWidth) {
+      with_count<kVectors>((width - column) / kWidth, MixValues<kQueries>{segment, column});
+    }
+  }
+};
+
+// One query's softmax over one segment: its weights are exp(score - top), and add up to `total`.
+struct Softmax {
+  float top, total;
+};
+
+// Turns `count` scores into weights that are zero outside [begin, end).
+inline Softmax weigh(float* scores, Int count, Int begin, Int end) {
+  for (Int at = 0; at < begin; ++at) scores[at] = -kInfinity;
+  for (Int at = end; at < count; ++at) scores[at] = -kInfinity;
+  const float top = begin < end ? largest(scores, count) : -kInfinity, shift = begin < end ? top : 0;
+  return {top, sum_over(count, [&](Int at) {
+            const Floats weights = exp(load(scores + at) - shift);
+            store(scores + at, weights);
+            return weights;
+          })};
 }
 
-// A row's queries for one key-value head are numbered token by token, and within a token head by head.
-inline void attend_tile(const AttendCall& call, Int row, Int kv_head, Int first, Int count) {
-  const Int group = call.heads / call.kv_heads, length = call.lengths[row], head_dim = call.head_dim;
-  const auto token_of = [&](Int q) { return call.starts[row] + (first + q) / group; };
-  const auto head_of = [&](Int q) { return kv_head * group + (first + q) % group; };
-  const auto position_of = [&](Int q) { return length - (call.starts[row + 1] - token_of(q)); };
-  const auto begin_of = [&](Int q) { return call.window ? most(0, position_of(q) + 1 - call.window) : 0; };
-  const auto end_of = [&](Int q) { return call.causal ? position_of(q) + 1 : length; };
-
-  const BlockLayout layout(call);
-  // An odd number of cache lines keeps the queries' rows out of each other's cache sets.
-  const Int pitch = ((ceil_div(length, kLanes) + 1) | 1) * kLanes;
-  float* queries = scratch<float>(kTaskScratch, count * (layout.value_width + pitch));
-  const QueryTile tile{call, layout, call.table + call.table_starts[row],
-                       (call.layer * call.kv_heads + kv_head) * layout.head_floats,
-                       begin_of(0) / call.block_size * call.block_size, end_of(count - 1),
-                       queries, queries + count * layout.value_width, pitch};
-
-  for (Int q = 0; q < count; ++q) {
-    const float* query = call.x + token_of(q) * call.width + head_of(q) * head_dim;
-    rotate(call, token_of(q), query, float(call.scale), queries + q, count);
-  }
-  with_count<kTileQueries>(count, ScoreKeys{tile});
-
-  float totals[kTileQueries];
-  for (Int q = 0; q < count; ++q) {
-    float* scores = tile.scores + q * pitch;
-    const Int begin = begin_of(q), end = end_of(q), position = position_of(q);
-    if (call.bias) {
-      const float* bias = call.bias + head_of(q) * (2 * call.reach + 1) + call.reach;
-      for (Int at = begin; at < end; ++at) scores[at] += bias[most(-call.reach, least(call.reach, at - position))];
-    }
-    totals[q] = weigh(tile, scores, begin, end);
-    if (call.weights) {
-      float* weights = call.weights + (token_of(q) * call.heads + head_of(q)) * call.weights_width;
-      for (Int at = begin; at < end; ++at) weights[at] = scores[at] / totals[q];
+// Up to kTileQueries of a row's queries for one key-value head. They are numbered by token, and then by head.
+class QueryTile {
+ public:
+  QueryTile(const AttendCall& call, Int row, Int kv_head, Int first, Int count)
+      : call_(call), layout_(call), row_(row), kv_head_(kv_head), count_(count) {
+    const Int group = call.heads / call.kv_heads, length = call.lengths[row];
+    for (Int q = 0, token = call.starts[row] + first / group, head = first % group; q < count; ++q) {
+      const Int position = length - (call.starts[row + 1] - token);
+      queries_[q] = {token, kv_head * group + head, position, call.window ? most(0, position + 1 - call.window) : 0,
+                     call.causal ? position + 1 : length};
+      if (++head == group) head = 0, ++token;
     }
   }
 
-  with_count<kTileQueries>(count, MixAllValues{tile});
-  for (Int q = 0; q < count; ++q) {
-    float* out = call.out + (token_of(q) * call.heads + head_of(q)) * head_dim;
-    for (Int d = 0; d < head_dim; d += kWidth) {
-      store_some(out + d, load(queries + q * layout.value_width + d) / totals[q], head_dim - d);
+  // A segment's result is [count][value_width] mixed values, and then [count] of Softmax.
+  static Int result_floats(const AttendCall& call, Int count) {
+    return count * BlockLayout(call).value_width + round_up(2 * count, kLanes);
+  }
+
+  Int first_segment() const { return queries_[0].begin / kSegment; }
+  Int segments() const { return ceil_div(queries_[count_ - 1].end, kSegment) - first_segment(); }
+
+  // Works out the results of the tile's segments from `begin` to `end`.
+  void mix(Int begin, Int end, float* results) const {
+    float* scores = scratch<float>(kTaskScratch, count_ * (kScorePitch + call_.head_dim)) + kLanes;
+    float* turned = scores - kLanes + count_ * kScorePitch;
+    for (Int q = 0; q < count_; ++q) {
+      const float* x = call_.x + queries_[q].token * call_.width + queries_[q].head * call_.head_dim;
+      rotate(call_, queries_[q].token, x, float(call_.scale), turned + q, count_);
+    }
+    const Int last = queries_[count_ - 1].end;
+    for (Int index = begin; index < end; ++index) {
+      const Int origin = (first_segment() + index) * kSegment;
+      const Segment segment{call_, layout_, call_.table + call_.table_starts[row_],
+                            (call_.layer * call_.kv_heads + kv_head_) * layout_.head_floats,
+                            origin, most(origin, queries_[0].begin), least(origin + kSegment, last),
+                            (last - 1) / call_.block_size, turned, scores,
+                            results + index * result_floats(call_, count_)};
+      with_count<kTileQueries>(count_, ScoreKeys{segment});
+      for (Int q = 0; q < count_; ++q) softmax(results, index, q) = weigh_query(segment, q);
+      with_count<kTileQueries>(count_, MixAllValues{segment});
     }
   }
+
+  // Joins the results of all segments, in order. One that a query does not see adds exactly nothing.
+  void finish(float* results) const {
+    const Int count = segments(), floats = result_floats(call_, count_);
+    for (Int q = 0; q < count_; ++q) {
+      const Query& query = queries_[q];
+      float top = -kInfinity, total = 0;
+      for (Int index = 0; index < count; ++index) top = std::max(top, softmax(results, index, q).top);
+      for (Int index = 0; index < count; ++index) {
+        Softmax& part = softmax(results, index, q);
+        part.top = exp(splat(part.top - top))[0];  // from here on, the segment's factor
+        total += part.top * part.total;
+      }
+      float* out = call_.out + (query.token * call_.heads + query.head) * call_.head_dim;
+      for (Int d = 0; d < call_.head_dim; d += kWidth) {
+        Floats sum = {};
+        for (Int index = 0; index < count; ++index) {
+          const Floats mixed = load(results + index * floats + q * layout_.value_width + d);
+          sum = fma(splat(softmax(results, index, q).top), mixed, sum);
+        }
+        store_some(out + d, sum / total, call_.head_dim - d);
+      }
+      for (Int at = query.begin; call_.weights && at < query.end; ++at) {
+        weights_of(query)[at] *= softmax(results, at / kSegment - first_segment(), q).top / total;
+      }
+    }
+  }
+
+ private:
+  struct Query {
+    Int token, head, position, begin, end;
+  };
+
+  Softmax& softmax(float* results, Int index, Int q) const {
+    return reinterpret_cast<Softmax*>(results + index * result_floats(call_, count_) + count_ * layout_.value_width)[q];
+  }
+
+  float* weights_of(const Query& query) const {
+    return call_.weights + (query.token * call_.heads + query.head) * call_.weights_width;
+  }
+
+  Softmax weigh_query(const Segment& segment, Int q) const {
+    const Query& query = queries_[q];
+    const Int origin = segment.origin, span = segment.end - origin;
+    const Int begin = least(span, most(0, query.begin - origin)), end = least(span, most(0, query.end - origin));
+    float* scores = segment.scores + q * kScorePitch;
+    if (call_.bias) {
+      const Int reach = call_.reach;
+      const float* bias = call_.bias + query.head * (2 * reach + 1) + reach;
+      for (Int at = begin; at < end; ++at) scores[at] += bias[most(-reach, least(reach, origin + at - query.position))];
+    }
+    const Softmax result = weigh(scores, round_up(span, kLanes), begin, end);
+    for (Int at = begin; call_.weights && at < end; ++at) weights_of(query)[origin + at] = scores[at];
+    return result;
+  }
+
+  const AttendCall& call_;
+  BlockLayout layout_;
+  Int row_, kv_head_, count_;
+  Query queries_[kTileQueries];
+};
+
+// Shares out the segments of a call that has too few tiles to keep all threads busy.
+template <class TileOf>
+void attend_by_segments(const AttendCall& call, Int tiles, Int segments, const TileOf& tile_of) {
+  const Int floats = segments * QueryTile::result_floats(call, kTileQueries);
+  float* results = scratch<float>(kCallScratch, tiles * floats);
+  parallel_for(tiles * segments, [&](Int task) {
+    const QueryTile tile = tile_of(task / segments);
+    const Int index = task % segments;
+    if (index < tile.segments()) tile.mix(index, index + 1, results + task / segments * floats);
+  });
+  for (Int index = 0; index < tiles; ++index) tile_of(index).finish(results + index * floats);
 }
 
 void attend(const AttendCall& call) {
-  const Int group = call.heads / call.kv_heads;
-  const auto tokens_of = [&](Int row) { return call.starts[row + 1] - call.starts[row]; };
-  const auto tiles_of = [&](Int row) { return Tiles{tokens_of(row) * group, ceil_div(tokens_of(row) * group, kTileQueries)}; };
-  const auto store_row = [&](Int row, Int head) {
-    if (call.key_column >= 0) store_tokens(call, row, head, call.starts[row], call.starts[row + 1]);
+  const auto tiles_of = [&](Int row) {
+    const Int queries = (call.starts[row + 1] - call.starts[row]) * (call.heads / call.kv_heads);
+    return Tiles{queries, ceil_div(queries, kTileQueries)};
   };
-
-  Int* first_tasks = scratch<Int>(kCallScratch, call.rows + 1);
-  Int most_tiles = 0;
-  first_tasks[0] = 0;
+  Int* first_tiles = scratch<Int>(kCallIndex, call.rows + 1);
+  Int most_tiles = 0, longest = 0;
+  first_tiles[0] = 0;
   for (Int row = 0; row < call.rows; ++row) {
-    first_tasks[row + 1] = first_tasks[row] + tiles_of(row).count * call.kv_heads;
+    first_tiles[row + 1] = first_tiles[row] + tiles_of(row).count * call.kv_heads;
     most_tiles = most(most_tiles, tiles_of(row).count);
+    longest = most(longest, call.lengths[row]);
   }
+  const Int tiles = first_tiles[call.rows];
+  const bool by_segments = tiles < 4 * threads() && longest > kSegment;
   // Where one task reads all that a row stores for a head, it can do the storing too.
-  const bool store_first = most_tiles > 1 || !call.out;
-  if (store_first) {
-    parallel_for(call.rows * call.kv_heads, [&](Int task) { store_row(task / call.kv_heads, task % call.kv_heads); });
-  }
+  const bool store_first = most_tiles > 1 || by_segments || !call.out;
+  const auto store_head = [&](Int index) { store_tokens(call, index / call.kv_heads, index % call.kv_heads); };
+  if (store_first && call.key_column >= 0) parallel_for(call.rows * call.kv_heads, store_head);
   if (!call.out) return;
-  parallel_for(first_tasks[call.rows], [&](Int task) {
-    const Int row = std::upper_bound(first_tasks, first_tasks + call.rows, task) - first_tasks - 1;
-    const Tiles tiles = tiles_of(row);
+
+  const auto tile_of = [&](Int index) {
+    const Int row = std::upper_bound(first_tiles, first_tiles + call.rows, index) - first_tiles - 1;
+    const Tiles cut = tiles_of(row);
     // The last tiles see the most keys, so they go first.
-    const Int head = (task - first_tasks[row]) / tiles.count, tile = tiles.count - 1 - (task - first_tasks[row]) % tiles.count;
-    if (!store_first) store_row(row, head);
-    attend_tile(call, row, head, tiles.start(tile), tiles.size(tile));
+    const Int within = index - first_tiles[row], tile = cut.count - 1 - within % cut.count;
+    return QueryTile(call, row, within / cut.count, cut.start(tile), cut.size(tile));
+  };
+  if (by_segments) return attend_by_segments(call, tiles, ceil_div(longest, kSegment), tile_of);
+  parallel_for(tiles, [&](Int index) {
+    if (!store_first && call.key_column >= 0) store_head(index);
+    const QueryTile tile = tile_of(index);
+    float* results = scratch<float>(kTaskIndex, tile.segments() * QueryTile::result_floats(call, kTileQueries));
+    tile.mix(0, tile.segments(), results);
+    tile.finish(results);
   });
 }

@@ -12,31 +12,42 @@ using Int = int64_t;
 constexpr Int kPanel = 32;
 // Sums over a row run in this many lanes whatever the register width, so all instruction sets add in one order.
 constexpr Int kLanes = 16;
+// In int8, this many inputs share a scale. A panel holds each such block as [16][32 columns][4 inputs] bytes, and then
+// the columns' scales as a panel row of bfloat16.
+constexpr Int kBlock = 64;
 
-enum Format : Int { kFloat32, kFloat16, kBfloat16 };
+enum Format : Int { kFloat32, kFloat16, kBfloat16, kInt8 };
 enum Activation : Int { kIdentity, kRelu, kGelu, kGeluTanh, kSilu };
 
 constexpr Int ceil_div(Int a, Int b) { return (a + b - 1) / b; }
 constexpr Int round_up(Int a, Int b) { return ceil_div(a, b) * b; }
 constexpr Int least(Int a, Int b) { return a < b ? a : b; }
 constexpr Int most(Int a, Int b) { return a > b ? a : b; }
-constexpr Int element_bytes(Format format) { return format == kFloat32 ? 4 : 2; }
+constexpr Int element_bytes(Format format) { return format == kFloat32 ? 4 : format == kInt8 ? 1 : 2; }
+// What each input adds to a panel.
+constexpr Int row_bytes(Format format) { return kPanel * element_bytes(format) + (format == kInt8); }
 
 struct Matrix {
   char* data;
   Format format;
   Int inputs;
+  float* moments;  // in int8, [2][depth]: the mean of each input's weights, and their spread
 
-  Int depth() const { return round_up(inputs, kLanes); }
-  Int panel_bytes() const { return depth() * kPanel * element_bytes(format); }
+  Int depth() const { return round_up(inputs, format == kInt8 ? kBlock : kLanes); }
+  Int panel_bytes() const { return depth() * row_bytes(format); }
 
   // Where a column's first element lies. In bfloat16, columns j and j + 16 share a 32-bit word,
   // so that one shift and one mask widen a whole panel row.
   char* column(Int index) const {
     Int lane = index % kPanel;
     if (format == kBfloat16) lane = lane % 16 * 2 + lane / 16;
-    return data + index / kPanel * panel_bytes() + lane * element_bytes(format);
+    return data + index / kPanel * panel_bytes() + lane * (format == kInt8 ? 4 : element_bytes(format));
   }
+};
+
+// Only ever prefetched, so it may be memory that is gone.
+struct Span {
+  Int address, bytes;
 };
 
 struct Norm {
@@ -54,6 +65,12 @@ struct PackCall {
   Int unpack;
 };
 
+struct QuantizeCall {
+  Matrix from, to;
+  Int panels;
+  Int columns;  // those that are not padding
+};
+
 struct EmbedCall {
   Matrix matrix;
   const Int* ids;
@@ -68,6 +85,7 @@ struct LinearCall {
   Int gated;          // a panel holds 16 gate columns, then their 16 partners
   Activation activation;
   Norm norm;
+  const Span* next;  // the weights that are likely to be used after these
   const float* x;
   Int rows;
   const float* residual;  // may be null
@@ -137,6 +155,7 @@ struct DrawCall {
 };
 
 struct Kernels {
+  void (*quantize)(const QuantizeCall&);
   void (*embed)(const EmbedCall&);
   void (*linear)(const LinearCall&);
   void (*norm)(const NormCall&);

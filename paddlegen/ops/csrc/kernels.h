@@ -22,12 +22,15 @@ namespace paddlegen {
 namespace {
 #include "simd.h"
 #include "norm.h"
+#include "tile.h"
+#include "int8.h"
 #include "linear.h"
+#include "embed.h"
 #include "attention.h"
 #include "sampling.h"
 }  // namespace
 
-const Kernels KERNELS = {embed, linear, norm, attend, logsumexp, top_k, draw};
+const Kernels KERNELS = {quantize, embed, linear, norm, attend, logsumexp, top_k, draw};
 }  // namespace paddlegen
 
 #if defined(TARGET) && defined(__clang__)

@@ -1,74 +1,18 @@
 // Products with packed matrices. Each output is the sum of its depth blocks in order, and each block the sum of its
 // terms in order, whatever the tiling: that makes a row's result the same bits in any batch.
 
-constexpr int kTileRows = kAccumulators / 2;
-constexpr Int kDepthBlock = 256;  // this much of a panel stays in the first-level cache
-constexpr Int kBlockTiles = 192 / kTileRows;
-constexpr Int kTaskPanels = 8;
+constexpr Int kDepthBlock = 768;
+constexpr Int kBlockRows = 192;
 
-// A strip is kWidth columns from a panel's first half, and their partners from its second.
-template <Format kFormat>
-INLINE void load_strip(const char* at, Floats& low, Floats& high) {
-  if constexpr (kFormat == kBfloat16) {
-    const Words words = load<Words>(at);
-    low = (Floats)(words << 16);
-    high = (Floats)(words & 0xffff0000);
-  } else if constexpr (kFormat == kFloat16) {
-    low = widen(load<Halves>(at));
-    high = widen(load<Halves>(at + 32));
-  } else {
-    low = load(at);
-    high = load(at + 64);
-  }
-}
+constexpr int tile_rows(Format format) { return format == kInt8 ? kInt8Rows : kAccumulators / 2; }
 
-// One depth block of a tile of rows, times some strips.
-struct Product {
-  const float* x;  // [depth / kLanes][rows][kLanes]
-  const char* panel;
-  Int panel_bytes, strip, depth;
-  Int ahead, ahead_step;  // what to prefetch, in bytes from the weights being read
-  float* sums;            // [rows][kTaskPanels * kPanel]
-  bool first;
-};
-
-template <Format kFormat, int kRows, int kStrips>
-__attribute__((noinline)) void multiply(const Product& p) {
-  constexpr Int kRowBytes = kPanel * element_bytes(kFormat), kStripBytes = kWidth * (kFormat == kFloat16 ? 2 : 4);
-  Floats low[kRows][kStrips] = {}, high[kRows][kStrips] = {};
-  Int offsets[kStrips];
-  UNROLL for (Int s = 0; s < kStrips; ++s) offsets[s] = s / kParts * p.panel_bytes + s % kParts * kStripBytes;
-  const char* weights = p.panel + p.strip * kStripBytes;
-  const char* ahead = weights + p.ahead;
-  const Int ahead_step = p.ahead_step;
-  for (const float *x = p.x, *end = x + p.depth * kRows; x < end; x += kLanes * kRows) {
-    _Pragma("GCC unroll 2") for (Int k = 0; k < kLanes; ++k, weights += kRowBytes, ahead += ahead_step) {
-      UNROLL for (Int s = 0; s < kStrips; ++s) {
-        if (s % kParts == 0) __builtin_prefetch(ahead + offsets[s], 0, 2);
-        if (s % kParts == 0 && kRowBytes > 64) __builtin_prefetch(ahead + offsets[s] + 64, 0, 2);
-        Floats a, b;
-        load_strip<kFormat>(weights + offsets[s], a, b);
-        UNROLL for (Int r = 0; r < kRows; ++r) {
-          const Floats value = splat(x[r * kLanes + k]);
-          low[r][s] = fma(value, a, low[r][s]);
-          high[r][s] = fma(value, b, high[r][s]);
-        }
-      }
-    }
-  }
-  float* const sums = p.sums + p.strip * kWidth;
-  const bool first = p.first;
-  UNROLL for (Int r = 0; r < kRows; ++r) {
-    UNROLL for (Int s = 0; s < kStrips; ++s) {
-      float* to = sums + (r * kTaskPanels + s / kParts) * kPanel + s % kParts * kWidth;
-      store(to, first ? low[r][s] : load(to) + low[r][s]);
-      store(to + kLanes, first ? high[r][s] : load(to + kLanes) + high[r][s]);
-    }
-  }
+// What this many inputs of a row take once they are laid out for the inner loop.
+constexpr Int staged_bytes(Format format, Int inputs) {
+  return format == kInt8 ? inputs / kBlock * Int(sizeof(Int8Block)) : inputs * 4;
 }
 
 // Few rows leave registers for several panels at once, and several streams draw more from memory than one.
-constexpr Int panels_at_once(Int rows) { return most(1, least(4, kTileRows / rows / kParts)); }
+constexpr Int panels_at_once(Format format, Int rows) { return most(1, least(4, tile_rows(format) / rows / kParts)); }
 
 template <Format kFormat, int kRows>
 struct OverPanels {
@@ -76,8 +20,11 @@ struct OverPanels {
 
   template <int kPanels>
   void run() const {
-    constexpr int kStrips = kRows * kParts <= kTileRows ? kPanels * kParts : 1;
-    for (product.strip = 0; product.strip < kParts; product.strip += kStrips) multiply<kFormat, kRows, kStrips>(product);
+    constexpr int kStrips = kRows * kParts <= tile_rows(kFormat) ? kPanels * kParts : 1;
+    for (product.strip = 0; product.strip < kParts; product.strip += kStrips) {
+      if constexpr (kFormat == kInt8) multiply_int8<kRows, kStrips>(product);
+      else multiply_floats<kFormat, kRows, kStrips>(product);
+    }
   }
 };
 
@@ -88,7 +35,7 @@ struct OverRows {
 
   template <int kRows>
   void run() const {
-    with_count<panels_at_once(kRows)>(panels, OverPanels<kFormat, kRows>{product});
+    with_count<panels_at_once(kFormat, kRows)>(panels, OverPanels<kFormat, kRows>{product});
   }
 };
 
@@ -115,27 +62,64 @@ inline void finish_row(const LinearCall& call, const float* sums, Int row, Int f
   }
 }
 
+// A call's rows, normed and laid out tile by tile.
+struct Staged {
+  Tiles tiles;
+  char* x;
+  float* starts;  // of each row's sums
+};
+
+inline Staged stage(const LinearCall& call) {
+  const Format format = call.matrix.format;
+  const Int inputs = call.matrix.inputs, depth = call.matrix.depth(), bytes = staged_bytes(format, depth);
+  const Staged staged{{call.rows, ceil_div(call.rows, tile_rows(format))},
+                      scratch<char>(kCallScratch, call.rows * bytes), scratch<float>(kCallIndex, call.rows)};
+  parallel_runs(staged.tiles.count, ceil_div(24, tile_rows(format)), [&](Int begin, Int end) {
+    float* normed = scratch<float>(kTaskScratch, depth);
+    for (Int at = inputs; at < depth; ++at) normed[at] = 0;
+    for (Int tile = begin; tile < end; ++tile) {
+      const Int start = staged.tiles.start(tile), size = staged.tiles.size(tile);
+      char* out = staged.x + start * bytes;
+      for (Int row = 0; row < size; ++row) {
+        const float* x = call.x + (start + row) * inputs;
+        if (format == kInt8) {
+          norm_row(call.norm, x, inputs, normed, kLanes, false);
+          staged.starts[start + row] = quantize_row(call.matrix, normed, reinterpret_cast<Int8Block*>(out) + row, size);
+        } else {
+          norm_row(call.norm, x, inputs, reinterpret_cast<float*>(out) + row * kLanes, size * kLanes, true);
+          staged.starts[start + row] = 0;
+        }
+      }
+    }
+  });
+  return staged;
+}
+
 template <Format kFormat>
-void multiply_block(const LinearCall& call, const float* x, Tiles tiles, Int first_tile, Int last_tile, Int first_panel,
+void multiply_block(const LinearCall& call, const Staged& staged, Int first_tile, Int tile_count, Int first_panel,
                     Int panels) {
-  constexpr Int kRowBytes = kPanel * element_bytes(kFormat), kPitch = kTaskPanels * kPanel;
+  constexpr Int kRowBytes = row_bytes(kFormat);
+  const Tiles tiles = staged.tiles;
   const Int depth = call.matrix.depth(), panel_bytes = call.matrix.panel_bytes();
-  const Int first_row = tiles.start(first_tile), rows = tiles.start(last_tile) - first_row;
-  const Int tile_count = last_tile - first_tile;
-  float* sums = scratch<float>(kTaskScratch, rows * kPitch);
+  const Int first_row = tiles.start(first_tile), rows = tiles.start(first_tile + tile_count) - first_row;
   const char* weights = call.matrix.data + first_panel * panel_bytes;
+  float* sums = scratch<float>(kTaskScratch, rows * kSumPitch);
+  for (Int row = 0; row < rows; ++row) {
+    const Floats start = splat(staged.starts[first_row + row]);
+    for (Int at = 0; at < panels * kPanel; at += kWidth) store(sums + row * kSumPitch + at, start);
+  }
 
   const auto multiply_tile = [&](Int tile, Int panel, Int at_once, Int k, Int ahead, Int ahead_step) {
     const Int start = tiles.start(tile), size = tiles.size(tile);
-    Product product{x + start * depth + k * size, weights + panel * panel_bytes + k * kRowBytes, panel_bytes, 0,
-                    least(kDepthBlock, depth - k), ahead, ahead_step,
-                    sums + (start - first_row) * kPitch + panel * kPanel, k == 0};
-    with_count<kTileRows>(size, OverRows<kFormat>{product, at_once});
+    Product product{staged.x + staged_bytes(kFormat, start * depth + k * size),
+                    weights + panel * panel_bytes + k * kRowBytes, panel_bytes, 0, least(kDepthBlock, depth - k),
+                    ahead, ahead_step, sums + (start - first_row) * kSumPitch + panel * kPanel};
+    with_count<tile_rows(kFormat)>(size, OverRows<kFormat>{product, at_once});
   };
 
   if (tile_count == 1) {
     // Each weight is used once, so read them in the order in which they lie.
-    const Tiles groups{panels, ceil_div(panels, panels_at_once(rows))};
+    const Tiles groups{panels, ceil_div(panels, least(4, panels_at_once(kFormat, rows)))};
     for (Int group = 0; group < groups.count; ++group) {
       for (Int k = 0; k < depth; k += kDepthBlock) {
         multiply_tile(first_tile, groups.start(group), groups.size(group), k, 2048, kRowBytes);
@@ -143,66 +127,34 @@ void multiply_block(const LinearCall& call, const float* x, Tiles tiles, Int fir
     }
   } else {
     const Int share = ceil_div(kRowBytes, tile_count);
-    for (Int k = 0; k < depth; k += kDepthBlock) {
-      for (Int panel = 0; panel < panels; ++panel) {
+    for (Int panel = 0; panel < panels; ++panel) {
+      for (Int k = 0; k < depth; k += kDepthBlock) {
         // While the tiles use one block of weights, each fetches its share of the next.
-        Int next = panel_bytes;
-        if (panel == panels - 1) {
-          next += k + kDepthBlock < depth ? kDepthBlock * kRowBytes - panels * panel_bytes : -k * kRowBytes;
-        }
+        const Int length = least(kDepthBlock, depth - k);
         for (Int tile = 0; tile < tile_count; ++tile) {
-          multiply_tile(first_tile + tile, panel, 1, k, next + tile * share * least(kDepthBlock, depth - k), share);
+          multiply_tile(first_tile + tile, panel, 1, k, least(kDepthBlock, depth) * kRowBytes + tile * share * length, share);
         }
       }
     }
   }
-  for (Int row = 0; row < rows; ++row) finish_row(call, sums + row * kPitch, first_row + row, first_panel, panels);
+  for (Int row = 0; row < rows; ++row) finish_row(call, sums + row * kSumPitch, first_row + row, first_panel, panels);
 }
 
 void linear(const LinearCall& call) {
-  const Int inputs = call.matrix.inputs, depth = call.matrix.depth();
-  const Tiles tiles{call.rows, ceil_div(call.rows, kTileRows)};
-  float* x = scratch<float>(kCallScratch, call.rows * depth);
-  parallel_runs(tiles.count, 48 / kTileRows, [&](Int begin, Int end) {
-    for (Int tile = begin; tile < end; ++tile) {
-      const Int start = tiles.start(tile), size = tiles.size(tile);
-      for (Int row = 0; row < size; ++row) {
-        norm_row(call.norm, call.x + (start + row) * inputs, inputs, x + start * depth + row * kLanes, size * kLanes, true);
-      }
-    }
-  });
-
-  const Int panels = ceil_div(call.outputs, call.gated ? kLanes : kPanel), ways = threads();
-  const Tiles blocks{tiles.count, ceil_div(tiles.count, kBlockTiles)};
-  const Tiles groups{panels, least(panels, round_up(ceil_div(panels, kTaskPanels), ways))};
-  const auto multiply_block_as = call.matrix.format == kBfloat16  ? multiply_block<kBfloat16>
-                                 : call.matrix.format == kFloat16 ? multiply_block<kFloat16>
-                                                                  : multiply_block<kFloat32>;
+  constexpr decltype(&multiply_block<kInt8>) by_format[] = {multiply_block<kFloat32>, multiply_block<kFloat16>,
+                                                            multiply_block<kBfloat16>, multiply_block<kInt8>};
+  const Format format = call.matrix.format;
+  const Staged staged = stage(call);
+  const Int panels = ceil_div(call.outputs, call.gated ? kLanes : kPanel);
+  // A block of rows stays in the second-level cache while the weights pass by.
+  const Int block_rows = most(48, least(kBlockRows, (400 << 10) / staged_bytes(format, call.matrix.depth())));
+  const Tiles blocks{staged.tiles.count, ceil_div(staged.tiles.count, block_rows / tile_rows(format))};
+  // Small enough that the threads end together.
+  const Int task_panels = staged.tiles.count == 1 ? 4 : 4;
+  const Tiles groups{panels, least(panels, round_up(ceil_div(panels, task_panels), threads()))};
   parallel_for(blocks.count * groups.count, [&](Int task) {
-    // Threads take tasks in turn. Dealing them out like this lets each read on where its last one ended.
-    const Int block = task / groups.count, turn = task % groups.count;
-    const Int group = groups.count % ways ? turn : turn % ways * (groups.count / ways) + turn / ways;
-    multiply_block_as(call, x, tiles, blocks.start(block), blocks.start(block + 1), groups.start(group), groups.size(group));
+    const Int block = task / groups.count, group = task % groups.count;
+    by_format[format](call, staged, blocks.start(block), blocks.size(block), groups.start(group), groups.size(group));
   });
-}
-
-void embed(const EmbedCall& call) {
-  const Matrix& matrix = call.matrix;
-  parallel_runs(call.count, 8, [&](Int begin, Int end) {
-    for (Int token = begin; token < end; ++token) {
-      const char* column = matrix.column(call.ids[token]);
-      float* out = call.out + token * matrix.inputs;
-      for (Int at = 0; at < matrix.inputs; at += kWidth) {
-        Floats values = {};
-        Halves halves = {};
-        for (Int lane = 0; lane < kWidth; ++lane) {
-          if (matrix.format == kFloat32) values[lane] = load<float>(column + (at + lane) * kPanel * 4);
-          else halves[lane] = load<uint16_t>(column + (at + lane) * kPanel * 2);
-        }
-        if (matrix.format == kFloat16) values = widen(halves);
-        if (matrix.format == kBfloat16) values = (Floats)(__builtin_convertvector(halves, Words) << 16);
-        store_some(out + at, values, matrix.inputs - at);
-      }
-    }
-  });
+  expect(*call.next);
 }

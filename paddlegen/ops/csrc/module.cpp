@@ -22,8 +22,9 @@ const std::vector<InstructionSet> instruction_sets = [] {
 #ifdef __x86_64__
   __builtin_cpu_init();
   if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) {
-    if (__builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512bw") &&
-        __builtin_cpu_supports("avx512vl")) {
+    if (__builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512dq") &&
+        __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512vl") &&
+        __builtin_cpu_supports("avx512vnni")) {
       sets.push_back({"avx512", &kAvx512});
     }
     sets.push_back({"avx2", &kAvx2});
@@ -87,13 +88,15 @@ PyObject* configure(PyObject*, PyObject* arguments) {
   Py_RETURN_NONE;
 }
 
-#define KERNEL(name, function) {name, reinterpret_cast<PyCFunction>(reinterpret_cast<void*>(function)), METH_FASTCALL, nullptr}
+#define KERNEL(name, function) \
+  {name, reinterpret_cast<PyCFunction>(reinterpret_cast<void*>(function)), METH_FASTCALL, nullptr}
 #define CHOSEN(name) KERNEL(#name, run_chosen<&Kernels::name>)
 
 PyMethodDef methods[] = {
     {"instruction_sets", list_instruction_sets, METH_NOARGS, nullptr},
     {"configure", configure, METH_VARARGS, nullptr},
     KERNEL("pack", run_pack),
+    CHOSEN(quantize),
     CHOSEN(embed),
     CHOSEN(linear),
     CHOSEN(norm),

@@ -9,6 +9,8 @@ typedef float Floats __attribute__((vector_size(WIDTH * 4)));
 typedef int32_t Ints __attribute__((vector_size(WIDTH * 4)));
 typedef uint32_t Words __attribute__((vector_size(WIDTH * 4)));
 typedef uint16_t Halves __attribute__((vector_size(WIDTH * 2)));
+typedef int16_t Shorts __attribute__((vector_size(WIDTH * 4)));
+typedef uint8_t Bytes __attribute__((vector_size(WIDTH)));
 
 #define INLINE inline __attribute__((always_inline))
 #define UNROLL _Pragma("GCC unroll 16")
@@ -20,7 +22,10 @@ INLINE Vector load(const void* from) {
   return value;
 }
 
-INLINE void store(float* to, Floats value) { __builtin_memcpy(to, &value, sizeof value); }
+template <class Vector>
+INLINE void store(void* to, Vector value) {
+  __builtin_memcpy(to, &value, sizeof value);
+}
 
 INLINE Floats splat(float value) { return value - Floats{}; }
 
@@ -67,6 +72,30 @@ INLINE bool any(Ints mask) { return mask[0] | mask[1] | mask[2] | mask[3]; }
 
 INLINE Floats larger(Floats a, Floats b) { return a > b ? a : b; }
 
+// Exchanges the lanes whose numbers differ in this bit.
+template <int kBit, class Vector>
+INLINE Vector swapped(Vector value) {
+#ifdef __clang__
+  Vector result;
+  UNROLL for (int lane = 0; lane < kWidth; ++lane) result[lane] = value[lane ^ kBit];
+  return result;
+#else
+  return __builtin_shuffle(value, lane_numbers() ^ kBit);
+#endif
+}
+
+template <int kBit = kWidth / 2, class Vector>
+INLINE auto lane_sum(Vector value) {
+  if constexpr (kBit == 0) return value[0];
+  else return lane_sum<kBit / 2>(value + swapped<kBit>(value));
+}
+
+template <int kBit = kWidth / 2>
+INLINE float lane_max(Floats value) {
+  if constexpr (kBit == 0) return value[0];
+  else return lane_max<kBit / 2>(larger(value, swapped<kBit>(value)));
+}
+
 // The sum of term(i) for i = 0, kWidth, 2 kWidth, ... in kLanes lanes. Terms past `count` must be zero.
 template <class Term>
 INLINE float sum_over(Int count, const Term& term) {
@@ -74,25 +103,22 @@ INLINE float sum_over(Int count, const Term& term) {
   for (Int at = 0; at < count; at += kLanes) {
     UNROLL for (Int part = 0; part < kParts; ++part) parts[part] += term(at + part * kWidth);
   }
-  float lanes[kLanes];
-  __builtin_memcpy(lanes, parts, sizeof lanes);
-  UNROLL for (Int half = kLanes / 2; half > 0; half /= 2) {
-    UNROLL for (Int lane = 0; lane < half; ++lane) lanes[lane] += lanes[lane + half];
+  UNROLL for (Int half = kParts / 2; half > 0; half /= 2) {
+    UNROLL for (Int part = 0; part < half; ++part) parts[part] += parts[part + half];
   }
-  return lanes[0];
+  return lane_sum(parts[0]);
 }
 
 // NaNs are passed over.
 inline float largest(const float* values, Int count) {
   Floats even = splat(-kInfinity), odd = even;
-  for (Int at = 0; at < count; at += 2 * kWidth) {
-    even = larger(load_some(values + at, count - at, -kInfinity), even);
-    odd = larger(load_some(values + at + kWidth, count - at - kWidth, -kInfinity), odd);
+  Int at = 0;
+  for (; at + 2 * kWidth <= count; at += 2 * kWidth) {
+    even = larger(load(values + at), even);
+    odd = larger(load(values + at + kWidth), odd);
   }
-  even = larger(even, odd);
-  float best = even[0];
-  UNROLL for (Int lane = 1; lane < kWidth; ++lane) best = even[lane] > best ? even[lane] : best;
-  return best;
+  for (; at < count; at += kWidth) even = larger(load_some(values + at, count - at, -kInfinity), even);
+  return lane_max(larger(even, odd));
 }
 
 // Good to about one unit in the last place, for x up to 88. Below -80 it is zero, since denormals are slow.

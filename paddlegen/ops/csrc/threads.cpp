@@ -21,8 +21,9 @@ namespace {
 constexpr auto kSpinTime = std::chrono::microseconds(1500);
 
 void relax(Int spins) {
-  // Yielding now and then lets a thread with real work have a core that we share with it.
-  if (spins % 256 == 255) return std::this_thread::yield();
+  // A long wait yields now and then, in case a thread with real work shares our core. The short waits between a
+  // step's kernels must not: any background process would get a whole time slice.
+  if (spins > 8192 && spins % 256 == 0) return std::this_thread::yield();
 #if defined(__x86_64__)
   __builtin_ia32_pause();
 #elif defined(__aarch64__)
@@ -30,19 +31,37 @@ void relax(Int spins) {
 #endif
 }
 
+// The tasks that are dealt to one thread. It takes them from the front, and threads that ran out from the back.
+class alignas(64) Share {
+ public:
+  void deal(uint64_t begin, uint64_t end) { range_.store(begin << 32 | end, std::memory_order_release); }
+
+  // A task's number, or -1.
+  Int take(bool front) {
+    for (uint64_t range = range_.load(std::memory_order_relaxed);;) {
+      const Int begin = range >> 32, end = range & 0xffffffff;
+      if (begin == end) return -1;
+      if (range_.compare_exchange_weak(range, front ? range + (1ull << 32) : range - 1)) return front ? begin : end - 1;
+    }
+  }
+
+ private:
+  std::atomic<uint64_t> range_{0};
+};
+
 // A job ends when its tasks have, not when every worker has looked at it, so a sleeping worker delays nothing.
 class Pool {
  public:
   void run(Int count, void (*task)(const void*, Int), const void* context) {
     std::lock_guard<std::mutex> one_job(job_mutex_);
-    resize(threads() - 1);
+    resize(threads());
     task_ = task;
     context_ = context;
-    count_ = count;
     unfinished_.store(count, std::memory_order_relaxed);
-    unclaimed_.store(count);
+    for (Int way = 0; way < ways_; ++way) shares_[way].deal(way * count / ways_, (way + 1) * count / ways_);
+    ++jobs_;
     if (sleepers_.load() > 0) wake();
-    drain();
+    drain(0);
     for (Int spins = 0; unfinished_.load(std::memory_order_acquire) > 0; ++spins) relax(spins);
     if (out_of_memory_.load(std::memory_order_relaxed)) {
       out_of_memory_.store(false);
@@ -50,25 +69,44 @@ class Pool {
     }
   }
 
+  void expect(Span span) {
+    expected_bytes_.store(span.bytes, std::memory_order_relaxed);
+    expected_.store(span.address, std::memory_order_relaxed);
+  }
+
  private:
-  void drain() {
-    // The job's fields are read only after a claim, which keeps the job alive.
-    for (Int left; (left = unclaimed_.fetch_sub(1, std::memory_order_acquire)) > 0;) {
-      try {
-        task_(context_, count_ - left);
-      } catch (const std::bad_alloc&) {
-        out_of_memory_.store(true);
+  void drain(Int way) {
+    for (Int turn = 0; turn < ways_ && unfinished_.load(std::memory_order_relaxed) > 0; ++turn) {
+      Int done = 0;
+      // The job's fields are read only after a claim, which keeps the job alive.
+      for (Int index; (index = shares_[(way + turn) % ways_].take(turn == 0)) >= 0; ++done) {
+        try {
+          task_(context_, index);
+        } catch (const std::bad_alloc&) {
+          out_of_memory_.store(true);
+        }
       }
-      unfinished_.fetch_sub(1, std::memory_order_release);
+      if (done) unfinished_.fetch_sub(done, std::memory_order_release);
     }
   }
 
-  bool wanted() const { return unclaimed_.load() > 0 || stopping_.load(); }
-
-  void work() {
+  void work(Int way) {
+#ifdef __linux__
+    pthread_setname_np(pthread_self(), "paddlegen");
+#endif
+    Int seen = 0, fetching = 0, at = 0, end = 0;
+    const auto wanted = [&] { return jobs_.load() != seen || stopping_.load(); };
     while (!stopping_.load()) {
       const auto deadline = std::chrono::steady_clock::now() + kSpinTime;
       for (Int spins = 0; !wanted(); ++spins) {
+        if (const Int expected = expected_.load(std::memory_order_relaxed); expected != fetching) {
+          const Int share = expected_bytes_.load(std::memory_order_relaxed) / ways_;
+          fetching = expected, at = expected + way * share, end = at + least(share, 512 << 10);
+        }
+        if (at < end) {
+          for (Int line = 0; line < 16; ++line, at += 64) __builtin_prefetch(reinterpret_cast<const void*>(at), 0, 2);
+          continue;
+        }
         relax(spins);
         if (spins % 64 == 63 && std::chrono::steady_clock::now() > deadline) {
           std::unique_lock<std::mutex> lock(sleep_mutex_);
@@ -79,7 +117,8 @@ class Pool {
           break;
         }
       }
-      drain();
+      seen = jobs_.load();
+      drain(way);
     }
   }
 
@@ -88,32 +127,34 @@ class Pool {
     alarm_.notify_all();
   }
 
-  void resize(Int workers) {
-    if (workers == size_) return;
+  void resize(Int ways) {
+    if (ways == ways_) return;
     stopping_.store(true);
     wake();
     for (auto& worker : workers_) worker.join();
     workers_.clear();
     stopping_.store(false);
-    size_ = workers;
+    shares_.reset(new Share[ways]);
+    ways_ = ways;
     try {
-      while (Int(workers_.size()) < workers) workers_.emplace_back([this] { work(); });
+      for (Int way = 1; way < ways; ++way) workers_.emplace_back([this, way] { work(way); });
     } catch (const std::system_error&) {
       // The system allows no more threads. Those that started, and the caller, do all the tasks.
     }
   }
 
-  alignas(64) std::atomic<Int> unclaimed_{0};
+  alignas(64) std::atomic<Int> jobs_{0};
   void (*task_)(const void*, Int) = nullptr;
   const void* context_ = nullptr;
-  Int count_ = 0;
+  std::atomic<Int> expected_{0}, expected_bytes_{0};
   alignas(64) std::atomic<Int> unfinished_{0};
   alignas(64) std::atomic<Int> sleepers_{0};
   std::atomic<bool> stopping_{false}, out_of_memory_{false};
   alignas(64) std::mutex job_mutex_, sleep_mutex_;
   std::condition_variable alarm_;
   std::vector<std::thread> workers_;
-  Int size_ = 0;
+  alignas(64) std::unique_ptr<Share[]> shares_;
+  Int ways_ = 0;
 };
 
 std::atomic<Int> thread_count{1};
@@ -141,6 +182,8 @@ void run_tasks(Int count, void (*task)(const void*, Int), const void* context) {
   if (count > 1 && threads() > 1) return pool->run(count, task, context);
   for (Int index = 0; index < count; ++index) task(context, index);
 }
+
+void expect(Span span) { pool->expect(span); }
 
 void* scratch_bytes(Scratch kind, Int bytes) {
   thread_local struct {

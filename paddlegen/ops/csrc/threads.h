@@ -9,6 +9,7 @@ void set_threads(Int count);
 Int threads();
 
 // Runs task(context, 0) to task(context, count - 1) on the pool, the caller included, and returns when all are done.
+// Each thread starts on an equal run of them.
 void run_tasks(Int count, void (*task)(const void*, Int), const void* context);
 
 template <class Task>
@@ -22,8 +23,11 @@ void parallel_runs(Int items, Int grain, const Task& task) {
   parallel_for(ceil_div(items, grain), [&](Int index) { task(index * grain, least(items, (index + 1) * grain)); });
 }
 
+// Names what a coming job will read from front to back. Idle workers fetch the start of their runs of it.
+void expect(Span span);
+
 // A call's own buffer, which its tasks read, must not be one that a task on the same thread asks for.
-enum Scratch { kCallScratch, kTaskScratch, kTaskIndex, kScratchKinds };
+enum Scratch { kCallScratch, kCallIndex, kTaskScratch, kTaskIndex, kScratchKinds };
 
 // This thread's buffer of that kind, aligned to a cache line. Its contents last until the next request for it.
 void* scratch_bytes(Scratch kind, Int bytes);

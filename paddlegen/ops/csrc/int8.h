@@ -1,0 +1,226 @@
+// Products in 8-bit integers.
+//
+// Each input's weights first lose their mean and are divided by their spread, which moves to the activations: an
+// input that is huge has weights that barely vary, as in GPT-2's head. Then each block of both sides is turned by the
+// Hadamard matrix, which keeps their product and smears any outlier over the block. Only then are they rounded.
+
+// dot(sums, Quads(w), x) adds to each lane the product of its four bytes of w and of x.
+#if WIDTH == 16
+constexpr int kInt8Rows = 12;
+constexpr int32_t kWeightOffset = 128;  // one side must be unsigned
+struct Quads {
+  Words bytes;
+  INLINE explicit Quads(Words w) : bytes(w ^ 0x80808080) {}
+};
+INLINE Ints dot(Ints sums, Quads w, Words x) {
+  // With the intrinsic, GCC copies and spills the sums at every step.
+  asm("vpdpbusd %2, %1, %0" : "+v"(sums) : "v"(w.bytes), "v"(x));
+  return sums;
+}
+#elif WIDTH == 8
+constexpr int kInt8Rows = 4;
+constexpr int32_t kWeightOffset = 0;
+struct Quads {
+  __m256i signs, sizes;
+  INLINE explicit Quads(Words w) : signs((__m256i)w), sizes(_mm256_abs_epi8(signs)) {}
+};
+INLINE Ints dot(Ints sums, Quads w, Words x) {
+  const __m256i pairs = _mm256_maddubs_epi16(w.sizes, _mm256_sign_epi8((__m256i)x, w.signs));
+  return sums + (Ints)_mm256_madd_epi16(pairs, _mm256_set1_epi16(1));
+}
+#else
+constexpr int kInt8Rows = 4;
+constexpr int32_t kWeightOffset = 0;
+struct Quads {
+  Shorts even, odd;
+  INLINE explicit Quads(Words w) : even((Shorts)(w << 8) >> 8), odd((Shorts)w >> 8) {}
+};
+INLINE Ints dot(Ints sums, Quads w, Words x) {
+  const Quads other(x);
+  const Ints pairs = (Ints)(w.even * other.even + w.odd * other.odd);
+  return sums + (pairs >> 16) + ((Ints)((Words)pairs << 16) >> 16);
+}
+#endif
+
+// The steps of the Hadamard transform that lie between whole vectors.
+template <Int kCount>
+INLINE void turn_across(Floats (&values)[kCount]) {
+  UNROLL for (Int bit = 1; bit < kCount; bit *= 2) {
+    UNROLL for (Int pair = 0; pair < kCount / 2; ++pair) {
+      const Int at = pair + (pair & -bit);
+      const Floats a = values[at], b = values[at + bit];
+      values[at] = a + b, values[at + bit] = a - b;
+    }
+  }
+}
+
+template <int kBit = 1>
+INLINE Floats turn_within(Floats value) {
+  if constexpr (kBit == kWidth) return value;
+  else {
+    const Floats signs = (lane_numbers() & kBit) == 0 ? splat(1) : splat(-1);
+    return turn_within<2 * kBit>(fma(value, signs, swapped<kBit>(value)));
+  }
+}
+
+// One block of a row. Turning it twice multiplies it by kBlock.
+using BlockValues = Floats[kBlock / kWidth];
+
+INLINE void turn(BlockValues& values) {
+  UNROLL for (Floats& value : values) value = turn_within(value);
+  turn_across(values);
+}
+
+INLINE Floats magnitude(Floats x) { return (Floats)((Words)x & 0x7fffffff); }
+
+// The nearest integers, with no undefined result for a NaN.
+INLINE Words rounded(Floats x) { return (Words)(x + 0x1.8p23f) - 0x4b400000; }
+
+// So that the inverse of a scale is finite.
+constexpr float kLeastScale = 1e-30f;
+
+struct Int8Block {
+  int8_t values[kBlock];
+  float scale;
+  int32_t start;  // of its sums, to cancel kWeightOffset
+};
+
+// Writes a row's blocks `pitch` apart, and returns its product with the means. That is NaN if the row holds one.
+inline float quantize_row(const Matrix& matrix, const float* x, Int8Block* out, Int pitch) {
+  const Int depth = matrix.depth();
+  const float *means = matrix.moments, *spreads = means + depth;
+  for (Int at = 0; at < depth; at += kBlock, out += pitch) {
+    BlockValues values;
+    UNROLL for (Int v = 0; v < kBlock / kWidth; ++v) values[v] = load(x + at + v * kWidth) * load(spreads + at + v * kWidth);
+    turn(values);
+    Floats top = splat(kLeastScale * 127);
+    UNROLL for (Floats value : values) top = larger(magnitude(value), top);
+    out->scale = lane_max(top) * (1.f / 127);
+    const float inverse = 1 / out->scale;
+    Words total = {};
+    UNROLL for (Int v = 0; v < kBlock / kWidth; ++v) {
+      const Words whole = rounded(values[v] * inverse);
+      store(out->values + v * kWidth, __builtin_convertvector(whole, Bytes));
+      total += whole;
+    }
+    out->start = lane_sum(total) * uint32_t(-kWeightOffset);
+  }
+  return sum_over(depth, [&](Int at) { return load(x + at) * load(means + at); });
+}
+
+template <int kRows, int kStrips>
+__attribute__((noinline)) void multiply_int8(const Product& p) {
+  Int offsets[kStrips];
+  UNROLL for (Int s = 0; s < kStrips; ++s) offsets[s] = s / kParts * p.panel_bytes + s % kParts * kWidth * 4;
+  const char* weights = p.panel + p.strip * kWidth * 4;
+  const char* ahead = weights + p.ahead;
+  const Int ahead_step = p.ahead_step;
+  float* const sums = p.sums + p.strip * kWidth;
+  const Int8Block* x = reinterpret_cast<const Int8Block*>(p.x);
+  for (const Int8Block* end = x + p.depth / kBlock * kRows; x < end; x += kRows, weights += 2 * kPanel) {
+    Ints low[kRows][kStrips], high[kRows][kStrips];
+    UNROLL for (Int r = 0; r < kRows; ++r) {
+      UNROLL for (Int s = 0; s < kStrips; ++s) low[r][s] = high[r][s] = Ints{} + (kWeightOffset ? x[r].start : 0);
+    }
+    _Pragma("GCC unroll 1") for (Int k = 0; k < kBlock; k += 4, weights += 4 * kPanel, ahead += 4 * ahead_step) {
+      UNROLL for (Int s = 0; s < kStrips; ++s) {
+        if (s % kParts == 0) prefetch(ahead + offsets[s]), prefetch(ahead + offsets[s] + 2 * ahead_step);
+        const Quads a(load<Words>(weights + offsets[s])), b(load<Words>(weights + offsets[s] + 4 * kLanes));
+        UNROLL for (Int r = 0; r < kRows; ++r) {
+          const Words value = Words{} + load<uint32_t>(x[r].values + k);
+          low[r][s] = dot(low[r][s], a, value);
+          high[r][s] = dot(high[r][s], b, value);
+        }
+      }
+    }
+    UNROLL for (Int s = 0; s < kStrips; ++s) {
+      Floats a, b;
+      load_strip<kBfloat16>(weights + offsets[s], a, b);
+      UNROLL for (Int r = 0; r < kRows; ++r) {
+        float* to = sums + r * kSumPitch + strip_column(s);
+        const float scale = x[r].scale;
+        store(to, fma(__builtin_convertvector(low[r][s], Floats), a * scale, load(to)));
+        store(to + kLanes, fma(__builtin_convertvector(high[r][s], Floats), b * scale, load(to + kLanes)));
+      }
+    }
+  }
+}
+
+// The weights of kWidth columns for one input, from a matrix that is not int8.
+INLINE Floats load_columns(const Matrix& matrix, Int column, Int input) {
+  const char* at = matrix.column(column - column % kPanel + column % kLanes) + input * row_bytes(matrix.format);
+  Floats low, high;
+  if (matrix.format == kBfloat16) load_strip<kBfloat16>(at, low, high);
+  else if (matrix.format == kFloat16) load_strip<kFloat16>(at, low, high);
+  else load_strip<kFloat32>(at, low, high);
+  return column & kLanes ? high : low;
+}
+
+// Weights that are not finite count as zero here, so that they spoil only their own columns.
+inline void measure_inputs(const QuantizeCall& call, Int begin, Int end) {
+  double sums[kLanes][kLanes] = {}, squares[kLanes][kLanes] = {};
+  for (Int column = 0; column < call.panels * kPanel; column += kWidth) {
+    for (Int input = begin; input < end; ++input) {
+      Floats values = load_columns(call.from, column, input);
+      values = magnitude(values) < kInfinity ? values : Floats{};
+      double *sum = sums[input - begin] + column % kLanes, *square = squares[input - begin] + column % kLanes;
+      for (Int lane = 0; lane < kWidth; ++lane) sum[lane] += values[lane], square[lane] += double(values[lane]) * values[lane];
+    }
+  }
+  for (Int input = begin; input < end; ++input) {
+    double mean = 0, square = 0;
+    for (Int lane = 0; lane < kLanes; ++lane) mean += sums[input - begin][lane], square += squares[input - begin][lane];
+    mean /= call.columns, square /= call.columns;
+    call.to.moments[input] = mean;
+    call.to.moments[call.to.depth() + input] = std::sqrt(std::fmax(square - mean * mean, 1e-12 * square));
+  }
+}
+
+inline void quantize_block(const QuantizeCall& call, Int column, Int first) {
+  const float *means = call.to.moments + first, *spreads = means + call.to.depth();
+  Floats values[kBlock] = {};
+  for (Int k = 0; k < least(kBlock, call.from.inputs - first); ++k) {
+    const float factor = spreads[k] > kLeastScale ? 1.f / kBlock / spreads[k] : 0;
+    values[k] = (load_columns(call.from, column, first + k) - means[k]) * factor;
+  }
+  turn_across(values);
+  Floats top = splat(kLeastScale * 127);
+  for (Floats value : values) top = larger(magnitude(value), top);
+  // Rounded up to bfloat16, so that no value passes 127.
+  const Words scales = ((Words)(top * (1.f / 127)) + 0xffff) & 0xffff0000;
+  const Floats inverse = 1.f / (Floats)scales;
+  char* out = call.to.column(column) + first * row_bytes(kInt8);
+  for (Int k = 0; k < kBlock; k += 4) {
+    Words quads = {};
+    UNROLL for (Int byte = 0; byte < 4; ++byte) quads |= (rounded(values[k + byte] * inverse) & 0xff) << 8 * byte;
+    store(out + k * kPanel, quads);
+  }
+  char* halves = out + kBlock * kPanel + (column & kLanes ? 2 - 4 * kLanes : 0);
+  for (Int lane = 0; lane < kWidth; ++lane) {
+    store(halves + 4 * lane, uint16_t(std::isfinite(values[0][lane]) ? scales[lane] >> 16 : 0x7fc0));
+  }
+}
+
+void quantize(const QuantizeCall& call) {
+  parallel_runs(call.from.inputs, kLanes, [&](Int begin, Int end) { measure_inputs(call, begin, end); });
+  parallel_for(call.panels, [&](Int panel) {
+    for (Int first = 0; first < call.from.inputs; first += kBlock) {
+      for (Int lane = 0; lane < kPanel; lane += kWidth) quantize_block(call, panel * kPanel + lane, first);
+    }
+  });
+}
+
+inline void dequantize_column(const Matrix& matrix, Int column, float* out) {
+  const float *means = matrix.moments, *spreads = means + matrix.depth();
+  for (Int first = 0; first < matrix.inputs; first += kBlock) {
+    const char* bytes = matrix.column(column) + first * row_bytes(kInt8);
+    const uint32_t half = load<uint16_t>(bytes + kBlock * kPanel + (column & kLanes ? 2 - 4 * kLanes : 0));
+    const Floats scale = (Floats)(Words{} + (half << 16));
+    BlockValues values = {};
+    for (Int k = 0; k < kBlock; ++k) values[k / kWidth][k % kWidth] = int8_t(bytes[k / 4 * 4 * kPanel + k % 4]);
+    turn(values);
+    for (Int v = 0, at = first; v < kBlock / kWidth; ++v, at += kWidth) {
+      store_some(out + at, values[v] * scale * load(spreads + at) + load(means + at), matrix.inputs - at);
+    }
+  }
+}
