@@ -3,7 +3,7 @@ VENV ?= .venv
 NLP_VENV ?= .venv-paddlenlp
 BUILD_INPUTS := pyproject.toml setup.py $(wildcard paddlegen/ops/csrc/*)
 
-.PHONY: demo test test-paddlenlp lint benchmark
+.PHONY: demo test test-paddlenlp test-install sanitize lint benchmark
 
 demo: $(VENV)/.installed
 	$(VENV)/bin/paddlegen generate HuggingFaceTB/SmolLM2-135M-Instruct "Why is the sky blue?" --chat --max-new-tokens 120
@@ -13,6 +13,12 @@ test: $(VENV)/.installed
 
 test-paddlenlp: $(NLP_VENV)/.installed
 	$(NLP_VENV)/bin/pytest tests/paddlenlp $(ARGS)
+
+test-install:
+	PYTHON=$(PYTHON) tools/check_install.sh $(ARGS)
+
+sanitize: $(VENV)/.installed
+	$(VENV)/bin/python -m tools.sanitize
 
 lint: $(VENV)/.installed
 	$(VENV)/bin/ruff check .

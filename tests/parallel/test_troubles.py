@@ -1,4 +1,4 @@
-"""Mistakes, failures and costs in real jobs of two ranks."""
+"""Mistakes, failures and costs in real jobs."""
 
 import json
 import os
@@ -31,9 +31,9 @@ def folder(tmp_path):
     return tmp_path
 
 
-def seen_by_ranks(name, folder, axis="tensor"):
-    run(troubles.__file__, 2, name, folder, axis)
-    return [json.loads((folder / f"{rank}.json").read_text()) for rank in range(2)]
+def seen_by_ranks(name, folder, axis="tensor", ranks=2):
+    run(troubles.__file__, ranks, name, folder, axis)
+    return [json.loads((folder / f"{rank}.json").read_text()) for rank in range(ranks)]
 
 
 @pytest.mark.parametrize("axis", AXES)
@@ -132,3 +132,12 @@ def test_each_head_has_one_rank_which_also_has_its_keys(kv_heads, group, ranks):
     assert [head for share in shares for head in share.heads] == list(range(heads))
     for share in shares:
         assert np.unique(np.array(share.heads) // group).tolist() == list(share.kv_heads)
+
+
+@pytest.mark.large
+@pytest.mark.parametrize("attempt", range(10))
+@pytest.mark.parametrize("axes", ["tensor,pipeline", "sequence,pipeline"])
+def test_jobs_with_two_axes_start_every_time(folder, load, axes, attempt):
+    """Gloo's groups can get crossed by chance, so one pass proves little."""
+    wanted = load(folder / "llama").generate(troubles.LONG, max_new_tokens=4)[0].tolist()
+    assert seen_by_ranks("start", folder, axes, ranks=4) == [wanted] * 4

@@ -77,6 +77,13 @@ def mistakes(folder, axis):
     return seen
 
 
+def start(folder, axes):
+    mesh = init_parallel(**dict.fromkeys(axes.split(","), 2))
+    return outcome(
+        AutoModelForCausalLM.from_pretrained(folder / "llama", parallel=mesh).generate, LONG, max_new_tokens=4
+    )
+
+
 def death(folder, axis):
     mesh = init_parallel(**{axis: 2})
     model = AutoModelForCausalLM.from_pretrained(folder / "llama", parallel=mesh)
