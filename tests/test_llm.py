@@ -5,7 +5,6 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-
 from paddlegen import LLM
 from paddlegen.errors import GenerationError, InputError, OptionError, UnknownOptionError
 from tests.engine.models import plain_texts, user, write_chat_model

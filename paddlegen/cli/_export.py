@@ -1,13 +1,15 @@
 """`paddlegen export`."""
 
+import contextlib
 from typing import Any
 
 import click
 
 from paddlegen.cli import _options
 from paddlegen.cli._console import is_first_rank, note
-from paddlegen.cli._loading import load_model
+from paddlegen.cli._loading import load_model, load_tokenizer
 from paddlegen.cli._ranks import spread
+from paddlegen.errors import PaddlegenError
 
 
 @_options.with_flags(
@@ -24,6 +26,14 @@ def export(
     `paddlegen generate PATH` runs the result. The length, the seed, --temperature, --top-k and --top-p can be changed
     then, and the other flags are fixed now.
     """
-    load_model(model, loading, spread(parallel)).to_static(path, generation)
+    network = load_model(model, loading, spread(parallel))
+
+    from paddlegen.engine.orders import default_strategy, default_tokens
+
+    # With these the export writes what `paddlegen generate MODEL` does. A model may well have no tokenizer.
+    defaults = default_strategy(generation)
+    with contextlib.suppress(PaddlegenError):
+        defaults |= default_tokens(network.generation_config, load_tokenizer(model, loading))
+    network.to_static(path, defaults | generation)
     if is_first_rank():
         note(f"Exported to {path}.")

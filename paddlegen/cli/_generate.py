@@ -11,6 +11,7 @@ import click
 
 from paddlegen.cli import _options
 from paddlegen.cli._console import is_first_rank, note, note_speed, progress, read_input
+from paddlegen.cli._exported import ExportWriter, follow_export, open_export
 from paddlegen.cli._loading import follow, load_tokenizer, open_llm
 from paddlegen.cli._prompts import FORMATS, Prompt, Request, read_prompts
 from paddlegen.cli._ranks import spread
@@ -43,21 +44,28 @@ def generate(
     loading: dict[str, Any],
     parallel: dict[str, Any],
 ) -> None:
-    """Continue PROMPT with MODEL, a folder or a Hugging Face name, and print the new text.
+    """Continue PROMPT with MODEL, a folder, a Hugging Face name or an export, and print the new text.
 
     For PROMPT or a FILE, "-" stands for stdin or stdout.
     """
     layout = spread(parallel)
+    exported = open_export(model, loading, layout)
     if not is_first_rank():
-        follow(model, loading, layout)
+        if exported is None:
+            follow(model, loading, layout)
+        else:
+            follow_export(exported)
         return
     prompts = _gather(prompt, source, input_format, output)
     if system is not None and not all(one.is_chat(chat) for one in prompts):
         raise click.UsageError("--system needs --chat.")
     with contextlib.ExitStack() as stack:
-        tokenizer = load_tokenizer(model, loading)
+        tokenizer = load_tokenizer(model, loading) if exported is None else exported.tokenizer
         requests = [one.encode(tokenizer, chat, system) for one in prompts]
-        writer: Writer = LiveWriter(stack.enter_context(open_llm(model, loading, layout, tokenizer)), generation)
+        if exported is None:
+            writer: Writer = LiveWriter(stack.enter_context(open_llm(model, loading, layout, tokenizer)), generation)
+        else:
+            writer = ExportWriter(exported, generation, loading.get("batch_size"))
         if source is None and output is None:
             writer.print(writer.start(requests, streamed=True))
         else:

@@ -19,6 +19,10 @@ class Result(NamedTuple):
     prompt_tokens: int
     new_tokens: int
 
+    @classmethod
+    def of(cls, made: "Completion") -> "Result":
+        return cls(made.text, made.finish_reason, len(made.prompt_token_ids), len(made.token_ids))
+
 
 # A request's place, the new text of its first sequence, and its results if it has ended.
 Outputs = Iterator[tuple[int, str, list[Result]]]
@@ -66,11 +70,6 @@ class LiveWriter(Writer):
         names = [request.prompt.where for request in requests]
         orders = make_orders(self._llm._engine, self._options, rows, chats, streamed, names)
         return (
-            (place, "".join(delta.text for delta in deltas if not delta.sample), list(map(_result, completions)))
+            (place, "".join(delta.text for delta in deltas if not delta.sample), list(map(Result.of, completions)))
             for place, deltas, completions in self._llm._run(orders)
         )
-
-
-def _result(completion: "Completion") -> Result:
-    counts = len(completion.prompt_token_ids), len(completion.token_ids)
-    return Result(completion.text, completion.finish_reason, *counts)

@@ -1,28 +1,38 @@
 """Runs tasks through `model.generate`, for what only that has: speculation, thoughts, replicas, a model's hooks."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
-from paddlegen.engine.task import Done, Event, Progress, Sample, Task, Token
+from paddlegen.engine.task import Done, Event, Order, Progress, Sample, Task, Token
 from paddlegen.generation import chain
+from paddlegen.generation.outputs import GenerateOutput
 from paddlegen.generation.streamers import BaseStreamer
 
 
-def run(model: Any, tokenizer: Any, assistant: Any, tasks: Sequence[Task]) -> list[Event]:
+def run(model: Any, tokenizer: Any, assistant: Any, tasks: Sequence[Task]) -> Sequence[Event]:
     """The last event of each of these tasks, which share their options."""
     try:
         output = _generate(model, tokenizer, assistant, tasks)
     except Exception as error:
         return [error] * len(tasks)
-    ids, logprobs, scores = (x.tolist() for x in (output.sequences, output.token_logprobs, output.sequence_scores))
+    return outcomes(output, len(tasks))
+
+
+def outcomes(output: GenerateOutput, prompts: int) -> list[Done]:
+    ids, scores = output.sequences.tolist(), output.sequence_scores.tolist()
+    # An exported program gives none.
+    logprobs = (
+        [[math.nan] * len(row) for row in ids] if output.token_logprobs is None else output.token_logprobs.tolist()
+    )
     samples = []
     for row, (length, reason) in enumerate(zip(output.lengths, output.finish_reasons, strict=True)):
         tops: list[dict[int, float]] = [{} for _ in range(length)]
-        if output.top_token_ids is not None:
+        if output.top_token_ids is not None and output.top_logprobs is not None:
             pairs = zip(output.top_token_ids[row].tolist(), output.top_logprobs[row].tolist(), strict=True)
             tops = [dict(zip(*pair, strict=True)) for pair in pairs]
         samples.append(Sample(list(map(Token, ids[row][:length], logprobs[row], tops)), reason, scores[row][0]))
-    each = len(samples) // len(tasks)
+    each = len(samples) // prompts
     return [Done(samples[start : start + each]) for start in range(0, len(samples), each)]
 
 
@@ -42,12 +52,12 @@ def _generate(model: Any, tokenizer: Any, assistant: Any, tasks: Sequence[Task])
     # A streamer learns no log-probabilities, so an order that asks for some gets all its tokens at the end.
     if len(tasks) == options.width == 1 and orders[0].streamed and not options.config.top_logprobs:
         keywords["streamer"] = _Relay(tasks[0])
-    return model.generate(
-        [order.ids for order in orders],
-        attention_mask=[[1] * len(order.ids) for order in orders],
-        tokenizer=tokenizer,
-        **keywords,
-    )
+    return model.generate(**inputs_of(orders), tokenizer=tokenizer, **keywords)
+
+
+def inputs_of(orders: Sequence[Order]) -> dict[str, Any]:
+    """With a mask, since a prompt may hold the padding id."""
+    return {"input_ids": [order.ids for order in orders], "attention_mask": [[1] * len(order.ids) for order in orders]}
 
 
 class _Relay(BaseStreamer):
@@ -56,7 +66,7 @@ class _Relay(BaseStreamer):
 
     def put(self, value: Any) -> None:
         for token in value.flatten().tolist() if self._had_prompt else ():
-            self._task.deliver(Progress(0, Token(token, float("nan"), {})))
+            self._task.deliver(Progress(0, Token(token, math.nan, {})))
         self._had_prompt = True
 
     def end(self) -> None:

@@ -17,29 +17,27 @@ from paddlegen.generation.request import read_causal, read_seq2seq
 LONGEST_BY_DEFAULT = 512
 _LENGTHS = {"max_new_tokens", "max_length", "max_total_length"}
 _DIRECT = ("assistant_model", "thoughts")
-_ABOUT_TENSORS = (
-    "trunc_input",
-    "return_dict_in_generate",
-    "output_scores",
-    "output_attentions",
-    "output_hidden_states",
+_OUTPUT = {"trunc_input": True, "return_dict_in_generate": True} | dict.fromkeys(
+    ("output_scores", "output_attentions", "output_hidden_states"), False
 )
 
 
 def read_options(engine: Engine, given: Mapping[str, Any]) -> Options:
     model, known = engine.model, [*OPTIONS, *ALIASES, *RULE_OPTIONS, *_DIRECT]
     for name in given:
-        if name in _ABOUT_TENSORS:
+        if name in _OUTPUT:
             raise OptionError(f"{name} is about tensors, which only `llm.model.generate` returns.")
         if name not in known:
             raise UnknownOptionError(f"There is no generation option {name!r}.{suggestion(name, known)}")
     defaults = model_defaults(model)
     chosen = {name: value for name, value in given.items() if name in OPTIONS or name in ALIASES}
-    added = _text_defaults(GenerationConfig(**chosen), defaults, engine.tokenizer)
+    added = default_length(chosen, defaults) | default_strategy(chosen) | default_tokens(defaults, engine.tokenizer)
     # None leaves a length or the strategy open, and switches any other option off.
-    chosen = added | {
-        name: value for name, value in chosen.items() if value is not None or name not in ("do_sample", *_LENGTHS)
-    }
+    chosen = (
+        _OUTPUT
+        | added
+        | {name: value for name, value in chosen.items() if value is not None or name not in ("do_sample", *_LENGTHS)}
+    )
     config = resolve(defaults, None, chosen)
     keywords = {name: value for name, value in given.items() if name in RULE_OPTIONS or name in _DIRECT} | chosen
     direct = (
@@ -54,19 +52,21 @@ def read_options(engine: Engine, given: Mapping[str, Any]) -> Options:
     return Options(keywords, config, direct)
 
 
-def _text_defaults(given: GenerationConfig, checkpoint: GenerationConfig, tokenizer: Any) -> dict[str, Any]:
-    asked = vars(given)
-    options: dict[str, Any] = {"vocab_limit": len(tokenizer), "return_dict_in_generate": True, "trunc_input": True}
-    options |= {name: False for name in _ABOUT_TENSORS if name not in options}
-    if not _LENGTHS & {*asked, *vars(checkpoint)}:
-        options["max_new_tokens"] = LONGEST_BY_DEFAULT
-    if asked.get("temperature", 0) > 0 and "decode_strategy" not in asked and given.num_beams == 1:
-        options["do_sample"] = True
+def default_length(given: Mapping[str, Any], checkpoint: GenerationConfig) -> dict[str, Any]:
+    asked = {name for name, value in given.items() if value is not None}
+    return {} if _LENGTHS & {*asked, *vars(checkpoint)} else {"max_new_tokens": LONGEST_BY_DEFAULT}
+
+
+def default_strategy(given: Mapping[str, Any]) -> dict[str, Any]:
+    asked = vars(GenerationConfig(**given))
+    samples = asked.get("temperature", 0) > 0 and "decode_strategy" not in asked and asked.get("num_beams", 1) == 1
+    return {"do_sample": True} if samples else {}
+
+
+def default_tokens(checkpoint: GenerationConfig, tokenizer: Any) -> dict[str, Any]:
     # Chat models are often published with the end of a turn known only to the tokenizer.
     ends, own = as_list(checkpoint.eos_token_id), tokenizer.eos_token_id
-    if own is not None and own not in ends:
-        options["eos_token_id"] = [*ends, own]
-    return options
+    return {"vocab_limit": len(tokenizer)} | ({} if own is None or own in ends else {"eos_token_id": [*ends, own]})
 
 
 def make_orders(

@@ -150,7 +150,7 @@ def test_an_interrupted_run_keeps_what_it_finished(start, folder, tmp_path):
 
 def test_a_schema_from_a_file(run, folder_of, tmp_path):
     (tmp_path / "schema.json").write_text(json.dumps(SCHEMA, indent=2), encoding="utf-16", newline="\r\n")
-    flags = ["--json-schema", tmp_path / "schema.json", "--quantize=int8"]
+    flags = ["--json-schema", tmp_path / "schema.json"]
     jsonschema.validate(json.loads(run("generate", folder_of("llama", with_bytes=True), "hi", *flags)[0]), SCHEMA)
 
 

@@ -10,7 +10,7 @@ import paddlegen
 folder, axis = sys.argv[1:]
 mesh = paddlegen.init_parallel(**{axis: 2})
 paddle.seed(mesh.rank)
-llm = paddlegen.LLM(folder, parallel=mesh, cache_bytes=150_000)
+llm = paddlegen.LLM(folder, parallel=mesh, cache_bytes=200_000)
 prompts = ["one", "two " * 30, "three"]
 try:
     refusal = llm.generate(prompts[mesh.rank]).text
