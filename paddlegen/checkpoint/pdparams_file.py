@@ -1,9 +1,10 @@
 """One .pdparams file: a pickle of NumPy arrays, read without letting it run anything."""
 
+import os
 import pickle
 import re
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import numpy as np
 
@@ -46,10 +47,20 @@ class _ArraysOnly(pickle._Unpickler):
         return lambda *arguments: _Recipe(*arguments)
 
 
+class _Bounded:
+    """A file that allocates no more than it holds, however much is asked of it."""
+
+    def __init__(self, file: BinaryIO) -> None:
+        self._file, self._size, self.readline = file, os.fstat(file.fileno()).st_size, file.readline
+
+    def read(self, count: int) -> bytes:
+        return self._file.read(min(count, self._size))
+
+
 def read(path: Path) -> dict[str, Entry]:
     try:
         with path.open("rb") as file:
-            state = _ArraysOnly(file).load()
+            state = _ArraysOnly(_Bounded(file)).load()
     except CheckpointError as error:
         raise CheckpointError(f"{path} is refused: {error}.") from None
     except Exception as error:  # A damaged pickle can raise nearly anything.

@@ -81,7 +81,8 @@ class BeamSearchScorer:
         self.max_length, self.num_beams, self.length_penalty = max_length, num_beams, length_penalty
         self.do_early_stopping, self.num_beam_hyps_to_keep = do_early_stopping, num_beam_hyps_to_keep
         self.num_beam_groups, self.group_size = num_beam_groups, num_beams // num_beam_groups
-        self._hypotheses = [
+        # PaddleNLP's own loops read the batch size off this name.
+        self._beam_hyps = [
             [BeamHypotheses(self.group_size, length_penalty, do_early_stopping) for _ in range(num_beam_groups)]
             for _ in range(checks.positive_count("batch_size", batch_size))
         ]
@@ -114,9 +115,9 @@ class BeamSearchScorer:
         idle = self._done[:, [group]]
         for prompt, rank in np.argwhere(may_finish(ended, ranks, beams).numpy() & ~idle).tolist():
             tokens, end = input_ids[int(rows[prompt, rank])].clone(), int(next_tokens[prompt, rank])
-            self._hypotheses[prompt][group].add(tokens, next_scores[prompt, rank], origin_len, end)
+            self._beam_hyps[prompt][group].add(tokens, next_scores[prompt, rank], origin_len, end)
         for prompt, best in enumerate(next_scores.max(1).tolist()):
-            self._done[prompt, group] |= self._hypotheses[prompt][group].is_done(best, input_ids.shape[1], origin_len)
+            self._done[prompt, group] |= self._beam_hyps[prompt][group].is_done(best, input_ids.shape[1], origin_len)
 
         merits = paddle.zeros_like(next_scores, "float32") - ranks.astype("float32")
         missing, running = best_running(sampling_backend(), merits, ended, beams)
@@ -144,9 +145,9 @@ class BeamSearchScorer:
         for row, total in enumerate(final_beam_scores.flatten().tolist()):
             prompt, group = divmod(row // self.group_size, self.num_beam_groups)
             if not self._done[prompt, group]:
-                self._hypotheses[prompt][group].add(input_ids[row], total, origin_len)
+                self._beam_hyps[prompt][group].add(input_ids[row], total, origin_len)
         best = []
-        for groups in self._hypotheses:
+        for groups in self._beam_hyps:
             best += _ranked([each for group in groups for each in group._best], self.num_beam_hyps_to_keep)
         rows = [(each.tokens.tolist() + each.ending)[: self.max_length] for each in best]
         width = max(map(len, rows))

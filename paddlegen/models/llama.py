@@ -34,6 +34,10 @@ class RotaryConfig(ModelConfig):
         if self.head_dim is None:
             self.check_divides("num_attention_heads", "hidden_size")
 
+    def to_dict(self) -> dict[str, Any]:
+        # Where this is missing, transformers takes 32 for Qwen, and not the number of heads.
+        return super().to_dict() | {"num_key_value_heads": self.num_key_value_heads or self.num_attention_heads}
+
     def rope(self, default_theta: float = 10000.0, interleaved: bool = False) -> Rope:
         beside = {
             "rope_theta": self.rope_theta or default_theta,

@@ -6,6 +6,7 @@ import resource
 import numpy as np
 import pytest
 
+from paddlegen import Qwen2Config
 from tests.loading.folders import assert_is_tiny, scrambled, write_shards
 from tests.support.references import Reference
 from tests.support.tensor_files import as_float32, read_safetensors, write_safetensors
@@ -146,3 +147,8 @@ def test_saving_onto_a_file_is_refused(load_tiny, tmp_path):
     with pytest.raises(OSError, match=r"notes\.txt"):
         load_tiny("llama").save_pretrained(path)
     assert path.read_text() == "keep"
+
+
+def test_a_saved_config_spells_out_the_key_value_heads(tmp_path):
+    Qwen2Config(num_attention_heads=8).save_pretrained(tmp_path)
+    assert json.loads((tmp_path / "config.json").read_text())["num_key_value_heads"] == 8
