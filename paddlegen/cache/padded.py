@@ -3,18 +3,28 @@
 import math
 from abc import abstractmethod
 from typing import Any
+from weakref import WeakKeyDictionary
 
+import numpy as np
 import paddle
 import paddle.nn.functional as F
 from paddle import Tensor
 
-from paddlegen.cache.step import AttentionSpec, Rope, Step
-from paddlegen.ops.arrays import integers, to_tensor
+from paddlegen.cache.step import AttentionSpec, DistanceBias, Rope, Step
+from paddlegen.ops.arrays import Constant, integers
 from paddlegen.ops.stock import cast
 from paddlegen.ops.tracing import size
 
-# Finite, so that a padding query that sees no key gives no NaN.
-_HIDDEN = {"float32": -1e30, "bfloat16": -1e30, "float16": -6e4}
+# Finite, so that a padding query that sees no key gives no NaN. In flash attention, -1e30 rounds into one too.
+_HIDDEN = {"float32": -1e30, "bfloat16": -1e7, "float16": -6e4}
+_TABLES: WeakKeyDictionary[Rope | DistanceBias, Constant] = WeakKeyDictionary()
+
+
+def _table(owner: Rope | DistanceBias) -> Tensor:
+    """Its numbers, which go to the device once."""
+    if owner not in _TABLES:
+        _TABLES[owner] = Constant(owner.frequencies if isinstance(owner, Rope) else owner.table.T, np.float32)
+    return _TABLES[owner]()
 
 
 class PaddedStep(Step):
@@ -68,7 +78,7 @@ class PaddedStep(Step):
             return x
         half = len(rope.frequencies)
         if rope not in self._rotations:
-            angles = integers(self.positions).astype("float32").reshape([-1, 1, 1]) * to_tensor(rope.frequencies)
+            angles = integers(self.positions).astype("float32").reshape([-1, 1, 1]) * _table(rope)
             cos, sin = paddle.cos(angles) * rope.scale, paddle.sin(angles) * rope.scale
             cos, sin = (
                 cast(paddle.stack(pair, 3 if rope.interleaved else 2).reshape([-1, 1, 2 * half]), self._dtype)
@@ -93,7 +103,7 @@ class PaddedStep(Step):
             mask = hidden.astype("float32").unsqueeze(1) * _HIDDEN[self._dtype]
             if spec.bias is not None:
                 reach = spec.bias.reach
-                bias = F.embedding(paddle.clip(distance, -reach, reach) + reach, to_tensor(spec.bias.table.T))
+                bias = F.embedding(paddle.clip(distance, -reach, reach) + reach, _table(spec.bias))
                 mask = mask + bias.transpose([0, 3, 1, 2])
             self._masks[spec] = cast(mask, self._dtype)
         return self._masks[spec]

@@ -1,15 +1,18 @@
 """Blocks in Paddle tensors, on any device."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 import paddle
+import paddle.nn.functional as F
 from paddle import Tensor
 
 from paddlegen.cache.blocks import BlockPool, CacheRow, CacheShape
 from paddlegen.cache.padded import PaddedStep
-from paddlegen.cache.step import Step
+from paddlegen.cache.step import AttentionSpec, Step
 from paddlegen.ops.arrays import DTYPES, integers
+
+_FREE_PADDING = 2048  # scores of a head that cost less than the operators of one more group
 
 
 class StockPool(BlockPool):
@@ -40,7 +43,23 @@ class StockPool(BlockPool):
             for tensor in self.tensors:
                 paddle.scatter_(tensor, targets, paddle.gather(tensor, sources))
             self._copies = {}
-        return StockStep(self, rows, counts, positions)
+        groups = _similar_rows([row.length for row in rows], counts)
+        if len(groups) == 1:
+            return StockStep(self, rows, counts, positions)
+        return GroupedStep(self, rows, counts, positions, groups)
+
+
+def _similar_rows(lengths: Sequence[int], counts: Sequence[int]) -> list[list[int]]:
+    """Groups in which padding at most about doubles the attention scores."""
+    groups: list[list[int]] = []
+    real = longest = 0
+    for row in sorted(range(len(lengths)), key=lambda row: (-counts[row], -lengths[row])):
+        real, longest = real + counts[row] * lengths[row], max(longest, lengths[row])
+        if not groups or (len(groups[-1]) + 1) * counts[groups[-1][0]] * longest > 2 * real + _FREE_PADDING:
+            groups.append([])
+            real, longest = counts[row] * lengths[row], lengths[row]
+        groups[-1].append(row)
+    return groups
 
 
 class StockStep(PaddedStep):
@@ -80,3 +99,44 @@ class StockStep(PaddedStep):
 
     def _unpad(self, x: Tensor) -> Tensor:
         return x if self._real is None else paddle.gather(x, self._real)
+
+
+class GroupedStep(Step):
+    """Attends group by group, since one long row or one prompt among decoding rows would pad all others."""
+
+    def __init__(
+        self,
+        pool: StockPool,
+        rows: Sequence[CacheRow],
+        counts: Sequence[int],
+        positions: np.ndarray,
+        groups: list[list[int]],
+    ) -> None:
+        self.positions, self._longest = positions, max(row.length for row in rows)
+        of_row = np.split(np.arange(sum(counts)), np.cumsum(counts)[:-1])
+        tokens = [np.concatenate([of_row[row] for row in group]) for group in groups]
+        self._order = integers(np.argsort(np.concatenate(tokens)))
+        self._parts = [
+            (integers(own), StockStep(pool, [rows[i] for i in group], [counts[i] for i in group], positions[own]))
+            for group, own in zip(groups, tokens, strict=True)
+        ]
+
+    def attend(self, layer: int, qkv: Tensor, spec: AttentionSpec) -> Tensor:
+        return self._each(StockStep.attend, layer, qkv, spec)
+
+    def store(self, layer: int, kv: Tensor, spec: AttentionSpec) -> None:
+        for tokens, step in self._parts:
+            step.store(layer, paddle.gather(kv, tokens), spec)
+
+    def read(self, layer: int, queries: Tensor, spec: AttentionSpec) -> Tensor:
+        return self._each(StockStep.read, layer, queries, spec)
+
+    def _each(self, method: Callable[..., Tensor], layer: int, x: Tensor, spec: AttentionSpec) -> Tensor:
+        mixed, weights = [], []
+        for tokens, step in self._parts:
+            step.attentions = None if self.attentions is None else []
+            mixed.append(method(step, layer, paddle.gather(x, tokens), spec))
+            weights += [F.pad(own, [0, 0, 0, 0, 0, self._longest - own.shape[2]]) for own in step.attentions or ()]
+        if self.attentions is not None:
+            self.attentions.append(paddle.gather(paddle.concat(weights), self._order))
+        return paddle.gather(paddle.concat(mixed), self._order)

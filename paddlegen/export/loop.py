@@ -120,7 +120,7 @@ def _spoil(scores: Tensor, where: Tensor) -> Tensor:
 def _samples(last: _Progress) -> tuple[Tensor, Tensor]:
     logprobs = last.search.logprobs[:, 1:]
     steps = size(logprobs, 1)
-    past_end = paddle.arange(steps, dtype="int64") >= last.lengths
+    past_end = paddle.arange(steps, dtype="int64").unsqueeze(0) >= last.lengths
     sums = logprobs.masked_fill(past_end, 0.0).astype("float64").sum(1, keepdim=True)
     scores = (sums / paddle.clip(last.lengths, min=1).astype("float64")).astype("float32")
     failed = last.reasons == int(Reason.FAILED)

@@ -1,6 +1,8 @@
 """Paddle Inference, set up for a generation loop."""
 
+import contextlib
 import threading
+from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
@@ -10,6 +12,21 @@ from paddlegen.errors import CheckpointError, GenerationError
 from paddlegen.export.files import PROGRAM, WEIGHTS, file_of
 from paddlegen.ops import runtime
 from paddlegen.ops.tracing import cause
+
+_GARBAGE = "FLAGS_eager_delete_tensor_gb"
+
+
+@contextlib.contextmanager
+def _freeing_in_batches() -> Iterator[None]:
+    """By default Paddle wakes a thread to free each tensor, which takes a third of a small model's step."""
+    if paddle.get_flags(_GARBAGE)[_GARBAGE]:
+        yield
+        return
+    paddle.set_flags({_GARBAGE: 0.01})
+    try:
+        yield
+    finally:
+        paddle.set_flags({_GARBAGE: 0.0})
 
 
 class Predictor:
@@ -32,7 +49,7 @@ class Predictor:
 
     def __call__(self, inputs: dict[str, np.ndarray]) -> list[np.ndarray]:
         """Takes those of `inputs` that the program names."""
-        with self._lock:
+        with self._lock, _freeing_in_batches():
             for name in self._predictor.get_input_names():
                 self._predictor.get_input_handle(name).copy_from_cpu(np.ascontiguousarray(inputs[name]))
             try:

@@ -72,7 +72,7 @@ class BeamSearch(Search[Beams]):
         history = prompts.repeat(self._beams)
         zeros = paddle.zeros([size(prompts.tokens, 0), self._beams], "float32")
         # All beams start alike, so only the first is in use.
-        sums = zeros.masked_fill(paddle.arange(self._beams) > 0, -math.inf)
+        sums = zeros.masked_fill(paddle.arange(self._beams).unsqueeze(0) > 0, -math.inf)
         paths = growing(_blanks(history.tokens), 1)
         free = paddle.full_like(zeros, -math.inf)
         return (Group(history, sums, paths, free, zeros.astype("int64"), paths, prompts.limits < 1),) * self._groups
@@ -81,6 +81,7 @@ class BeamSearch(Search[Beams]):
         logits = self._chain.mend(state[0].history, logits)
         normalisers = self._vocabulary.logsumexp(logits)
         logprobs = logits - normalisers
+        failed = ~paddle.isfinite(normalisers).reshape([-1, self.width]).all(1, keepdim=True)
         groups, parents, tokens, scores, rivals = [], [], [], [], None
         for number, group in enumerate(state):
             own = logprobs
@@ -89,6 +90,10 @@ class BeamSearch(Search[Beams]):
                     logprobs.reshape([-1, self._groups, self._beams, logits.shape[1]])[:, number].flatten(0, 1).clone()
                 )
             own = self._chain(group.history, own, rivals, self._groups)
+            if self._chain.has_users:
+                # NaN or plus infinity, on any rank's part of the vocabulary.
+                spoilt = ~(self._vocabulary.logsumexp(own) < math.inf)
+                failed = failed | spoilt.reshape([-1, self._beams]).any(1, keepdim=True)
             advanced, chosen = self._advance(group, own, number * self._beams)
             groups.append(advanced)
             parents.append(chosen + number * self._beams)
@@ -99,7 +104,6 @@ class BeamSearch(Search[Beams]):
                 rivals = counted if rivals is None else paddle.concat([rivals, counted], 1)
 
         done = paddle.concat([group.done for group in groups], 1).all(1, keepdim=True)
-        failed = ~paddle.isfinite(normalisers).reshape([-1, self.width]).all(1, keepdim=True)
         reasons = paddle.maximum(coded(done, Reason.LENGTH), coded(failed, Reason.FAILED))
         return tuple(groups), Move(
             _rows(paddle.concat(parents, 1), self.width).unsqueeze(1),

@@ -74,6 +74,7 @@ class Chain:
     def __init__(self, processors: Sequence[Any], vocabulary: Vocabulary) -> None:
         self._processors, self._vocabulary = processors, vocabulary
         self._checked = False
+        self.has_users = not all(map(is_built_in, processors))
 
     def mend(self, history: History, logits: Tensor) -> Tensor:
         """Only `remove_invalid_values`. Beam search needs that before it normalises."""

@@ -1,6 +1,7 @@
 """Changes to a few tokens' logits. Ids that the logits do not cover, NO_TOKEN among them, change nothing.
 
-Outside a graph these write into `logits`.
+Outside a graph these write into `logits`. Here and in the searches, a mask has as many axes as its tensor: on a GPU,
+`masked_fill` applies a mask of one axis to the rows of a square tensor.
 """
 
 import math

@@ -42,7 +42,7 @@ class History(NamedTuple):
         return History(*(repeat_rows(tensor, times) for tensor in self[:-1]), self.step)  # type: ignore[call-arg]
 
     def extend(self, tokens: Tensor) -> "History":
-        return History(paddle.concat([self.tokens, tokens], 1), *self[1:-1], self.step + 1)  # type: ignore[call-arg]
+        return History(paddle.concat([self.tokens, tokens], 1), *self[1:-1], self.step + 1)
 
     def last(self, count: int) -> Tensor:
         """[rows, count], padded as `tokens` is."""
@@ -51,7 +51,7 @@ class History(NamedTuple):
     def new(self) -> Tensor:
         """`tokens`, with the prompt blanked."""
         width = size(self.tokens, 1)
-        return self.tokens.masked_fill(paddle.arange(width, dtype="int64") < width - self.step, NO_TOKEN)
+        return self.tokens.masked_fill(paddle.arange(width, dtype="int64").unsqueeze(0) < width - self.step, NO_TOKEN)
 
     def by_prompt(self) -> Iterator[tuple[int, slice, np.ndarray]]:
         """On the host: each prompt's index, its rows, and their tokens without padding."""

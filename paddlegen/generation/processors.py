@@ -282,4 +282,4 @@ class VocabLimitLogitsProcessor(BuiltIn):
     def _apply(self, history: History, logits: Tensor, offset: int) -> Tensor:
         if offset + logits.shape[1] <= self.vocab_limit:
             return logits
-        return logits.masked_fill(edits.token_ids(logits, offset) >= self.vocab_limit, -math.inf)
+        return logits.masked_fill(edits.token_ids(logits, offset).unsqueeze(0) >= self.vocab_limit, -math.inf)

@@ -46,7 +46,7 @@ class Sampling(Search[Samples]):
         history, logprobs = state.history.extend(tokens), paddle.concat([state.logprobs, logprob], 1)
         reasons = self._stops(history, lambda: logprobs[:, 1:].mean(1, keepdim=True))
         reasons = paddle.maximum(reasons, coded(history.limits <= history.step, Reason.LENGTH))
-        reasons = paddle.maximum(reasons, coded(paddle.isnan(logprob), Reason.FAILED))
+        reasons = paddle.maximum(reasons, coded(~paddle.isfinite(logprob), Reason.FAILED))
         return Samples(history, state.streams, state.keys, logprobs), Move(None, tokens, reasons, logits)
 
     def keep(self, state: Samples, rows: Sequence[int]) -> Samples:

@@ -67,13 +67,12 @@ class Stops:
     def _on_host(self, history: History, scores: Callable[[], Tensor]) -> np.ndarray:
         reasons = np.full(len(history.tokens), Reason.STOP if self._cancelled and self._cancelled() else 0, np.int64)
         if self._criteria or self._strings:
-            all_scores = scores() if self._criteria else None
+            all_scores: Any = scores() if self._criteria else None
             for _, rows, ids in history.by_prompt():
                 for criterion in self._criteria:
                     reason = _REASONS.get(type(criterion).__name__, Reason.STOP)
-                    reasons[rows] = np.maximum(
-                        reasons[rows], reason * answers(criterion, integers(ids), all_scores[rows])
-                    )  # type: ignore[index]
+                    met = answers(criterion, integers(ids), all_scores[rows])
+                    reasons[rows] = np.maximum(reasons[rows], reason * met)
                 if self._strings:
                     reasons[rows][[self._has_string(row.tolist(), history.step) for row in ids]] = Reason.STOP
         return reasons[:, None]

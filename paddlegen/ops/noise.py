@@ -5,19 +5,21 @@ csrc/sampling.h holds the same hash. Changing it changes the text of every seed.
 
 from typing import Any
 
+import numpy as np
 import paddle
 from paddle import Tensor
 
-from paddlegen.ops.arrays import integers
+from paddlegen.ops.arrays import Constant, integers
 
 _WORD = 1 << 32
+# As Python scalars they would pass through floating point.
+_FIRST, _SECOND, _SALT = (Constant([number], np.int64) for number in (0x21F0AAAD, 0x735A2D97, 0x5BD1E995))
 
 
 def _mix(x: Tensor) -> Tensor:
     """A bijection of 32-bit words. The multipliers are below 2**31, so no product overflows int64."""
-    # As Python scalars they would pass through floating point.
-    x = (x ^ x // (1 << 16)) * integers([0x21F0AAAD]) % _WORD
-    x = (x ^ x // (1 << 15)) * integers([0x735A2D97]) % _WORD
+    x = (x ^ x // (1 << 16)) * _FIRST() % _WORD
+    x = (x ^ x // (1 << 15)) * _SECOND() % _WORD
     return x ^ x // (1 << 15)
 
 
@@ -25,7 +27,7 @@ def row_keys(seeds: Tensor, streams: Tensor) -> Tensor:
     """The key of each row, from its prompt's seed and which of the prompt's random streams it is."""
     low = seeds % _WORD
     high = (seeds - low) // _WORD % _WORD
-    return _mix(_mix(_mix(low ^ integers([0x5BD1E995])) ^ high) ^ streams)
+    return _mix(_mix(_mix(low ^ _SALT()) ^ high) ^ streams)
 
 
 def gumbel(keys: Tensor, step: Any, ids: Tensor) -> Tensor:
