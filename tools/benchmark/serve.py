@@ -3,6 +3,7 @@
 import importlib
 import json
 import os
+import signal
 import sys
 import time
 import traceback
@@ -66,4 +67,9 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    main()
+    try:
+        main()
+    except BaseException:
+        traceback.print_exc()
+    # The benchmark is gone, and an engine's children must not outlive it. A worker leads their process group.
+    os.killpg(os.getpid(), signal.SIGKILL)
