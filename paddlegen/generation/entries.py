@@ -14,7 +14,7 @@ from paddlegen.generation.config import OPTIONS, GenerationConfig
 from paddlegen.generation.hooks import map_tensors
 
 # What the checkpoint's generation config must not add.
-_NEUTRAL = {name: None for name in OPTIONS if name not in ("bos_token_id", "decoder_start_token_id")}
+_NEUTRAL: dict[str, Any] = {name: None for name in OPTIONS if name not in ("bos_token_id", "decoder_start_token_id")}
 _NEUTRAL.update(min_new_tokens=0, num_beams=1)
 
 

@@ -88,6 +88,8 @@ def read_batch(
 ) -> Batch:
     """Without a mask, `padding_id` marks the padding. Lists of ids may differ in length, and are padded on the left."""
     embeds = None if inputs_embeds is None else as_floats(inputs_embeds, "inputs_embeds")
+    ids: np.ndarray
+    real: np.ndarray
     if input_ids is None:
         if embeds is None:
             raise InputError(f"{name} or inputs_embeds must be given.")

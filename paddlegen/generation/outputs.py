@@ -50,7 +50,7 @@ class GenerateOutput(Fields):
 
 
 def _padded(rows: Sequence[Any], fill: float, dtype: type, inner: tuple[int, ...] = ()) -> np.ndarray:
-    array = np.full((len(rows), max(map(len, rows)), *inner), fill, dtype)
+    array: np.ndarray = np.full((len(rows), max(map(len, rows)), *inner), fill, dtype)
     for target, row in zip(array, rows, strict=True):
         if len(row):
             target[: len(row)] = row
@@ -112,7 +112,7 @@ def _by_step(rows: Sequence[list[Note]], name: str) -> tuple[tuple[Tensor, ...],
         for arrays in zip(*present.values(), strict=True):
             stacked = np.zeros((len(rows), *np.max([array.shape for array in arrays], axis=0)), np.float32)
             for index, array in zip(present, arrays, strict=True):
-                stacked[(index, *(slice(-length, None) for length in array.shape))] = array
+                stacked[index][tuple(slice(-length, None) for length in array.shape)] = array
             layers.append(to_tensor(stacked))
         steps.append(tuple(layers))
     return tuple(steps)

@@ -5,13 +5,15 @@ from collections import deque
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+import numpy as np
+import paddle
+
 from paddlegen.errors import OptionError
 from paddlegen.generation.job import Turn
 from paddlegen.generation.outputs import prompt_ids
 from paddlegen.generation.recorder import Place
 from paddlegen.generation.request import Request
 from paddlegen.generation.streamers import BaseStreamer
-from paddlegen.ops.arrays import integers
 
 
 @contextlib.contextmanager
@@ -31,6 +33,11 @@ def ending(streamer: Any) -> Iterator[None]:
         streamer.end()
 
 
+def _on_host(ids: Any) -> paddle.Tensor:
+    """A streamer reads them on the host, so they never visit the device."""
+    return paddle.to_tensor(np.asarray(ids, np.int64), place=paddle.CPUPlace())
+
+
 class Stream:
     """Puts the prompts, and then one token for every row at a time. A row that has ended gets padding."""
 
@@ -42,7 +49,7 @@ class Stream:
         self._going = {(prompt.index, row) for prompt, row in places if prompt.limit}
         if isinstance(streamer, BaseStreamer):
             streamer._begin(rules.stop_strings)
-        streamer.put(integers(prompt_ids(request)).cpu())
+        streamer.put(_on_host(prompt_ids(request)))
 
     def __call__(self, places: Sequence[Place], turn: Turn) -> None:
         for place, token, reason in zip(places, turn.tokens, turn.reasons, strict=True):
@@ -51,4 +58,4 @@ class Stream:
                 self._going.remove(place)
         queues = self._waiting.values()
         while any(queues) and all(self._waiting[place] for place in self._going):
-            self._streamer.put(integers([queue.popleft() if queue else self._pad for queue in queues]).cpu())
+            self._streamer.put(_on_host([queue.popleft() if queue else self._pad for queue in queues]))

@@ -4,6 +4,7 @@ import copy
 import json
 import math
 import pickle
+from pathlib import Path
 
 import numpy as np
 import paddle
@@ -11,6 +12,7 @@ import pytest
 
 from paddlegen import GenerationConfig, PaddlegenWarning
 from paddlegen.errors import OptionError, UnknownOptionError
+from paddlegen.generation.config import OPTIONS
 from tests.support.calls import PROMPTS, STRATEGIES, assert_same, slow_texts, texts, tokens
 
 
@@ -265,3 +267,8 @@ def test_a_file_that_asks_for_what_is_lacking(tmp_path, fields, cause):
     with pytest.warns(PaddlegenWarning, match=cause) as caught:
         GenerationConfig.from_pretrained(tmp_path)
     assert caught[0].filename == __file__
+
+
+def test_the_manual_names_every_option():
+    reference = (Path(__file__).parents[2] / "docs/options.md").read_text(encoding="utf-8")
+    assert [name for name in OPTIONS if f"`{name}`" not in reference] == []

@@ -30,6 +30,8 @@ class Family:
         self.theirs, self.fast = (cls.from_pretrained(self.folder) for cls in (CLASSES[name], Fast))
         self.theirs.eval()
         self.fast.eval()
+        # Its searches need this, and only its `generate` sets it.
+        self.theirs.is_encoder_decoder = self.reference.seq2seq
         self.ours = load(self.folder, seq2seq=self.reference.seq2seq)
 
 
