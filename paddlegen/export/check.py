@@ -15,10 +15,11 @@ _ATTEMPTS = 3
 _PLAIN = {"do_sample": None, "max_total_length": None, "trunc_input": True, "return_dict_in_generate": False}
 
 
-def probes(vocabulary: int | None, context: int | None, attempt: int = 0) -> list[list[int]]:
+def probes(vocabulary: int | None, context: int | None, attempt: int = 0) -> dict[str, list[list[int]]]:
     """Prompts of unequal lengths."""
     random, longest = np.random.RandomState(attempt), max((context or 8) // 2, 1)
-    return [random.randint(min(vocabulary or 4, 1000), size=min(length, longest)).tolist() for length in (4, 1, 3)]
+    ids = [random.randint(min(vocabulary or 3, 1000), size=min(length, longest)).tolist() for length in (4, 1, 3)]
+    return {"input_ids": ids, "attention_mask": [[1] * len(row) for row in ids]}
 
 
 def check(model: Any, exported: ExportedModel, manifest: Manifest, settings: Settings, dtype: str) -> None:
@@ -28,13 +29,13 @@ def check(model: Any, exported: ExportedModel, manifest: Manifest, settings: Set
         if difference is None:
             return
     raise GenerationError(
-        f"The export was discarded, since it differs from the model: for the prompts {prompts}, {difference}. "
+        f"The export differs from the model, and was discarded: for {prompts['input_ids']}, {difference}. "
         "The usual cause is a Layer or a processor that keeps state in Python, or draws random numbers."
     )
 
 
 def _differences(
-    model: Any, exported: ExportedModel, prompts: list[list[int]], settings: Settings, dtype: str
+    model: Any, exported: ExportedModel, prompts: dict[str, Any], settings: Settings, dtype: str
 ) -> Iterator[str]:
     config = settings.config
     steps, tolerance = (4, 2e-3) if dtype == "float32" else (2, 0.1)
@@ -45,9 +46,9 @@ def _differences(
             for temperature in (0.0, 0.8)
         ]
     for call in calls:
-        call |= {**_PLAIN, "max_new_tokens": steps, "attention_mask": [[1] * len(prompt) for prompt in prompts]}
-        ids, scores = model.generate(prompts, logits_processors=settings.processors, **settings.keywords | call)
-        own_ids, own_scores = exported.generate(prompts, **call)
+        call |= {**_PLAIN, "max_new_tokens": steps, **prompts}
+        ids, scores = model.generate(logits_processors=settings.processors, **settings.keywords | call)
+        own_ids, own_scores = exported.generate(**call)
         if own_ids.tolist() != ids.tolist():
             yield f"it gives {own_ids.tolist()}, not {ids.tolist()}"
         elif not np.allclose(own_scores.numpy(), scores.numpy(), tolerance, tolerance):

@@ -69,6 +69,8 @@ def _spend_warning() -> None:
 def save_program(prefix: Path, decoder: GraphDecoder, rules: Rules, context: int | None, start: int | None) -> None:
     """Writes the program and its weights. `start` is an encoder-decoder's first token."""
     failures: list[Exception] = []
+    # So that even a Layer without weights has the file of them, which the predictor needs.
+    zero = paddle.zeros([1], "int64")
 
     def generate(ids: Tensor, mask: Tensor, limits: Tensor, *sampling: Tensor) -> tuple[Tensor, Tensor]:
         traced, seeds = copy.copy(rules), paddle.zeros([1], "int64")
@@ -76,7 +78,7 @@ def save_program(prefix: Path, decoder: GraphDecoder, rules: Rules, context: int
             top_k, top_p, temperature, seeds = sampling
             traced.draw = Draw(temperature, top_k, top_p, rules.config.min_p)
         search = traced.search(Vocabulary(StockBackend("float32")))
-        return Loop(decoder, search, context, start, rules.pad_token_id)(ids, mask, limits, seeds)
+        return Loop(decoder, search, context, start, rules.pad_token_id)(ids, mask, limits + zero, seeds)
 
     # Our own code needs none of Paddle's rewriting of Python.
     @paddle.jit.not_to_static

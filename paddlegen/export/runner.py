@@ -83,6 +83,7 @@ class ExportedModel:
 
     def _read_request(self, input_ids: Any, mask: Any, generation_config: Any, keywords: dict[str, Any]) -> Request:
         chosen = {name: keywords.pop(name) for name in list(keywords) if name in OPTIONS or name in ALIASES}
+        keywords.pop("tokenizer", None)  # it serves only options that are refused below
         refuse_callbacks(keywords)
         for name in (name for name, value in keywords.items() if value is not None):
             if name in (*INPUT_KEYWORDS, *ENCODER_KEYWORDS):

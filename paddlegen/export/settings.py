@@ -20,7 +20,7 @@ _IMPOSSIBLE = (
     *("stop_strings", "max_time", "json_schema", "regex", "choices", "prompt_lookup_num_tokens"),
     *("output_scores", "output_attentions", "output_hidden_states", "top_logprobs"),
 )
-_CALLBACKS = ("stopping_criteria", "prefix_allowed_tokens_fn", "streamer", "tokenizer", "assistant_model")
+_CALLBACKS = ("stopping_criteria", "prefix_allowed_tokens_fn", "streamer", "assistant_model")
 _PROCESSORS = ("logits_processors", "logits_processor")
 
 
@@ -34,6 +34,7 @@ class Settings(NamedTuple):
 def read_settings(model: Any, given: Any) -> Settings:
     """From the `config` of `to_static`, over the model's own options."""
     keywords = dict(given) if isinstance(given, Mapping) else {}
+    keywords.pop("tokenizer", None)  # it serves only options that are refused below
     for name in _CALLBACKS:
         if keywords.pop(name, None) not in (None, []):
             raise OptionError(f"{name} cannot be exported: a program calls no Python.")

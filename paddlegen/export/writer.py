@@ -53,7 +53,8 @@ def _write(model: Any, draft: Path, settings: Settings, dtype: str) -> Manifest:
     vocabulary, seq2seq = getattr(model_config, "vocab_size", None), hooks.is_encoder_decoder(model)
     context = getattr(model, "context_length", getattr(model_config, "max_position_embeddings", None))
     rules = Rules(settings.config, logits_processors=settings.processors)
-    probe = (read_seq2seq if seq2seq else read_causal)(rules, probes(vocabulary, None), {}, vocabulary)
+    inputs = probes(vocabulary, None)
+    probe = (read_seq2seq if seq2seq else read_causal)(rules, inputs["input_ids"], inputs, vocabulary)
     for prompt in probe.prompts:
         prompt.limit = 1
     save_program(

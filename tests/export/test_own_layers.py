@@ -58,10 +58,18 @@ class Translator(nn.Layer, GenerationMixin):
         return self.head(self.decoder(decoder_input_ids).cumsum(1) + encoder_output.mean(1, keepdim=True)) * 20
 
 
+class Counting(nn.Layer, GenerationMixin):
+    """It has no weights."""
+
+    def forward(self, input_ids):
+        return 3 * nn.functional.one_hot((input_ids + 1) % 101, 101)
+
+
 @pytest.mark.parametrize(
     ("kind", "config"),
     [
         (Bag, {}),
+        (Counting, {"pad_token_id": 0}),
         (Cached, {"num_beams": 3}),
         (Translator, {"decoder_start_token_id": 0}),
         pytest.param(Bag, {"num_beams": 3}, marks=pytest.mark.large),

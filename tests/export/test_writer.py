@@ -75,7 +75,7 @@ def on_the_host(input_ids, logits):
 @pytest.mark.parametrize(
     ("config", "message"),
     [
-        ({"stop_strings": ["a"]}, "stop_strings cannot be exported"),
+        ({"stop_strings": ["a"], "tokenizer": object()}, "stop_strings cannot be exported"),
         (GenerationConfig(max_time=0), "max_time cannot be exported"),
         ({"regex": "a"}, "regex cannot be exported"),
         ({"output_scores": True, "return_dict_in_generate": True}, "output_scores cannot be exported"),
