@@ -3,9 +3,10 @@ import gc
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
+import numpy as np
 import pytest
 
-from paddlegen import LLM
+from paddlegen import LLM, ThoughtConfig
 from paddlegen.errors import GenerationError, InputError, OptionError, UnknownOptionError
 from tests.engine.models import plain_texts, user, write_chat_model
 
@@ -112,6 +113,18 @@ def test_closing_a_stream_stops_it(llm, extra):
 def test_an_assistant_and_a_loaded_model(llm, folder, plain):
     guided = LLM(llm.model, tokenizer=llm.tokenizer, assistant_model=folder)
     assert [guided.generate("one", max_new_tokens=9).text] == plain("one", max_new_tokens=9)
+
+
+def test_a_model_that_thinks(folder, plain):
+    llm, rng = LLM(folder), np.random.default_rng(0)
+    shapes = {"start_embedding": (2, 60), "end_embedding": (2, 60)}
+    head = {name: rng.normal(size=shape).astype(np.float32) for name, shape in shapes.items()}
+    llm.model.attach_talk_head(head, merged_lm_and_talk_heads=True)
+    llm.model.thoughts = ThoughtConfig(n_ahead=5)
+    options = {"max_new_tokens": 8, "seed": 1}
+    thoughtful = plain_texts(llm.model, llm.tokenizer, "one", **options)
+    assert ["".join(llm.stream("one", **options))] == thoughtful != plain("one", **options)
+    assert [llm.generate("one", thoughts=None, **options).text] == plain("one", **options)
 
 
 def test_new_weights_empty_the_prefix_cache(folder):

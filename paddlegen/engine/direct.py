@@ -39,7 +39,9 @@ def outcomes(output: GenerateOutput, prompts: int) -> list[Done]:
 def _generate(model: Any, tokenizer: Any, assistant: Any, tasks: Sequence[Task]) -> Any:
     orders = [task.order for task in tasks]
     options = orders[0].options
-    keywords = options.keywords | {"seed": [order.prompt.seed for order in orders]}
+    keywords = dict(options.keywords)
+    if options.config.seed is not None:
+        keywords["seed"] = [order.prompt.seed for order in orders]  # a batch is only a part of its call
     if assistant is not None:
         keywords.setdefault("assistant_model", assistant)
     allowed: Any = keywords.get("prefix_allowed_tokens_fn")

@@ -1,5 +1,6 @@
 """Refusals, in OpenAI's shape."""
 
+import asyncio
 import logging
 from typing import Any
 
@@ -17,11 +18,13 @@ class Refusal(Exception):
         self.param, self.status = param, status
 
     @classmethod
-    def of(cls, error: Exception) -> "Refusal":
+    def of(cls, error: BaseException) -> "Refusal":
         if isinstance(error, Refusal):
             return error
         if isinstance(error, InputError | OptionError | GenerationError):
             return cls(str(error))
+        if isinstance(error, asyncio.CancelledError):
+            return cls("The server has been stopped.", status=503)
         logging.getLogger("uvicorn.error").error("A request failed.", exc_info=error)
         return cls("The server failed on this request. Its log has the cause.", status=500)
 

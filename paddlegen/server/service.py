@@ -59,7 +59,7 @@ class Service:
                 await send({"type": "http.response.body", "body": b"data: [DONE]\n\n"})
         except ClientDisconnect:
             status = _CLIENT_LEFT
-        except Exception as error:
+        except (Exception, asyncio.CancelledError) as error:
             refusal = Refusal.of(error)
             status = refusal.status
             if streaming:

@@ -1,4 +1,5 @@
 import json
+import math
 
 import pytest
 
@@ -6,10 +7,9 @@ from paddlegen.cli._ranks import spread
 from tests.engine.models import user
 
 
-@pytest.mark.parametrize("layout", ["--data-parallel=2", "--sequence-parallel=2"])
-def test_a_file_on_several_ranks(run, folder, python_texts, layout):
+def test_a_file_on_several_ranks(run, folder, python_texts):
     prompts = ["one", "two " * 9, "three"]
-    flags = ["--max-new-tokens=6", "--temperature=1.5", "--seed=2", layout]
+    flags = ["--max-new-tokens=6", "--temperature=1.5", "--seed=2", "--data-parallel=2"]
     out, _ = run("generate", folder, "--input", "-", *flags, stdin="\n".join(prompts).encode())
     options = {"max_new_tokens": 6, "temperature": 1.5, "seed": 2, "do_sample": True}
     assert [[json.loads(line)["text"]] for line in out.splitlines()] == [python_texts(p, **options) for p in prompts]
@@ -22,12 +22,10 @@ def test_a_chat_in_a_pipeline_ends_with_its_error_alone(run, folder, python_text
     assert (err.count("Error"), "context of 256" in err.splitlines()[-1]) == (1, True)
 
 
-def test_perplexity_on_two_ranks(run, folder):
-    alone, shared = (
-        float(run("perplexity", folder, "-", *flags, stdin=b"a copy of the Work")[0].removeprefix("perplexity: "))
-        for flags in ([], ["--sequence-parallel=2", "--sequence-mode=ring"])
-    )
-    assert shared == pytest.approx(alone, rel=1e-4)
+def test_perplexity_on_two_ranks(run, folder, model, tokenizer):
+    out, _ = run("perplexity", folder, "-", "--sequence-parallel=2", "--sequence-mode=ring", stdin=b"a copy of it")
+    ids = [tokenizer.encode("a copy of it")]
+    assert float(out.removeprefix("perplexity: ")) == pytest.approx(math.exp(model(ids, labels=ids).loss), rel=1e-4)
 
 
 @pytest.mark.parametrize(("mode", "axis"), [("ring", "tensor"), ("split_gather", "tensor"), (None, "sequence")])

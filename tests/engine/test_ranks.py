@@ -11,7 +11,7 @@ from paddlegen.parallel.launch import rank_environments
 from tests.engine.models import write_chat_model
 
 
-@pytest.mark.parametrize("axis", ["tensor", "pipeline", "data"])
+@pytest.mark.parametrize("axis", ["sequence", "data"])
 def test_every_rank_gets_the_results_of_one_process(tmp_path, pytestconfig, load, axis):
     command = [sys.executable, "-m", "tests.engine.ranks", write_chat_model(tmp_path), axis]
     with contextlib.ExitStack() as stack:
