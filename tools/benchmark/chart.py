@@ -9,7 +9,7 @@ from .suites import HEADLINE, INT8_PEERS, LOSSLESS_PEERS
 
 # The first system of each group is ours.
 _GROUPS = {"Lossless": ("paddlegen", *LOSSLESS_PEERS), "int8": ("paddlegen-int8", *INT8_PEERS)}
-_MARGIN, _LABELS, _PANEL, _LONGEST_BAR, _ROW = 16, 128, 160, 112, 20
+_MARGIN, _LABELS, _PANEL, _LONGEST_BAR, _ROW = 16, 128, 160, 104, 20
 _WIDTH = 2 * _MARGIN + _LABELS + len(HEADLINE) * _PANEL
 # It brings its own background, since an image cannot know that of its page.
 _STYLE = """

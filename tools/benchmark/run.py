@@ -22,6 +22,7 @@ from .workloads import Model, Workload
 
 _PROBE_TOKENS = 16
 _WARM_UP_TOKENS = 4
+_BRIEF_SECONDS = 1.0
 _QUICK_SCORED_TOKENS = 256
 
 
@@ -132,7 +133,11 @@ class ModelRun:
         ids = self._prompts(small)
         for entrant in rivals:
             with _charged_to(entrant.series):
-                heat.append((entrant.series, self._generate(entrant.worker, small, ids)["rate"]))
+                answers = [self._generate(entrant.worker, small, ids)]
+                # One hiccup, or the set-up for a new shape, can swamp so short a call.
+                if answers[0]["call_seconds"] < _BRIEF_SECONDS:
+                    answers.append(self._generate(entrant.worker, small, ids))
+                heat.append((entrant.series, max(answer["rate"] for answer in answers)))
                 _tell(entrant.series, f"{heat[-1][1]:.1f} tokens/s in the heat")
         drop_in_heat(heat, system.finalists)
 

@@ -15,7 +15,9 @@ _WINDOW = 1024
 def versions() -> dict[str, str]:
     from paddlegen import __version__, ops
 
-    return {"paddlegen": __version__, "paddle": paddle.__version__, **ops.describe()}
+    # The backend named there is the default one, which a system need not use.
+    kernels = {name: value for name, value in ops.describe().items() if name != "backend"}
+    return {"paddlegen": __version__, "paddle": paddle.__version__, **kernels}
 
 
 def keywords_for(job: Job, new: int) -> dict[str, Any]:
