@@ -97,7 +97,7 @@ struct ScoreKeys {
         UNROLL for (Int v = 0; v < kVectors; ++v) {
           key[v] = load(keys[v] + at);
           // The values lie right behind the keys, and are wanted next.
-          __builtin_prefetch(keys[v] + key_floats + at, 0, 2);
+          prefetch(keys[v] + key_floats + at);
         }
         UNROLL for (Int q = 0; q < kQueries; ++q) {
           const Floats query = splat(queries[q]);
@@ -106,9 +106,9 @@ struct ScoreKeys {
       }
       // In rising order, so that the next block overwrites what a short block's unused slots gave.
       float* scores = segment.scores;
-      const Int origin = segment.origin;
+      UNROLL for (Int v = 0; v < kVectors; ++v) positions[v] -= segment.origin;
       UNROLL for (Int v = 0; v < kVectors; ++v) {
-        UNROLL for (Int q = 0; q < kQueries; ++q) store(scores + q * kScorePitch + (positions[v] - origin), sums[q][v]);
+        UNROLL for (Int q = 0; q < kQueries; ++q) store(scores + q * kScorePitch + positions[v], sums[q][v]);
       }
     }
   }
@@ -124,16 +124,19 @@ struct MixValues {
     const Int size = segment.call.block_size, width = segment.layout.value_width;
     Floats sums[kQueries][kVectors] = {};
     const float* weights = segment.scores + (segment.begin - segment.origin);
-    for (Int index = segment.begin / size, slot = segment.begin % size; index * size < segment.end; ++index, slot = 0) {
+    Int slot = segment.begin % size;
+    for (Int index = segment.begin / size; index * size < segment.end; ++index, slot = 0) {
       const float* values = segment.block(index) + segment.layout.key_floats + slot * width + column;
-      // Blocks lie far apart, so the processor cannot guess where the next segment's keys are.
-      const float* ahead = segment.block(least(index + kSegment / size, segment.last_block)) + column;
+      // Blocks lie far apart, so the processor cannot guess the next keys: the next segment's, or the next head's.
+      const Int later = index + kSegment / size;
+      const float* next_head = segment.block(index) + segment.layout.head_floats;
+      const float* ahead = (later <= segment.last_block ? segment.block(later) : next_head) + column;
       const float* last = segment.scores + (least(segment.end, (index + 1) * size) - segment.origin);
       for (; weights < last; ++weights, values += width, ahead += width) {
         Floats value[kVectors];
         UNROLL for (Int v = 0; v < kVectors; ++v) {
           value[v] = load(values + v * kWidth);
-          if (v % kParts == 0) __builtin_prefetch(ahead + v * kWidth, 0, 2);
+          if (v % kParts == 0) prefetch(ahead + v * kWidth);
         }
         UNROLL for (Int q = 0; q < kQueries; ++q) {
           const Floats weight = splat(weights[q * kScorePitch]);
@@ -168,8 +171,12 @@ struct Softmax {
 
 // Turns `count` scores into weights that are zero outside [begin, end).
 inline Softmax weigh(float* scores, Int count, Int begin, Int end) {
-  for (Int at = 0; at < begin; ++at) scores[at] = -kInfinity;
-  for (Int at = end; at < count; ++at) scores[at] = -kInfinity;
+  const auto hide_outside = [&](Int at) {
+    const Ints places = lane_numbers() + int32_t(at);
+    store(scores + at, (places >= int32_t(begin)) & (places < int32_t(end)) ? load(scores + at) : splat(-kInfinity));
+  };
+  for (Int at = 0; at < begin; at += kWidth) hide_outside(at);
+  for (Int at = end & -kWidth; at < count; at += kWidth) hide_outside(at);
   const float top = begin < end ? largest(scores, count) : -kInfinity, shift = begin < end ? top : 0;
   return {top, sum_over(count, [&](Int at) {
             const Floats weights = exp(load(scores + at) - shift);
@@ -205,8 +212,12 @@ class QueryTile {
     float* scores = scratch<float>(kTaskScratch, count_ * (kScorePitch + call_.head_dim)) + kLanes;
     float* turned = scores - kLanes + count_ * kScorePitch;
     for (Int q = 0; q < count_; ++q) {
-      const float* x = call_.x + queries_[q].token * call_.width + queries_[q].head * call_.head_dim;
-      rotate(call_, queries_[q].token, x, float(call_.scale), turned + q, count_);
+      // These lie in short runs, and often in another core's cache.
+      const float *x = x_of(queries_[q]), *out = out_of(queries_[q]);
+      for (Int d = 0; d < call_.head_dim; d += kLanes) prefetch(x + d), prefetch(out + d);
+    }
+    for (Int q = 0; q < count_; ++q) {
+      rotate(call_, queries_[q].token, x_of(queries_[q]), float(call_.scale), turned + q, count_);
     }
     const Int last = queries_[count_ - 1].end;
     for (Int index = begin; index < end; ++index) {
@@ -234,7 +245,7 @@ class QueryTile {
         part.top = exp(splat(part.top - top))[0];  // from here on, the segment's factor
         total += part.top * part.total;
       }
-      float* out = call_.out + (query.token * call_.heads + query.head) * call_.head_dim;
+      float* out = out_of(query);
       for (Int d = 0; d < call_.head_dim; d += kWidth) {
         Floats sum = {};
         for (Int index = 0; index < count; ++index) {
@@ -255,7 +266,16 @@ class QueryTile {
   };
 
   Softmax& softmax(float* results, Int index, Int q) const {
-    return reinterpret_cast<Softmax*>(results + index * result_floats(call_, count_) + count_ * layout_.value_width)[q];
+    float* mixed = results + index * result_floats(call_, count_);
+    return reinterpret_cast<Softmax*>(mixed + count_ * layout_.value_width)[q];
+  }
+
+  const float* x_of(const Query& query) const {
+    return call_.x + query.token * call_.width + query.head * call_.head_dim;
+  }
+
+  float* out_of(const Query& query) const {
+    return call_.out + (query.token * call_.heads + query.head) * call_.head_dim;
   }
 
   float* weights_of(const Query& query) const {
@@ -268,9 +288,9 @@ class QueryTile {
     const Int begin = least(span, most(0, query.begin - origin)), end = least(span, most(0, query.end - origin));
     float* scores = segment.scores + q * kScorePitch;
     if (call_.bias) {
-      const Int reach = call_.reach;
+      const Int reach = call_.reach, distance = origin - query.position;
       const float* bias = call_.bias + query.head * (2 * reach + 1) + reach;
-      for (Int at = begin; at < end; ++at) scores[at] += bias[most(-reach, least(reach, origin + at - query.position))];
+      for (Int at = begin; at < end; ++at) scores[at] += bias[most(-reach, least(reach, distance + at))];
     }
     const Softmax result = weigh(scores, round_up(span, kLanes), begin, end);
     for (Int at = begin; call_.weights && at < end; ++at) weights_of(query)[origin + at] = scores[at];

@@ -91,7 +91,9 @@ inline float quantize_row(const Matrix& matrix, const float* x, Int8Block* out, 
   const float *means = matrix.moments, *spreads = means + depth;
   for (Int at = 0; at < depth; at += kBlock, out += pitch) {
     BlockValues values;
-    UNROLL for (Int v = 0; v < kBlock / kWidth; ++v) values[v] = load(x + at + v * kWidth) * load(spreads + at + v * kWidth);
+    UNROLL for (Int v = 0; v < kBlock / kWidth; ++v) {
+      values[v] = load(x + at + v * kWidth) * load(spreads + at + v * kWidth);
+    }
     turn(values);
     Floats top = splat(kLeastScale * 127);
     UNROLL for (Floats value : values) top = larger(magnitude(value), top);
@@ -110,9 +112,8 @@ inline float quantize_row(const Matrix& matrix, const float* x, Int8Block* out, 
 
 template <int kRows, int kStrips>
 __attribute__((noinline)) void multiply_int8(const Product& p) {
-  Int offsets[kStrips];
-  UNROLL for (Int s = 0; s < kStrips; ++s) offsets[s] = s / kParts * p.panel_bytes + s % kParts * kWidth * 4;
-  const char* weights = p.panel + p.strip * kWidth * 4;
+  constexpr Int kStripBytes = kWidth * 4;
+  const char* weights = p.panel + p.strip * kStripBytes;
   const char* ahead = weights + p.ahead;
   const Int ahead_step = p.ahead_step;
   float* const sums = p.sums + p.strip * kWidth;
@@ -123,9 +124,10 @@ __attribute__((noinline)) void multiply_int8(const Product& p) {
       UNROLL for (Int s = 0; s < kStrips; ++s) low[r][s] = high[r][s] = Ints{} + (kWeightOffset ? x[r].start : 0);
     }
     _Pragma("GCC unroll 1") for (Int k = 0; k < kBlock; k += 4, weights += 4 * kPanel, ahead += 4 * ahead_step) {
+      prefetch(ahead);
+      prefetch(ahead + 2 * ahead_step);
       UNROLL for (Int s = 0; s < kStrips; ++s) {
-        if (s % kParts == 0) prefetch(ahead + offsets[s]), prefetch(ahead + offsets[s] + 2 * ahead_step);
-        const Quads a(load<Words>(weights + offsets[s])), b(load<Words>(weights + offsets[s] + 4 * kLanes));
+        const Quads a(load<Words>(weights + s * kStripBytes)), b(load<Words>(weights + s * kStripBytes + 4 * kLanes));
         UNROLL for (Int r = 0; r < kRows; ++r) {
           const Words value = Words{} + load<uint32_t>(x[r].values + k);
           low[r][s] = dot(low[r][s], a, value);
@@ -135,9 +137,9 @@ __attribute__((noinline)) void multiply_int8(const Product& p) {
     }
     UNROLL for (Int s = 0; s < kStrips; ++s) {
       Floats a, b;
-      load_strip<kBfloat16>(weights + offsets[s], a, b);
+      load_strip<kBfloat16>(weights + s * kStripBytes, a, b);
       UNROLL for (Int r = 0; r < kRows; ++r) {
-        float* to = sums + r * kSumPitch + strip_column(s);
+        float* to = sums + r * kSumPitch + s * kWidth;
         const float scale = x[r].scale;
         store(to, fma(__builtin_convertvector(low[r][s], Floats), a * scale, load(to)));
         store(to + kLanes, fma(__builtin_convertvector(high[r][s], Floats), b * scale, load(to + kLanes)));
@@ -158,18 +160,22 @@ INLINE Floats load_columns(const Matrix& matrix, Int column, Int input) {
 
 // Weights that are not finite count as zero here, so that they spoil only their own columns.
 inline void measure_inputs(const QuantizeCall& call, Int begin, Int end) {
-  double sums[kLanes][kLanes] = {}, squares[kLanes][kLanes] = {};
+  typedef double Doubles __attribute__((vector_size(kWidth * 8)));
+  Doubles sums[kLanes][kParts] = {}, squares[kLanes][kParts] = {};
   for (Int column = 0; column < call.panels * kPanel; column += kWidth) {
     for (Int input = begin; input < end; ++input) {
-      Floats values = load_columns(call.from, column, input);
-      values = magnitude(values) < kInfinity ? values : Floats{};
-      double *sum = sums[input - begin] + column % kLanes, *square = squares[input - begin] + column % kLanes;
-      for (Int lane = 0; lane < kWidth; ++lane) sum[lane] += values[lane], square[lane] += double(values[lane]) * values[lane];
+      const Floats values = load_columns(call.from, column, input);
+      const Doubles wide = __builtin_convertvector(magnitude(values) < kInfinity ? values : Floats{}, Doubles);
+      sums[input - begin][column / kWidth % kParts] += wide;
+      squares[input - begin][column / kWidth % kParts] += wide * wide;
     }
   }
   for (Int input = begin; input < end; ++input) {
     double mean = 0, square = 0;
-    for (Int lane = 0; lane < kLanes; ++lane) mean += sums[input - begin][lane], square += squares[input - begin][lane];
+    for (Int lane = 0; lane < kLanes; ++lane) {
+      mean += sums[input - begin][lane / kWidth][lane % kWidth];
+      square += squares[input - begin][lane / kWidth][lane % kWidth];
+    }
     mean /= call.columns, square /= call.columns;
     call.to.moments[input] = mean;
     call.to.moments[call.to.depth() + input] = std::sqrt(std::fmax(square - mean * mean, 1e-12 * square));

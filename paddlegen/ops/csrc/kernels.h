@@ -1,5 +1,6 @@
 // All kernels for one instruction set. The including file defines WIDTH, KERNELS and, for the compiler, TARGET.
 #include <algorithm>
+#include <atomic>
 #include <cmath>
 #include <initializer_list>
 

@@ -2,7 +2,8 @@
 
 // NaN for a row that holds a NaN or plus infinity, or nothing above minus infinity.
 inline float log_sum_exp(const float* row, Int width, float top) {
-  return top + std::log(sum_over(width, [&](Int at) { return exp(load_some(row + at, width - at, -kInfinity) - top); }));
+  const auto weights = [&](Int at) { return exp(load_some(row + at, width - at, -kInfinity) - top); };
+  return top + std::log(sum_over(width, weights));
 }
 
 void logsumexp(const LogSumExpCall& call) {
@@ -20,7 +21,9 @@ struct Entry {
 
 // The k best entries in falling order, the earlier of two equal ones first. A NaN counts as minus infinity.
 inline Entry* best_entries(const float* row, Int width, Int k) {
-  const auto better = [](const Entry& a, const Entry& b) { return a.value > b.value || (a.value == b.value && a.index < b.index); };
+  const auto better = [](const Entry& a, const Entry& b) {
+    return a.value > b.value || (a.value == b.value && a.index < b.index);
+  };
   const Int room = 2 * k + 64;
   Entry* entries = scratch<Entry>(kTaskIndex, room + kWidth);
   for (Int at = 0; at < k; ++at) entries[at] = {row[at] == row[at] ? row[at] : -kInfinity, at};
@@ -137,7 +140,9 @@ void draw(const DrawCall& call) {
     const float top = largest(row, width), normaliser = log_sum_exp(row, width, top);
     // A row that allows no draw gives its first token, and says so by a NaN.
     Int token = 0;
-    if (std::isfinite(normaliser)) token = call.temperature > 0 ? sample(call, index, row, top) : first_index_of(row, width, top);
+    if (std::isfinite(normaliser)) {
+      token = call.temperature > 0 ? sample(call, index, row, top) : first_index_of(row, width, top);
+    }
     call.tokens[index] = call.first_id + token;
     call.logprobs[index] = row[token] - normaliser;
   });

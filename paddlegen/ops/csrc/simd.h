@@ -148,8 +148,9 @@ INLINE Floats gelu(Floats x) {
   return x * (x < 0.f ? tail : 1.f - tail);
 }
 
-INLINE Floats activate(Floats x, Activation activation) {
-  switch (activation) {
+template <Activation kActivation>
+INLINE Floats activate(Floats x) {
+  switch (kActivation) {
     case kRelu: return x < 0.f ? Floats{} : x;
     case kGelu: return gelu(x);
     case kGeluTanh: return times_sigmoid(x, 1.59576912f * fma(0.044715f * x, x * x, x));

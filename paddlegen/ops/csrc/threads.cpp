@@ -12,6 +12,7 @@
 
 #ifndef _WIN32
 #include <pthread.h>
+#include <sched.h>
 #endif
 
 namespace paddlegen {
@@ -20,10 +21,23 @@ namespace {
 // Long enough to bridge the Python between two decoding steps; waking a sleeper costs about 50 us.
 constexpr auto kSpinTime = std::chrono::microseconds(1500);
 
-void relax(Int spins) {
-  // A long wait yields now and then, in case a thread with real work shares our core. The short waits between a
-  // step's kernels must not: any background process would get a whole time slice.
-  if (spins > 8192 && spins % 256 == 0) return std::this_thread::yield();
+// What an idle worker prefetches must stay in its second-level cache.
+constexpr Int kFetchBytes = 384 << 10;
+// After this many spins, the worker that a caller waits for has probably lost its core.
+constexpr Int kPatience = 16384;
+
+// Zero where the system does not say, so that all threads seem to share a core.
+int current_core() {
+#ifdef __linux__
+  return sched_getcpu();
+#else
+  return 0;
+#endif
+}
+
+// Yielding gives any background process a whole time slice, so it is only for when one of our own threads may wait.
+void relax(bool yield) {
+  if (yield) return std::this_thread::yield();
 #if defined(__x86_64__)
   __builtin_ia32_pause();
 #elif defined(__aarch64__)
@@ -41,7 +55,8 @@ class alignas(64) Share {
     for (uint64_t range = range_.load(std::memory_order_relaxed);;) {
       const Int begin = range >> 32, end = range & 0xffffffff;
       if (begin == end) return -1;
-      if (range_.compare_exchange_weak(range, front ? range + (1ull << 32) : range - 1)) return front ? begin : end - 1;
+      const uint64_t rest = front ? range + (1ull << 32) : range - 1;
+      if (range_.compare_exchange_weak(range, rest)) return front ? begin : end - 1;
     }
   }
 
@@ -57,12 +72,13 @@ class Pool {
     resize(threads());
     task_ = task;
     context_ = context;
+    callers_core_.store(current_core(), std::memory_order_relaxed);
     unfinished_.store(count, std::memory_order_relaxed);
     for (Int way = 0; way < ways_; ++way) shares_[way].deal(way * count / ways_, (way + 1) * count / ways_);
     ++jobs_;
     if (sleepers_.load() > 0) wake();
     drain(0);
-    for (Int spins = 0; unfinished_.load(std::memory_order_acquire) > 0; ++spins) relax(spins);
+    for (Int spins = 0; unfinished_.load(std::memory_order_acquire) > 0; ++spins) relax(spins > kPatience);
     if (out_of_memory_.load(std::memory_order_relaxed)) {
       out_of_memory_.store(false);
       throw std::bad_alloc();
@@ -101,13 +117,13 @@ class Pool {
       for (Int spins = 0; !wanted(); ++spins) {
         if (const Int expected = expected_.load(std::memory_order_relaxed); expected != fetching) {
           const Int share = expected_bytes_.load(std::memory_order_relaxed) / ways_;
-          fetching = expected, at = expected + way * share, end = at + least(share, 512 << 10);
+          fetching = expected, at = expected + way * share, end = at + least(share, kFetchBytes);
         }
         if (at < end) {
-          for (Int line = 0; line < 16; ++line, at += 64) __builtin_prefetch(reinterpret_cast<const void*>(at), 0, 2);
+          for (Int line = 0; line < 16; ++line, at += 64) prefetch(reinterpret_cast<const char*>(at));
           continue;
         }
-        relax(spins);
+        relax(spins % 64 == 63 && current_core() == callers_core_.load(std::memory_order_relaxed));
         if (spins % 64 == 63 && std::chrono::steady_clock::now() > deadline) {
           std::unique_lock<std::mutex> lock(sleep_mutex_);
           ++sleepers_;
@@ -147,6 +163,7 @@ class Pool {
   void (*task_)(const void*, Int) = nullptr;
   const void* context_ = nullptr;
   std::atomic<Int> expected_{0}, expected_bytes_{0};
+  std::atomic<int> callers_core_{0};
   alignas(64) std::atomic<Int> unfinished_{0};
   alignas(64) std::atomic<Int> sleepers_{0};
   std::atomic<bool> stopping_{false}, out_of_memory_{false};

@@ -23,10 +23,13 @@ void parallel_runs(Int items, Int grain, const Task& task) {
   parallel_for(ceil_div(items, grain), [&](Int index) { task(index * grain, least(items, (index + 1) * grain)); });
 }
 
+// Into the second-level cache. Any address is allowed.
+inline __attribute__((always_inline)) void prefetch(const void* at) { __builtin_prefetch(at, 0, 2); }
+
 // Names what a coming job will read from front to back. Idle workers fetch the start of their runs of it.
 void expect(Span span);
 
-// A call's own buffer, which its tasks read, must not be one that a task on the same thread asks for.
+// What must outlast a task is kept in the first two kinds.
 enum Scratch { kCallScratch, kCallIndex, kTaskScratch, kTaskIndex, kScratchKinds };
 
 // This thread's buffer of that kind, aligned to a cache line. Its contents last until the next request for it.

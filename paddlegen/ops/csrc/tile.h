@@ -1,12 +1,8 @@
-// The innermost loop of a product: a few rows times a few strips of a panel, with all sums in registers.
+// The innermost loop of a product: a few rows times some strips of a panel, with all sums in registers.
 
 constexpr Int kTaskPanels = 8;
 // An odd number of cache lines keeps the rows' sums out of each other's cache sets.
 constexpr Int kSumPitch = kTaskPanels * kPanel + kLanes;
-
-INLINE void prefetch(const void* at) { __builtin_prefetch(at, 0, 2); }
-
-constexpr Int strip_column(Int strip) { return strip / kParts * kPanel + strip % kParts * kWidth; }
 
 // A strip is kWidth columns from a panel's first half, and their partners from its second.
 template <Format kFormat>
@@ -28,7 +24,7 @@ INLINE void load_strip(const char* at, Floats& low, Floats& high) {
 struct Product {
   const char* x;  // [depth / kLanes][rows][kLanes] floats, or in int8 [depth / kBlock][rows] blocks
   const char* panel;
-  Int panel_bytes, strip, depth;
+  Int strip, depth;
   Int ahead, ahead_step;  // what to prefetch, in bytes from the weights being read, and its advance for each input
   float* sums;            // [rows][kSumPitch]
 };
@@ -37,18 +33,17 @@ template <Format kFormat, int kRows, int kStrips>
 __attribute__((noinline)) void multiply_floats(const Product& p) {
   constexpr Int kRowBytes = row_bytes(kFormat), kStripBytes = kWidth * (kFormat == kFloat16 ? 2 : 4);
   Floats low[kRows][kStrips] = {}, high[kRows][kStrips] = {};
-  Int offsets[kStrips];
-  UNROLL for (Int s = 0; s < kStrips; ++s) offsets[s] = s / kParts * p.panel_bytes + s % kParts * kStripBytes;
   const char* weights = p.panel + p.strip * kStripBytes;
   const char* ahead = weights + p.ahead;
   const Int ahead_step = p.ahead_step;
-  for (const float *x = reinterpret_cast<const float*>(p.x), *end = x + p.depth * kRows; x < end; x += kLanes * kRows) {
+  const float* x = reinterpret_cast<const float*>(p.x);
+  for (const float* end = x + p.depth * kRows; x < end; x += kLanes * kRows) {
     _Pragma("GCC unroll 2") for (Int k = 0; k < kLanes; ++k, weights += kRowBytes, ahead += ahead_step) {
+      prefetch(ahead);
+      if (kRowBytes > 64) prefetch(ahead + 64);
       UNROLL for (Int s = 0; s < kStrips; ++s) {
-        if (s % kParts == 0) prefetch(ahead + offsets[s]);
-        if (s % kParts == 0 && kRowBytes > 64) prefetch(ahead + offsets[s] + 64);
         Floats a, b;
-        load_strip<kFormat>(weights + offsets[s], a, b);
+        load_strip<kFormat>(weights + s * kStripBytes, a, b);
         UNROLL for (Int r = 0; r < kRows; ++r) {
           const Floats value = splat(x[r * kLanes + k]);
           low[r][s] = fma(value, a, low[r][s]);
@@ -60,7 +55,7 @@ __attribute__((noinline)) void multiply_floats(const Product& p) {
   float* const sums = p.sums + p.strip * kWidth;
   UNROLL for (Int r = 0; r < kRows; ++r) {
     UNROLL for (Int s = 0; s < kStrips; ++s) {
-      float* to = sums + r * kSumPitch + strip_column(s);
+      float* to = sums + r * kSumPitch + s * kWidth;
       store(to, load(to) + low[r][s]);
       store(to + kLanes, load(to + kLanes) + high[r][s]);
     }

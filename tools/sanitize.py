@@ -1,0 +1,68 @@
+"""Runs the thread pool under ThreadSanitizer, and the kernel tests under AddressSanitizer and UBSan.
+
+Needs Linux and GCC. It builds in a temporary copy, so the checkout's own extension stays as it is.
+"""
+
+import os
+import shutil
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parent.parent
+SOURCES = "paddlegen/ops/csrc"
+COMPILER = "g++"
+# The first builds without a compiler, and the second only runs a large model through the same kernels.
+LEFT_OUT = "not without_a_compiler and not smollm"
+
+
+def run(folder: Path, *command: str, **environment: str) -> None:
+    print("+", *command, file=sys.stderr, flush=True)
+    if subprocess.run(command, cwd=folder, env={**os.environ, **environment}).returncode:
+        sys.exit("That command failed.")
+
+
+def library(name: str) -> str:
+    return subprocess.check_output([COMPILER, f"-print-file-name={name}"], text=True).strip()
+
+
+def check_threads(folder: Path) -> None:
+    sources = ["tests/ops/thread_pool_stress.cpp", f"{SOURCES}/threads.cpp"]
+    flags = ["-std=c++17", "-O1", "-g", "-fsanitize=thread", "-pthread", f"-I{SOURCES}"]
+    run(folder, COMPILER, *flags, *sources, "-o", "stress")
+    run(folder, "./stress", TSAN_OPTIONS="halt_on_error=1")
+
+
+def check_memory(folder: Path) -> None:
+    # Python's own flags make signed overflow wrap, which would hide it.
+    flags = "-fsanitize=address,undefined -fno-sanitize-recover=all -fno-wrapv"
+    build = {"CC": "gcc", "CXX": COMPILER, "CFLAGS": flags, "CXXFLAGS": flags, "LDFLAGS": flags}
+    run(folder, sys.executable, "setup.py", "--quiet", "build_ext", "--inplace", **build, PADDLEGEN_DEBUG_BUILD="1")
+    if not list(folder.glob("paddlegen/ops/_kernels*.so")):
+        sys.exit("The extension did not build.")
+    run(
+        folder,
+        *(sys.executable, "-m", "pytest", "--quiet", "--capture=sys", "tests/ops", "tests/cache", "-k", LEFT_OUT),
+        # The sanitizer must find the C++ library at start-up, or the first exception ends the process.
+        LD_PRELOAD=f"{library('libasan.so')} {library('libstdc++.so')}",
+        # Python frees little at exit.
+        ASAN_OPTIONS="detect_leaks=0",
+        UBSAN_OPTIONS="print_stacktrace=1",
+    )
+
+
+def main() -> None:
+    with tempfile.TemporaryDirectory() as name:
+        folder = Path(name)
+        for part in ("paddlegen", "tests"):
+            shutil.copytree(ROOT / part, folder / part, ignore=shutil.ignore_patterns("*.so", "__pycache__"))
+        for part in ("setup.py", "pyproject.toml", "README.md", "LICENSE"):
+            shutil.copy(ROOT / part, folder)
+        check_threads(folder)
+        check_memory(folder)
+    print("The sanitizers found nothing.")
+
+
+if __name__ == "__main__":
+    main()
