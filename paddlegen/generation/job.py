@@ -90,11 +90,9 @@ class Job:
         copies = len(self.places) // len(self.rows)
         self._state, move = self._search.step(self._state, repeat_rows(logits, copies))
         sampled = move.parents is None
-        # A log-probability travels as its bits, among the integers.
-        third = self._state.logprobs[:, -1:].astype("float64").view("int64") if sampled else move.parents
-        numbers = paddle.concat([move.tokens, move.reasons, third], 1).numpy()
-        tokens, reasons, parents = numbers.T.tolist()
-        logprobs = numbers[:, 2].view(np.float64).tolist() if sampled else []
+        columns = move.tokens, move.reasons, self._state.logprobs[:, -1:] if sampled else move.parents
+        numbers = paddle.concat([column.astype("float64") for column in columns], 1).numpy().T
+        tokens, reasons = numbers[:2].astype(np.int64).tolist()
         if self._recorder is not None:
             self._recorder.note(self.places, [row for row in self.rows for _ in range(copies)], move.scores)
         if any(reasons):
@@ -108,8 +106,8 @@ class Job:
             self.results += results
             if not all(reasons):
                 self._state = self._search.keep(self._state, [row for row, reason in enumerate(reasons) if not reason])
-        parents = [row // copies for row in (range(len(tokens)) if sampled else parents)]
-        return Turn(parents, tokens, reasons, logprobs)
+        parents = [int(row) // copies for row in (range(len(tokens)) if sampled else numbers[2])]
+        return Turn(parents, tokens, reasons, numbers[2].tolist() if sampled else [])
 
     def follow(self, turn: Turn) -> None:
         """Makes the decoder's rows those that go on."""

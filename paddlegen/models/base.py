@@ -240,6 +240,13 @@ class Model(paddle.nn.Layer, Decoding):
 
     set_dict = load_dict = set_state_dict
 
+    def to(self: Self, device: Any = None, dtype: Any = None, blocking: Any = None) -> Self:
+        """Only accepts where and what the model already is."""
+        here = paddle.get_device()
+        if device not in (None, here, here.partition(":")[0]) or _dtype_name(dtype) not in (None, self._dtype):
+            self._apply()
+        return self
+
     def _apply(self, *arguments: Any, **keywords: Any) -> None:
         raise OptionError(
             "A loaded model cannot be moved or cast. Call paddle.set_device, and from_pretrained with dtype=."

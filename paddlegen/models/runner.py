@@ -36,6 +36,10 @@ class Built(NamedTuple):
     width: int
     talk: TalkHead | None
 
+    def __deepcopy__(self, memo: object) -> "Built":
+        # It never changes, and a copy's kernels would keep the addresses of this one's weights.
+        return self
+
 
 @dataclass(eq=False)
 class RowState:

@@ -28,6 +28,9 @@ class Mesh:
         sizes = ", ".join(f"{name}={getattr(self, name).size}" for name in ("tensor", "pipeline", "sequence", "data"))
         return f"Mesh({sizes}, sequence_mode={self.sequence_mode!r}, rank={self.rank})"
 
+    def __deepcopy__(self, memo: object) -> "Mesh":
+        return self
+
     @property
     def rank(self) -> int:
         return self.world.rank

@@ -1,0 +1,83 @@
+"""Every cell of the table in docs/features.md."""
+
+import functools
+import json
+from pathlib import Path
+
+import pytest
+
+import paddlegen
+from tests.engine.models import write_chat_model
+from tests.parallel.launching import run
+from tests.together import ways
+
+HEADER, _, *LINES = (
+    [cell.strip() for cell in line.strip("|").split("|")]
+    for line in (Path(__file__).parents[2] / "docs/features.md").read_text().splitlines()
+    if line.startswith("|")
+)
+CELLS = [(way, line[0], line[column]) for column, way in enumerate(HEADER) if column for line in LINES]
+
+
+class Bench:
+    def __init__(self, place):
+        self.place = place
+        self.llama, self.t5 = (str(write_chat_model(place / name, name)) for name in ("llama", "flan-t5"))
+        self.features, self.common = functools.cache(ways.features), ways.common(self.llama)
+        self.model = functools.cache(ways.load)
+        self.llm = paddlegen.LLM(self.model(self.llama), tokenizer=paddlegen.AutoTokenizer.from_pretrained(self.llama))
+        self.sharded = functools.cache(self._launch)
+
+    def _launch(self, way):
+        run(ways.__file__, 2, way, self.llama, self.place)
+        first, second = (json.loads((self.place / f"{rank}.json").read_text()) for rank in range(2))
+        assert first == second
+        return first
+
+    def _exported(self, options):
+        self.model(self.llama).to_static(self.place / "export", {**options, "return_dict_in_generate": True})
+        exported = paddlegen.ExportedModel(self.place / "export")
+        return ways.generate(exported, ways.PROMPTS, {})
+
+    def _engine(self, options):
+        options = {name: value for name, value in options.items() if name != "tokenizer"}
+        return [result.token_ids for result in self.llm.generate(ways.PROMPTS, **options)]
+
+    def cell(self, way, feature):
+        """What this way gives, its options, and the model that says what it should give."""
+        folder = self.t5 if way == "encoder-decoder" else self.llama
+        options, plain = self.features(folder)[feature] | self.common, self.model(folder, backend="paddle")
+        if way in ways.SHARDED:
+            return self.sharded(way)[feature], options, plain
+        if way in ("export", "engine"):
+            return ways.attempt(self._exported if way == "export" else self._engine, options), options, plain
+        model = self.model(folder)
+        if way == "int8":
+            model = plain = self.model(folder, quantize="int8")
+        model = ways.OwnLayer(model) if way == "own Layer" else model
+        return ways.attempt(ways.generate, model, ways.PROMPTS, options), options, plain
+
+
+@pytest.fixture(scope="module")
+def bench(tmp_path_factory):
+    return Bench(tmp_path_factory.mktemp("features"))
+
+
+@pytest.mark.parametrize(("way", "feature", "works"), CELLS)
+def test_a_cell(bench, way, feature, works):
+    found, options, plain = bench.cell(way, feature)
+    if works == "yes":
+        assert found == ways.reference(plain, options)
+    else:
+        assert works == "no"
+        assert isinstance(found, str)
+        assert any(name in found for name in list(options)[:2] if name not in bench.common)
+
+
+def test_the_table_has_every_feature_and_each_option_changes_the_text(bench):
+    features, model = bench.features(bench.llama), bench.model(bench.llama)
+    assert list(features) == [line[0] for line in LINES]
+    greedy = ways.reference(model, bench.common)
+    for name, options in list(features.items())[1:]:
+        shows_only = next(iter(options)).startswith(("output_", "top_logprobs", *ways.SPEED_ONLY))
+        assert (ways.reference(model, options | bench.common) == greedy) == shows_only, name

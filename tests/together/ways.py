@@ -1,0 +1,115 @@
+"""The rows and columns of docs/features.md. Run under the launcher, it tries one of the sharded columns."""
+
+import json
+import sys
+from pathlib import Path
+from types import SimpleNamespace
+
+import paddle
+
+import paddlegen
+from paddlegen.errors import PaddlegenError
+from paddlegen.loading.auto import load_model
+from tests.generation.test_thoughts import HEADS, head_weights
+from tests.parallel.cases import Collector
+from tests.support.references import new_tokens
+
+PROMPTS = [[1, 310, 402, 310, 402, 355, 310], [1, 470], [1, 333, 512, 290]]
+SPEED_ONLY = ("use_cache", "prompt_lookup_num_tokens", "assistant_model", "streamer", "inputs_embeds")
+SHARDED = {"tensor": {"tensor": 2}, "pipeline": {"pipeline": 2}, "sequence": {"sequence": 2}}
+
+
+def lower_odd_tokens(input_ids, logits):
+    return logits - (paddle.arange(logits.shape[1]) % 2).astype("float32") * input_ids[:, -1:].astype("float32") / 100
+
+
+def features(folder):
+    """By the table's first column. The first option is the one that a refusal must name."""
+    tokenizer = paddlegen.AutoTokenizer.from_pretrained(folder)
+    sampling = {"do_sample": True, "seed": 7, "temperature": 1.4, "top_k": 30, "top_p": 0.9, "min_p": 0.01}
+    return {
+        "greedy search": {},
+        "sampling, with all filters and several samples": {**sampling, "num_return_sequences": 2},
+        "beam search": {"num_beams": 3, "num_return_sequences": 2, "length_normalization": "power"},
+        "beam groups": {"num_beams": 4, "num_beam_groups": 2, "diversity_rate": 1.0, "num_return_sequences": 4},
+        "penalties, bans, forced tokens and end sequences": {
+            "repetition_penalty": 1.5,
+            "frequency_penalty": 0.4,
+            "no_repeat_ngram_size": 2,
+            "sequence_bias": {(300,): 6.0, (300, 301): 30.0},
+            "forced_bos_token_id": 299,
+            "eos_token_id": [2, [300, 301]],
+            "min_new_tokens": 4,
+        },
+        "`logits_processors`": {"logits_processors": [lower_odd_tokens]},
+        "`prefix_allowed_tokens_fn`": {"prefix_allowed_tokens_fn": lambda _, ids: range(300 + len(ids), 340)},
+        "`stopping_criteria`": {"stopping_criteria": [lambda ids, scores: ids[:, -1] % 3 == 0]},
+        "`stop_strings`": {"stop_strings": ["e", "a"], "tokenizer": tokenizer},
+        "`max_time`": {"max_time": 0},
+        "`regex`, `json_schema`, `choices`": {"regex": "[a-z]{3} [a-z]+", "tokenizer": tokenizer},
+        "`streamer`": {"streamer": Collector()},
+        "`top_logprobs`": {"top_logprobs": 2},
+        "`output_scores`": {"output_scores": True},
+        "`output_hidden_states`, `output_attentions`": {"output_hidden_states": True, "output_attentions": True},
+        "`inputs_embeds`": {"inputs_embeds": True},
+        "`use_cache` off": {"use_cache": False},
+        "`prompt_lookup_num_tokens`": {"prompt_lookup_num_tokens": 3},
+        "`assistant_model`": {"assistant_model": load_model(folder)},
+        "`thoughts`": {"thoughts": paddlegen.ThoughtConfig(), "seed": 3},
+    }
+
+
+def common(folder):
+    """What the text-level entry points add by themselves."""
+    return {"max_new_tokens": 8, "vocab_limit": len(paddlegen.AutoTokenizer.from_pretrained(folder))}
+
+
+def load(folder, **options):
+    model = load_model(folder, **options)
+    if not model.config.is_encoder_decoder:
+        model.attach_talk_head(head_weights(**HEADS["one layer"]), **HEADS["one layer"])
+    return model
+
+
+class OwnLayer(paddle.nn.Layer, paddlegen.GenerationMixin):
+    def __init__(self, inner):
+        super().__init__()
+        self.inner, self.generation_config = inner, inner.generation_config
+
+    def get_input_embeddings(self):
+        return self.inner.get_input_embeddings()
+
+    def forward(self, input_ids, inputs_embeds=None, output_hidden_states=None, output_attentions=None):
+        traces = {"output_hidden_states": output_hidden_states, "output_attentions": output_attentions}
+        return SimpleNamespace(**vars(self.inner(input_ids, inputs_embeds=inputs_embeds, **traces)))
+
+
+def generate(model, prompts, options):
+    if options.get("inputs_embeds"):
+        ids = [[0] * (7 - len(prompt)) + prompt for prompt in prompts]
+        mask = [[int(token > 0) for token in row] for row in ids]
+        prompts, options = None, {**options, "inputs_embeds": model.get_input_embeddings()(ids), "attention_mask": mask}
+    return new_tokens(model.generate(prompts, **options, return_dict_in_generate=True))
+
+
+def reference(model, options):
+    plain = {name: value for name, value in options.items() if name not in SPEED_ONLY}
+    return [row for prompt in PROMPTS for row in generate(model, [prompt], plain)]
+
+
+def attempt(run, *arguments):
+    """The tokens, or the text of a refusal."""
+    try:
+        return run(*arguments)
+    except PaddlegenError as error:
+        return str(error)
+
+
+if __name__ == "__main__":
+    way, place, results = sys.argv[1:]
+    mesh = paddlegen.init_parallel(**SHARDED[way])
+    sharded = load(place, parallel=mesh)
+    cells = {
+        name: attempt(generate, sharded, PROMPTS, options | common(place)) for name, options in features(place).items()
+    }
+    Path(results, f"{mesh.rank}.json").write_text(json.dumps(cells))
