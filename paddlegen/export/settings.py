@@ -20,7 +20,7 @@ _IMPOSSIBLE = (
     *("stop_strings", "max_time", "json_schema", "regex", "choices", "prompt_lookup_num_tokens"),
     *("output_scores", "output_attentions", "output_hidden_states", "top_logprobs"),
 )
-_CALLBACKS = ("stopping_criteria", "prefix_allowed_tokens_fn", "streamer", "assistant_model")
+_CALLBACKS = ("stopping_criteria", "prefix_allowed_tokens_fn", "streamer", "assistant_model", "thoughts")
 _PROCESSORS = ("logits_processors", "logits_processor")
 
 

@@ -83,6 +83,8 @@ def _decoder(model: Any, probe: Request, context: int | None, dtype: str) -> Gra
         return HookedDecoder(model, probe, context)
     if model._settings.quantize:
         raise OptionError(f"A model with quantize={model._settings.quantize!r} cannot be exported. Load it without.")
+    if model.thoughts is not None:
+        raise OptionError("A model with thoughts cannot be exported. To export it without, set model.thoughts = None.")
     if model._has_own_hooks():
         raise OptionError(
             f"{type(model).__name__} cannot be exported, since it overrides forward or prepare_inputs_for_generation "

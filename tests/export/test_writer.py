@@ -8,7 +8,7 @@ import numpy as np
 import paddle
 import pytest
 
-from paddlegen import ExportedModel, GenerationConfig, PaddlegenWarning
+from paddlegen import ExportedModel, GenerationConfig, PaddlegenWarning, ThoughtConfig
 from paddlegen.errors import GenerationError, OptionError
 from paddlegen.export import files
 from tests.export.comparing import PROMPTS, assert_same
@@ -32,7 +32,7 @@ class FirstTokenBonus:
 
 
 def test_paddlenlps_keys_and_a_users_processor(load_tiny, tmp_path, capfd):
-    model = load_tiny("llama-tied", "paddle", num_hidden_layers=1, vocab_size=101)
+    model = load_tiny("llama-tied", "paddle", num_hidden_layers=1)
     options = {"bos_token_id": 1, "eos_token_id": 0, "pad_token_id": 0, "logits_processors": [FirstTokenBonus()]}
     with pytest.warns(PaddlegenWarning, match="in float32, not float16"):
         model.to_static(str(tmp_path / "model"), {"use_top_p": True, "dtype": "float16", **options})
@@ -94,6 +94,16 @@ def test_refusals_leave_an_earlier_export_whole(llama, copied, config, message):
         llama.to_static(copied, config)
     assert contents(copied.parent) == before
     assert paddle.in_dynamic_mode()
+
+
+def test_quantized_and_thinking_models_are_refused(load, tiny, tmp_path):
+    with pytest.raises(OptionError, match="quantize='int8' cannot be exported"):
+        load(tiny(), quantize="int8").to_static(tmp_path / "out" / "model")
+    model = load(tiny())
+    model.thoughts = ThoughtConfig()
+    with pytest.raises(OptionError, match="thoughts cannot be exported"):
+        model.to_static(tmp_path / "out" / "model")
+    assert not contents(tmp_path / "out")
 
 
 def test_an_export_that_differs_from_its_model_is_discarded(llama, copied):
