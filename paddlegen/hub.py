@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import logging
 import os
 import queue
 import re
@@ -128,6 +129,7 @@ class _Repository:
     ) -> None:
         from huggingface_hub import constants
 
+        _quiet_requests()
         self._name = name
         self._token = token
         self._cache_dir = Path(os.path.expanduser(cache_dir or constants.HF_HUB_CACHE))
@@ -196,6 +198,13 @@ class _Repository:
                 self._ref.write_text(self.snapshot.name)
             self._ref_is_stale = False
         return path
+
+
+def _quiet_requests() -> None:
+    """`import paddle` turns the root logger up, after which the hub's client would print every request."""
+    for logger in map(logging.getLogger, ("httpx", "httpx2")):
+        if logger.level == logging.NOTSET and logger.getEffectiveLevel() == logging.INFO:
+            logger.setLevel(logging.WARNING)
 
 
 def _files_in(folder: Path) -> list[str]:

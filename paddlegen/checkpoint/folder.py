@@ -49,11 +49,11 @@ def _read_shards(files: ModelFiles, index: str) -> StoredWeights:
     names = sorted(set(places.values()))
     for name in names:
         if name not in files.names():
-            raise files.missing(f"shard {name}, which {index} names")
+            raise files.missing(f"shard {name!r}, which {index} names")
     shards = {name: _read_file(files.path(name)) for name in names}
     for tensor, name in places.items():
         if tensor not in shards[name].entries:
-            raise CheckpointError(f"{shards[name].name} has no tensor {tensor}, though {index} says so.")
+            raise CheckpointError(f"{shards[name].name} has no tensor {tensor!r}, though {index} says so.")
     entries = {tensor: shards[name].entries[tensor] for tensor, name in places.items()}
     return StoredWeights(str(path), entries, shards[names[0]].paddle_layout)
 

@@ -50,6 +50,7 @@ def one_of(*choices: Any) -> Check:
 
 count = _rule("a whole number, 0 or more", _is_whole)
 positive_count = _rule("a whole number, 1 or more", lambda x: _is_whole(x, 1))
+least_length = _rule("a whole number from 0 to 2**31", lambda x: _is_whole(x) and x <= 2**31)
 number = real("a finite number", lambda x: True)
 not_negative = real("a finite number, 0 or more", lambda x: x >= 0)
 positive = real("a finite number above 0", lambda x: x > 0)

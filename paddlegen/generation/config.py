@@ -80,11 +80,11 @@ class GenerationConfig:
     """Options for `generate`. Values are checked as they are set, and only those set outrank a checkpoint's."""
 
     max_new_tokens = Option(20, checks.count)
-    min_new_tokens = Option(0, checks.count)
+    min_new_tokens = Option(0, checks.least_length)
     max_length = Option[int | None](None, checks.count)
-    min_length = Option[int | None](None, checks.count)
+    min_length = Option[int | None](None, checks.least_length)
     max_total_length = Option[int | None](None, checks.count)
-    min_total_length = Option[int | None](None, checks.count)
+    min_total_length = Option[int | None](None, checks.least_length)
     max_time = Option[float | None](None, checks.not_negative)
     eos_token_id = Option[Any](None, checks.end_tokens)
     stop_strings = Option[Any](None, checks.strings)

@@ -9,7 +9,7 @@ from paddlegen.models.bart import BartForConditionalGeneration
 from paddlegen.models.base import Model, open_files
 from paddlegen.models.causal import CausalLM
 from paddlegen.models.cohere import CohereForCausalLM
-from paddlegen.models.config import CONFIG, ModelConfig, read_config
+from paddlegen.models.config import CONFIG, ModelConfig, open_config, read_config
 from paddlegen.models.ernie import Ernie4_5ForCausalLM
 from paddlegen.models.gpt2 import GPT2LMHeadModel
 from paddlegen.models.llama import LlamaForCausalLM
@@ -65,7 +65,7 @@ class AutoConfig:
     @staticmethod
     def from_pretrained(name_or_folder: str | os.PathLike[str], **hub_options: Any) -> ModelConfig:
         """The config of a model, of its family's class."""
-        files = ModelFiles(name_or_folder, **hub_options)
+        files = open_config(name_or_folder, hub_options)
         return _family_in(files).config_class._from_files(files)
 
 

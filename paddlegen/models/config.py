@@ -9,9 +9,9 @@ from typing import Any, ClassVar, TypeVar
 
 from paddlegen.checkpoint.folder import staged
 from paddlegen.checkpoint.paddle_forms import translate_config
-from paddlegen.errors import CheckpointError, OptionError
+from paddlegen.errors import CheckpointError, OptionError, UnknownOptionError, suggestion
 from paddlegen.generation import stored
-from paddlegen.generation.config import GenerationConfig
+from paddlegen.generation.config import HUB_OPTIONS, GenerationConfig
 from paddlegen.hub import ModelFiles
 
 CONFIG = "config.json"
@@ -20,6 +20,13 @@ Self = TypeVar("Self", bound="ModelConfig")
 _MAY_BE_ZERO = ("max_window_layers", "initializer_range", "_eps", "_epsilon")
 _LARGEST = {int: 2**31 - 1, float: 1e30}
 _RESERVED = ("model_type", "is_encoder_decoder", "aliases", "_source")
+
+
+def open_config(name_or_folder: str | os.PathLike[str], hub_options: dict[str, Any]) -> ModelFiles:
+    for name in hub_options.keys() - HUB_OPTIONS:
+        hint = suggestion(name, HUB_OPTIONS) or " To change a field, set it on the loaded config."
+        raise UnknownOptionError(f"from_pretrained has no option {name!r}.{hint}")
+    return ModelFiles(name_or_folder, **hub_options)
 
 
 def read_config(files: ModelFiles) -> dict[str, Any]:
@@ -109,7 +116,7 @@ class ModelConfig:
 
     @classmethod
     def from_pretrained(cls: type[Self], name_or_folder: str | os.PathLike[str], **hub_options: Any) -> Self:
-        return cls._from_files(ModelFiles(name_or_folder, **hub_options))
+        return cls._from_files(open_config(name_or_folder, hub_options))
 
     @classmethod
     def _from_files(cls: type[Self], files: ModelFiles) -> Self:

@@ -5,6 +5,7 @@ import json
 import math
 import pickle
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import paddle
@@ -148,6 +149,7 @@ def test_an_unknown_option_suggests_the_nearest(one_llama, name, nearest):
         *[("eos_token_id", value) for value in (-1, "</s>", [[]], [[[2]]])],
         *[("sequence_bias", value) for value in ([1], {(): 1}, {(5,): math.nan}, {(5,): math.inf})],
         *[("json_schema", value) for value in ("{", "[]", {"const": {1}})],
+        ("min_new_tokens", 2**63 - 1),
         ("top_p", 2),
         ("min_p", -0.1),
         ("top_k", -1),
@@ -237,6 +239,13 @@ def test_a_config_survives_saving_and_copying(tmp_path, options):
     assert GenerationConfig.from_pretrained(tmp_path / "generation_config.json") == config
     assert copy.deepcopy(config) == pickle.loads(pickle.dumps(config)) == config
     assert (config == GenerationConfig()) == (not options)
+
+
+def test_a_config_object_of_transformers_keeps_what_equals_our_defaults(load_tiny):
+    fields = {"max_new_tokens": 20, "max_length": 5, "transformers_version": "5.27.1"}
+    given = SimpleNamespace(to_dict=lambda: {**fields, "top_k": None}, to_diff_dict=lambda: fields)
+    model = load_tiny(max_new_tokens=3)
+    assert [len(tokens(model, PROMPTS[2:], config, eos_token_id=None)[0]) for config in (None, given)] == [3, 20]
 
 
 def test_options_beside_a_file(tmp_path):

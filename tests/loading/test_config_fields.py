@@ -2,7 +2,8 @@
 
 import pytest
 
-from paddlegen.errors import CheckpointError
+from paddlegen import AutoConfig, LlamaConfig
+from paddlegen.errors import CheckpointError, UnknownOptionError
 from tests.loading.folders import assert_is_tiny, assert_names, assert_refused
 from tests.support.references import Reference, padded
 from tests.support.tiny import TINY, edit_json
@@ -98,3 +99,11 @@ def test_refused_configs(load, tiny, omit, fields, cause):
 @pytest.mark.parametrize(("name", "right_class"), [("t5", "AutoModelForSeq2SeqLM"), ("llama", "AutoModelForCausalLM")])
 def test_the_wrong_auto_class_names_the_right_one(load, tiny, name, right_class):
     assert_refused(load, tiny(name), right_class, seq2seq=name == "llama")
+
+
+@pytest.mark.parametrize("reader", [AutoConfig, LlamaConfig])
+def test_a_config_by_itself(tiny, reader):
+    folder = tiny()
+    assert reader.from_pretrained(folder).hidden_size == 60
+    with pytest.raises(UnknownOptionError, match=r"num_hidden_layers.*set it"):
+        reader.from_pretrained(folder, num_hidden_layers=1)
