@@ -4,7 +4,7 @@ import json
 import math
 from typing import Annotated, Any, ClassVar, Literal, TypeVar
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator, model_validator
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, field_validator, model_validator
 
 from paddlegen.errors import suggestion
 from paddlegen.server.errors import Refusal
@@ -12,9 +12,11 @@ from paddlegen.server.errors import Refusal
 MOST_SEQUENCES = 1024  # prompts times n or beams
 _LARGEST_GRAMMAR = 256 << 10  # characters
 
-_Width = Annotated[int, Field(ge=1, le=128)]
-_Count = Annotated[int, Field(ge=0, lt=2**63)]
-_Top = Annotated[int, Field(ge=0, le=20)]
+# JSON has one kind of number, and some languages write 4 as 4.0.
+_Whole = Annotated[int, BeforeValidator(lambda x: int(x) if isinstance(x, float) and x.is_integer() else x)]
+_Width = Annotated[_Whole, Field(ge=1, le=128)]
+_Count = Annotated[_Whole, Field(ge=0, lt=2**63)]
+_Top = Annotated[_Whole, Field(ge=0, le=20)]
 _Penalty = Annotated[float, Field(ge=-2, le=2)]
 _Stop = Annotated[str, Field(min_length=1, max_length=256)]
 _TokenId = Annotated[str, Field(pattern=r"^[0-9]{1,10}$")]
@@ -112,7 +114,7 @@ class Body(_Fields):
     max_tokens: _Count | None = None
     max_completion_tokens: _Count | None = None
     stop: Annotated[list[_Stop], Field(max_length=32)] | None = None
-    seed: int | None = None
+    seed: _Whole | None = None
     temperature: float | None = None
     top_p: float | None = None
     presence_penalty: _Penalty | None = None
@@ -122,7 +124,7 @@ class Body(_Fields):
     )
     response_format: _Format | None = None
     # Beyond OpenAI's.
-    top_k: int | None = None
+    top_k: _Whole | None = None
     min_p: float | None = None
     repetition_penalty: float | None = None
     min_new_tokens: _Count | None = None

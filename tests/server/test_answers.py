@@ -30,7 +30,7 @@ def expected(results):
     [
         ({}, {}),
         ({"temperature": 0, "top_p": 0.5, "user": "me", "tools": []}, {}),
-        ({"n": 3, "seed": 5}, {"do_sample": True, "num_return_sequences": 3, "seed": 5}),
+        ({"n": 3.0, "seed": 5.0}, {"do_sample": True, "num_return_sequences": 3, "seed": 5}),
         (
             {"temperature": 1.5, "seed": -1, "stop": ["e", "or"], "presence_penalty": 1, "frequency_penalty": 0.5},
             {
