@@ -12,7 +12,7 @@ __all__, __getattr__, __dir__ = exports(
         "generation.streamers": ["TextIteratorStreamer", "TextStreamer"],
         "export.runner": ["ExportedModel"],
         "generation.thoughts": ["ThoughtConfig"],
-        "llm": ["LLM"],
+        "llm": ["LLM", "Completion"],
         "loading.auto": ["AutoConfig", "AutoModelForCausalLM", "AutoModelForSeq2SeqLM", "register_model"],
         "models.bart": ["BartConfig", "BartForConditionalGeneration"],
         "models.causal": ["CausalLM"],

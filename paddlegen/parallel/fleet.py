@@ -5,6 +5,8 @@ import functools
 import io
 import math
 import os
+import warnings
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -12,6 +14,7 @@ import paddle
 import paddle.distributed as dist
 from paddle.distributed import fleet
 from paddle.distributed.fleet.base import topology
+from paddle.distributed.fleet.utils import log_util
 
 from paddlegen.errors import OptionError
 from paddlegen.parallel import gloo
@@ -54,15 +57,11 @@ def init_parallel(
     if ranks == 1:
         return SINGLE
 
-    # Fleet prints its settings, and reseeds Paddle's generators.
-    states = {device: paddle.get_rng_state(device) for device in {"cpu", paddle.get_device()}}
-    with contextlib.redirect_stdout(io.StringIO()):
+    with _undisturbed():
         links = _links()
         world = LinkedAxis("world", range(ranks), links)
         Mesh(world=world).agree(lambda: {**degrees, "sequence_mode": mode})
         group = adopted or _init_fleet(degrees)
-    for device, state in states.items():
-        paddle.set_rng_state(state, device)
 
     kind = gloo.GlooAxis if _on_gloo() else GroupAxis
     axes = {
@@ -72,6 +71,22 @@ def init_parallel(
     places = world.gather_objects((axes["pipeline"].rank, axes["data"].rank))
     stage = np.flatnonzero([place == places[world.rank] for place in places]).tolist()
     return Mesh(**axes, stage=LinkedAxis("stage", stage, links), world=world, sequence_mode=mode, links=links)
+
+
+@contextlib.contextmanager
+def _undisturbed() -> Iterator[None]:
+    """Fleet prints its settings, warns about the groups that a rank is not in, and reseeds Paddle's generators."""
+    states = {device: paddle.get_rng_state(device) for device in {"cpu", paddle.get_device()}}
+    log_util.set_log_level("ERROR")
+    with (
+        contextlib.redirect_stdout(io.StringIO()),
+        contextlib.redirect_stderr(io.StringIO()),
+        warnings.catch_warnings(),
+    ):
+        warnings.filterwarnings("ignore", "Current global rank")
+        yield
+    for device, state in states.items():
+        paddle.set_rng_state(state, device)
 
 
 def _adopt(group: Any, given: dict[str, int | None]) -> dict[str, int]:
