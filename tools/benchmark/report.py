@@ -57,7 +57,7 @@ def _spreads(results: Results, workloads: list[str]) -> Iterator[Row]:
 
 def _targets(results: Results) -> Iterator[Row]:
     for verdict in targets.judge(results):
-        value = "-" if verdict.value is None else f"{verdict.value:.3f}"
+        value = "-" if verdict.value is None else f"{verdict.value:.4f}"
         goal = "-" if verdict.goal is None else f"at {'most' if verdict.at_most else 'least'} {verdict.goal:.3g}"
         outcome = "not judged" if results.quick else verdict.outcome
         yield [verdict.system, verdict.workload, verdict.measure, value, goal, outcome]
