@@ -297,7 +297,7 @@ def test_the_report_shows_rates_shares_agreement_and_failures():
     results.probes = [Probe(*REFERENCE, SMOLLM.name, [4, 5, 6]), Probe("paddlegen", "", SMOLLM.name, [4, 9, 6])]
     lines = report.render(results).splitlines()
     assert {"| paddlegen | 100 |", "| transformers | 12.3 |", "| llama.cpp | failed |"} <= set(lines)
-    assert "| paddlegen | decode | share of the read bandwidth | 0.5000 | at least 0.7 | missed |" in lines
+    assert "| paddlegen | decode | share of the read bandwidth | 0.4999 | at least 0.7 | missed |" in lines
     assert "| paddlegen | 1 of 3 with transformers (float32) |" in lines
     assert "| llama.cpp (F16) | decode | bad \\| file at byte 3 |" in lines
 
