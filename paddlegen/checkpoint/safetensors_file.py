@@ -5,6 +5,7 @@ import json
 import math
 from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from safetensors import SafetensorError, safe_open
@@ -13,6 +14,7 @@ from paddlegen.checkpoint.source import Entry
 from paddlegen.errors import CheckpointError
 from paddlegen.ops.arrays import DTYPES
 
+_ARRAY_TYPES: dict[str, Any] = {**DTYPES, "float64": np.dtype(np.float64)}
 _CODES = {"float32": "F32", "float16": "F16", "bfloat16": "BF16", "float64": "F64"}
 # Paddle's libraries save bfloat16 as its bits.
 _DTYPES = {**{code: dtype for dtype, code in _CODES.items()}, "U16": "bfloat16"}
@@ -39,17 +41,17 @@ def read(path: Path) -> tuple[dict[str, Entry], dict[str, str]]:
 
 
 def _map(path: Path, dtype: str, offset: int, shape: tuple[int, ...]) -> np.ndarray:
-    return np.asarray(np.memmap(path, DTYPES.get(dtype, dtype), "r", offset, shape))
+    return np.asarray(np.memmap(path, _ARRAY_TYPES[dtype], "r", offset, shape))
 
 
 def write(path: Path, entries: Mapping[str, Entry]) -> None:
     header: dict[str, object] = {"__metadata__": {"format": "pt"}}
     # The widest first, so that every tensor is aligned.
-    names = sorted(entries, key=lambda name: -DTYPES[entries[name].dtype].itemsize)
+    names = sorted(entries, key=lambda name: -_ARRAY_TYPES[entries[name].dtype].itemsize)
     end = 0
     for name in names:
         entry = entries[name]
-        start, end = end, end + math.prod(entry.shape) * DTYPES[entry.dtype].itemsize
+        start, end = end, end + math.prod(entry.shape) * _ARRAY_TYPES[entry.dtype].itemsize
         header[name] = {"dtype": _CODES[entry.dtype], "shape": entry.shape, "data_offsets": [start, end]}
     text = json.dumps(header, separators=(",", ":")).encode()
     text += b" " * (-len(text) % 8)
