@@ -62,14 +62,29 @@ def as_ids(value: Any, name: str) -> np.ndarray:
     return np.atleast_2d(array).astype(np.int64)
 
 
+def _seen(mask: np.ndarray) -> np.ndarray:
+    return mask > -1 if mask.dtype.kind == "f" and mask.max() <= 0 else mask
+
+
+def refuse_patterns(mask: Any) -> None:
+    """For a model whose attention has a pattern of its own, so that a 4-D mask can only say where the padding is."""
+    if getattr(mask, "ndim", 0) != 4 or 0 in mask.shape or mask.shape[2] > mask.shape[3]:
+        return
+    seen = _seen(as_array(mask, "attention_mask")).astype(bool)
+    keys, (queries, width) = seen[:, :1, -1:], seen.shape[2:]
+    padding = ~keys[..., -queries:].swapaxes(2, 3)
+    if not any(
+        ((seen == keys & pattern) | padding).all() for pattern in (np.tri(queries, width, width - queries, bool), True)
+    ):
+        raise InputError("This model takes a 4-D attention_mask only if it holds no more than padding and causality.")
+
+
 def real_tokens(mask: Any, shape: tuple[int, ...], name: str = "attention_mask") -> np.ndarray:
     """From a 2-D mask of ones and zeros, or a 4-D one as PaddleNLP has them, which may also be additive."""
     array = as_array(mask, name)
     given = list(array.shape)
     if array.ndim == 4 and array.size:
-        array = array[:, 0, -1]
-        if array.dtype.kind == "f" and array.max() <= 0:
-            array = array > -1
+        array = _seen(array)[:, 0, -1]
     if np.atleast_2d(array).shape != shape:
         raise InputError(f"{name} has the shape {given}, but its input has {list(shape)}.")
     if array.dtype.kind not in "biuf" or not np.isin(array, (0, 1)).all():

@@ -11,7 +11,7 @@ from paddle import Tensor
 
 from paddlegen.errors import InputError
 from paddlegen.generation.decoder import Prompt, Row
-from paddlegen.generation.inputs import as_ids, check_fits, check_ids
+from paddlegen.generation.inputs import as_ids, check_fits, check_ids, refuse_patterns
 from paddlegen.generation.outputs import Fields
 from paddlegen.generation.request import digest
 from paddlegen.models.runner import Built, Runner
@@ -66,6 +66,7 @@ def new_columns(mask: Any, past: PastKeyValues | None, inputs: Any) -> Any:
     """A mask may cover the past tokens too."""
     if past is not None and not isinstance(past, PastKeyValues):
         raise InputError(f"past_key_values must be what this model returned, not a {type(past).__name__}.")
+    refuse_patterns(mask)
     if mask is None or past is None:
         return mask
     mask = mask if hasattr(mask, "shape") else np.asarray(mask)

@@ -3,9 +3,10 @@
 import copy
 import gc
 
+import numpy as np
 import pytest
 
-from paddlegen.errors import OptionError
+from paddlegen.errors import InputError, OptionError
 
 PROMPTS = [[5, 9, 33], [41]]
 
@@ -31,3 +32,15 @@ def test_its_parameters_can_be_counted(load_tiny):
     model = load_tiny("llama-tied")
     blocks = 3 * (2 * 60 * 60 + 2 * 20 * 60 + 3 * 77 * 60 + 2 * 60)
     assert sum(parameter.size for parameter in model.parameters()) == 101 * 60 + blocks + 60
+
+
+def test_a_mask_with_a_pattern_of_its_own_is_refused(load_tiny):
+    model, ids = load_tiny(), [[0, 5, 9, 33]]
+    causal = np.tri(4, dtype=bool) & (np.arange(4) > 0)
+    wanted = model.generate([[5, 9, 33]])[0].tolist()
+    for plain in (causal, np.where(causal, 0, -1e4), np.tile(causal[-1], (4, 1))):
+        assert model.generate(ids, attention_mask=plain[None, None])[0].tolist() == wanted
+    causal[1, 2] = True  # a prefix that sees ahead
+    for call in (model, model.generate):
+        with pytest.raises(InputError, match="padding and causality"):
+            call(ids, attention_mask=causal[None, None])
