@@ -5,7 +5,11 @@ from typing import Any
 import numpy as np
 import paddle
 
-DTYPES = {"float32": np.dtype(np.float32), "float16": np.dtype(np.float16), "bfloat16": np.dtype(np.uint16)}
+DTYPES: dict[str, np.dtype] = {
+    "float32": np.dtype("float32"),
+    "float16": np.dtype("float16"),
+    "bfloat16": np.dtype("uint16"),
+}
 _NAMES = {dtype: name for name, dtype in DTYPES.items()}
 
 

@@ -159,14 +159,8 @@ class NativeMatrix(Matrix):
             packed_bias = np.zeros(self._packed_outputs, np.float32)
             columns = np.concatenate([self._columns(index) for index in range(len(self._starts) - 1)])
             packed_bias[columns] = convert(bias, "float32").reshape(len(columns))
-        fixed = (
-            *self._panels.arguments,
-            outputs,
-            address(packed_bias),
-            int(self._gated),
-            ACTIVATIONS.index(activation),
-        )
-        fixed += (*(_NO_NORM if norm is None else norm.arguments), address(self._next))
+        layer = (outputs, address(packed_bias), int(self._gated), ACTIVATIONS.index(activation))
+        fixed = (*self._panels.arguments, *layer, *(_NO_NORM if norm is None else norm.arguments), address(self._next))
         linear = kernels.linear
 
         def product(x: Tensor, residual: Tensor | None = None) -> Tensor:

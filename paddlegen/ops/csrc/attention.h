@@ -173,7 +173,8 @@ struct Softmax {
 inline Softmax weigh(float* scores, Int count, Int begin, Int end) {
   const auto hide_outside = [&](Int at) {
     const Ints places = lane_numbers() + int32_t(at);
-    store(scores + at, (places >= int32_t(begin)) & (places < int32_t(end)) ? load(scores + at) : splat(-kInfinity));
+    const Ints seen = (places >= int32_t(begin)) & (places < int32_t(end));
+    store(scores + at, seen ? load(scores + at) : splat(-kInfinity));
   };
   for (Int at = 0; at < begin; at += kWidth) hide_outside(at);
   for (Int at = end & -kWidth; at < count; at += kWidth) hide_outside(at);
