@@ -7,6 +7,7 @@ import os
 import shutil
 import subprocess
 import sys
+import sysconfig
 import tempfile
 from pathlib import Path
 
@@ -46,6 +47,8 @@ def check_memory(folder: Path) -> None:
         *(sys.executable, "-m", "pytest", "--quiet", "--capture=sys", "tests/ops", "tests/cache", "-k", LEFT_OUT),
         # The sanitizer must find the C++ library at start-up, or the first exception ends the process.
         LD_PRELOAD=f"{library('libasan.so')} {library('libstdc++.so')}",
+        # Under the sanitizer's dlopen, Paddle no longer finds its own libraries.
+        LD_LIBRARY_PATH=str(Path(sysconfig.get_path("platlib"), "paddle", "libs")),
         # Python frees little at exit.
         ASAN_OPTIONS="detect_leaks=0",
         UBSAN_OPTIONS="print_stacktrace=1",
