@@ -1,5 +1,8 @@
 import functools
 import gc
+import os
+import signal
+import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -136,11 +139,12 @@ def test_new_weights_empty_the_prefix_cache(folder):
     assert [after.text] == plain_texts(llm.model, llm.tokenizer, PROMPTS[2], max_new_tokens=6) != [before.text]
 
 
-def test_its_thread_ends_with_it(folder):
+@pytest.mark.parametrize("extra", [{}, {"prompt_lookup_num_tokens": 2}])
+def test_its_thread_ends_with_it(folder, extra):
     gc.collect()
     before = set(threading.enumerate())
     closed, dropped = LLM(folder), LLM(folder)
-    stream = closed.stream("one", min_new_tokens=40_000, max_new_tokens=40_000)
+    stream = closed.stream("one", min_new_tokens=40_000, max_new_tokens=40_000, **extra)
     next(stream)
     closed.close()
     del dropped
@@ -148,6 +152,27 @@ def test_its_thread_ends_with_it(folder):
     for call in (lambda: list(stream), lambda: closed.generate("one")):
         with pytest.raises(GenerationError, match="closed"):
             call()
+
+
+def test_no_callback_leaves_a_caller_waiting(llm):
+    for callback, message in [(lambda *_: llm.generate("two"), "cannot call the LLM"), (lambda *_: sys.exit(), "Exit")]:
+        with pytest.raises(GenerationError, match=message):
+            llm.generate("one", logits_processors=[callback])
+    assert len(llm.generate("one", max_new_tokens=2).token_ids) == 2
+
+
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+def test_a_forked_process_is_refused(llm):
+    if not (child := os.fork()):
+        try:
+            signal.signal(signal.SIGALRM, signal.SIG_DFL)
+            signal.alarm(60)
+            llm.generate("one")
+        except GenerationError as error:
+            os._exit(0 if "fork" in str(error) else 1)
+        finally:
+            os._exit(2)
+    assert os.waitpid(child, 0)[1] == 0
 
 
 @pytest.mark.parametrize(

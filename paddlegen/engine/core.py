@@ -30,6 +30,7 @@ class Engine:
         self._cache_bytes, self._batch_size = cache_bytes, batch_size
         self._slots: dict[int, Slot] = {}
         self._direct: dict[int, Task] = {}
+        self._interruption: Exception | None = None
         self._start_afresh()
 
     def _start_afresh(self) -> None:
@@ -73,8 +74,9 @@ class Engine:
                 self.scheduler.keep(self._slots[ticket])
             self.scheduler.remove(self._slots.pop(ticket))
 
-    def interrupt(self) -> None:
-        """Cuts short a call of `model.generate`, which is one long step. Any thread may call it."""
+    def interrupt(self, error: Exception) -> None:
+        """Ends a call of `model.generate`, which is one long step, with this error. Any thread may call it."""
+        self._interruption = error
         for task in list(self._direct.values()):
             task.cancelled = True
 
@@ -98,7 +100,7 @@ class Engine:
             tasks = list(itertools.islice(fellows, max(1, self._batch_size // first.width)))
             for task, event in zip(tasks, direct.run(self.model, self.tokenizer, self.assistant, tasks), strict=True):
                 del self._direct[task.ticket]
-                task.deliver(event)
+                task.deliver(self._interruption or event)
 
     def _run(self, shares: Sequence[Share]) -> None:
         deciding = [share.slot for share in shares if share.decides]

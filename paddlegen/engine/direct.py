@@ -1,7 +1,7 @@
 """Runs tasks through `model.generate`, for what only that has: speculation, thoughts, replicas, a model's hooks."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from paddlegen.engine.task import Done, Event, Order, Progress, Sample, Task, Token
@@ -47,13 +47,18 @@ def _generate(model: Any, tokenizer: Any, assistant: Any, tasks: Sequence[Task])
     allowed: Any = keywords.get("prefix_allowed_tokens_fn")
     if allowed is not None:
         keywords["prefix_allowed_tokens_fn"] = lambda place, ids: allowed(orders[place].prompt.index, ids)
+    mesh = model._built.mesh
+    # Only rank 0 hears of a cancellation.
+    cancelled = mesh.relay(lambda: all(task.cancelled for task in tasks))
     keywords["stopping_criteria"] = [
         *chain.callables(keywords.get("stopping_criteria"), "stopping_criteria"),
-        lambda ids, scores: all(task.cancelled for task in tasks),
+        lambda ids, scores: cancelled(),
     ]
     # A streamer learns no log-probabilities, so an order that asks for some gets all its tokens at the end.
     if len(tasks) == options.width == 1 and orders[0].streamed and not options.config.top_logprobs:
-        keywords["streamer"] = _Relay(tasks[0])
+        keywords["streamer"] = _Relay(cancelled, tasks[0])
+    elif mesh.pipeline.size > 1 and mesh.data.size == 1 and options.config.decode_strategy != "beam_search":
+        keywords["streamer"] = _Relay(cancelled)
     return model.generate(**inputs_of(orders), tokenizer=tokenizer, **keywords)
 
 
@@ -63,13 +68,16 @@ def inputs_of(orders: Sequence[Order]) -> dict[str, Any]:
 
 
 class _Relay(BaseStreamer):
-    def __init__(self, task: Task) -> None:
-        self._task, self._had_prompt = task, False
+    """Passes tokens on to a task, and a cancellation down a pipeline, whose first stage asks no stopping criterion."""
+
+    def __init__(self, cancelled: Callable[[], bool], task: Task | None = None) -> None:
+        self._cancelled, self._task, self._had_prompt = cancelled, task, False
 
     def put(self, value: Any) -> None:
-        for token in value.flatten().tolist() if self._had_prompt else ():
-            self._task.deliver(Progress(0, Token(token, math.nan, {})))
-        self._had_prompt = True
+        if self._task is not None and self._had_prompt:
+            for token in value.flatten().tolist():
+                self._task.deliver(Progress(0, Token(token, math.nan, {})))
+        self._had_prompt, self.closed = True, self._cancelled()
 
     def end(self) -> None:
         """`Done` follows."""

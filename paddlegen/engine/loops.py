@@ -1,6 +1,7 @@
 """Who steps the engine: a thread of its own, or every rank's caller in lockstep."""
 
 import itertools
+import os
 import queue
 import threading
 from abc import ABC, abstractmethod
@@ -75,6 +76,10 @@ def _obey(engine: Engine, command: Sequence[Task] | int) -> None:
             engine.add(task)
 
 
+def _cut_short(cause: BaseException) -> GenerationError:
+    return GenerationError(f"A step was cut short by {cause!r}.")
+
+
 class Background(Loop):
     """Takes tasks from any thread. On several ranks, rank 0 has this loop and the others run `follow`."""
 
@@ -84,6 +89,18 @@ class Background(Loop):
         self._lock = threading.RLock()
         self._thread = threading.Thread(target=self._work, args=[paddle.get_device()], name="paddlegen", daemon=True)
         self._thread.start()
+        self._process = os.getpid()
+
+    def prepare(self, make: Callable[[], list[Order]]) -> list[Order]:
+        self._check_caller()
+        return make()
+
+    def _check_caller(self) -> None:
+        """Refuses one that would wait for ever."""
+        if os.getpid() != self._process:
+            raise GenerationError("An LLM does not survive a fork. Make one in each process, or share it by threads.")
+        if threading.current_thread() is self._thread:
+            raise GenerationError("A logits processor or stopping criterion cannot call the LLM that runs it.")
 
     def close(self) -> None:
         self._refuse_more(GenerationError("The model has been closed."))
@@ -94,7 +111,7 @@ class Background(Loop):
         with self._lock:
             self.failure = self.failure or failure
             self._inbox.put(None)
-        self.engine.interrupt()
+        self.engine.interrupt(self.failure)
 
     def _take(self, command: Sequence[Task] | int) -> None:
         with self._lock:
@@ -104,6 +121,7 @@ class Background(Loop):
                 raise self.failure
 
     def _next(self, events: Events) -> tuple[int, Event]:
+        self._check_caller()
         return events.get()
 
     def _work(self, device: str) -> None:
@@ -121,7 +139,8 @@ class Background(Loop):
                     engine.mesh.world.broadcast_object([_portable(command) for command in commands])
                 if self.failure is None or (connected and going):
                     engine.step()
-            except Exception as error:
+            except BaseException as cause:  # callers wait for this thread, even if a processor calls sys.exit
+                error = cause if isinstance(cause, Exception) else _cut_short(cause)
                 engine.fail(error)
                 if connected:
                     # The ranks are out of step for good.
@@ -172,6 +191,6 @@ class Lockstep(Loop):
                 try:
                     self.engine.step()
                 except BaseException as error:
-                    self.engine.fail(GenerationError(f"A step was cut short by {error!r}."))
+                    self.engine.fail(_cut_short(error))
                     raise
         return events.get()

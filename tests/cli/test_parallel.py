@@ -1,5 +1,6 @@
 import json
 import math
+import signal
 
 import pytest
 
@@ -20,6 +21,15 @@ def test_a_chat_in_a_pipeline_ends_with_its_error_alone(run, folder, python_text
     out, err = run("chat", folder, "--pipeline-parallel=2", "--max-new-tokens=6", stdin=stdin, status=1)
     assert out == python_texts([user("hi")], max_new_tokens=6)[0] + "\n"
     assert (err.count("Error"), "context of 256" in err.splitlines()[-1]) == (1, True)
+
+
+def test_ctrl_c_reaches_the_last_stage_of_a_pipeline_that_speculates(start, folder_of):
+    folder = folder_of("llama", max_position_embeddings=100_000)
+    flags = ["--min-new-tokens=90000", "--max-new-tokens=90000", "--prompt-lookup-num-tokens=2"]
+    process = start("generate", folder, "hi", "--pipeline-parallel=2", *flags)
+    assert process.stdout.read(1)
+    process.send_signal(signal.SIGINT)
+    assert (process.communicate(timeout=60)[1].strip(), process.returncode) == (b"", 130)
 
 
 def test_perplexity_on_two_ranks(run, folder, model, tokenizer):
