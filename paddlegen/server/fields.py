@@ -22,7 +22,11 @@ _Stop = Annotated[str, Field(min_length=1, max_length=256)]
 _TokenId = Annotated[str, Field(pattern=r"^[0-9]{1,10}$")]
 
 # Fields that cannot change the answer.
-_IDLE = ("user", "metadata", "store", "service_tier", "safety_identifier", "parallel_tool_calls", "prompt_cache_key")
+_IDLE = (
+    *("user", "metadata", "store", "service_tier", "safety_identifier", "parallel_tool_calls", "prediction"),
+    *("prompt_cache_key", "prompt_cache_options", "prompt_cache_retention", "prompt_cache_breakpoint", "cache_control"),
+    *("include_obfuscation", "parsed"),  # OpenAI's client adds the last to an answer, which programs then send back
+)
 # Fields that are not supported, with the values that ask for nothing.
 _NEUTRAL: dict[str, list[Any]] = {
     "tools": [[]],
@@ -35,7 +39,6 @@ _NEUTRAL: dict[str, list[Any]] = {
     "echo": [False],
     "best_of": [1],
     "suffix": [""],
-    "include_obfuscation": [False],
 }
 _AS_THEY_ARE = (
     *("temperature", "top_p", "top_k", "min_p", "seed", "num_beams", "min_new_tokens", "regex", "choices"),
@@ -62,7 +65,7 @@ class _Part(_Fields):
 
 class _Message(_Fields):
     role: str
-    content: list[_Part]
+    content: list[_Part] | None = None
     name: str | None = None
 
     @field_validator("content", mode="before")
@@ -71,9 +74,11 @@ class _Message(_Fields):
         return [{"type": "text", "text": value}] if isinstance(value, str) else value
 
     def plain(self) -> dict[str, str]:
+        if self.content is None and self.role != "assistant":
+            raise Refusal("Only an assistant's message may be without content.", "messages")
         role = "system" if self.role == "developer" else self.role
         named = {} if self.name is None else {"name": self.name}
-        return {"role": role, "content": "\n".join(part.text for part in self.content), **named}
+        return {"role": role, "content": "\n".join(part.text for part in self.content or ()), **named}
 
 
 class _Schema(_Fields):
@@ -135,7 +140,12 @@ class Body(_Fields):
     @field_validator("stop", mode="before")
     @classmethod
     def _as_list(cls, value: Any) -> Any:
-        return [value] if isinstance(value, str) else value
+        return ([value] if value else None) if isinstance(value, str) else value
+
+    @field_validator("top_k")
+    @classmethod
+    def _unlimited(cls, value: int | None) -> int | None:
+        return 0 if value == -1 else value  # as clients written for vLLM say it
 
     @classmethod
     def parse(cls: type[Self], data: bytes) -> Self:

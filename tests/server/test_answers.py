@@ -29,8 +29,11 @@ def expected(results):
     ("fields", "options"),
     [
         ({}, {}),
-        ({"temperature": 0, "top_p": 0.5, "user": "me", "tools": []}, {}),
-        ({"n": 3.0, "seed": 5.0}, {"do_sample": True, "num_return_sequences": 3, "seed": 5}),
+        ({"temperature": 0, "top_p": 0.5, "user": "me", "tools": [], "stop": ""}, {}),
+        (
+            {"n": 3.0, "seed": 5.0, "extra_body": {"top_k": -1, "prompt_cache_retention": "24h"}},
+            {"do_sample": True, "num_return_sequences": 3, "seed": 5, "top_k": 0},
+        ),
         (
             {"temperature": 1.5, "seed": -1, "stop": ["e", "or"], "presence_penalty": 1, "frequency_penalty": 0.5},
             {
@@ -63,7 +66,7 @@ def test_both_routes_give_what_llm_gives(client, llm, fields, options):
 
 
 def test_parts_roles_and_usage(client, llm):
-    parts = [{"type": "text", "text": "one"}, {"type": "text", "text": "two"}]
+    parts = [{"type": "text", "text": "one"}, {"type": "text", "text": "two", "cache_control": {"type": "ephemeral"}}]
     fields = {"model": "any", "messages": [{"role": "developer", "content": "Be brief."}, user(parts)], "max_tokens": 7}
     result, whole = llm.chat(MESSAGES, max_new_tokens=7), client.chat.completions.create(**fields)
     assert (whole.model, whole.choices[0].message.content) == ("org/tiny", result.text)
@@ -77,7 +80,8 @@ def test_parts_roles_and_usage(client, llm):
     assert final.usage.prompt_tokens_details.cached_tokens == (read - 1) // 16 * 16 > 0
 
     # Programs append an answer to the conversation as they got it.
-    fields["messages"] += [whole.choices[0].message.model_dump(), user("more")]
+    fields["messages"] += [whole.choices[0].message.model_dump() | {"parsed": {"a": 1}}, user("more")]
+    fields["messages"] += [{"role": "assistant", "content": None}, user("again")]
     assert client.chat.completions.create(**fields).usage.prompt_tokens > read
 
 

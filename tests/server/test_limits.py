@@ -83,6 +83,8 @@ def schema(definition):
         (TEXT, {"temprature": 1}, "Did you mean 'temperature'"),
         (CHAT, {"tools": [{"type": "function"}]}, "'tools' is not supported"),
         (CHAT, {"messages": []}, "messages"),
+        (CHAT, {"messages": [user(None)]}, "without content"),
+        (CHAT, {"messages": [{"role": "assistant", "content": None, "tool_calls": [{}]}]}, "'tool_calls' is not"),
         (CHAT, {"messages": [{"role": "robot", "content": "a"}]}, "no role 'robot'"),
         (CHAT, {"messages": [user([{"type": "image_url", "image_url": {}}])]}, "messages.0.content.0.type"),
         (CHAT, {"top_logprobs": 2}, "needs logprobs"),
