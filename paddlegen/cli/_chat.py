@@ -2,6 +2,7 @@
 
 import contextlib
 import importlib
+import io
 import sys
 from collections.abc import Iterator
 from typing import Any
@@ -53,6 +54,8 @@ def _converse(writer: LiveWriter, tokenizer: Any, system: str | None) -> None:
             note(f"The context is full, so the oldest {len(messages) - len(kept)} messages are forgotten.")
         return [*kept, {"role": "assistant", "content": writer.print(outputs)[0].text}]
 
+    if isinstance(sys.stdin, io.TextIOWrapper):
+        sys.stdin.reconfigure(errors="surrogateescape")  # the tokenizer then refuses that message alone
     in_terminal = sys.stdin.isatty()
     history: list[dict[str, str]] = []
     for line in _typed_lines() if in_terminal else _piped_lines():

@@ -27,15 +27,16 @@ def test_old_rounds_give_way_when_the_context_is_full(run, folder, python_texts)
     assert "the model's context of 256" in err.splitlines()[-1]
 
 
-def test_ctrl_c_in_a_terminal_stops_only_the_answer(start, folder_of):
+def test_in_a_terminal_bad_bytes_and_ctrl_c_end_only_their_message(start, folder_of):
     folder = folder_of("llama", max_position_embeddings=100_000)
     keyboard, terminal = pty.openpty()
     with os.fdopen(keyboard, "wb", buffering=0) as keys, os.fdopen(terminal, "rb") as stdin:
         process = start("chat", folder, "--min-new-tokens", 90_000, "--max-new-tokens", 90_000, stdin=stdin)
-        keys.write(b"hi\n")
-        assert process.stdout.read(1)
+        keys.write(b"caf\xe9\nhi\n")
+        assert process.stdout.read(2).strip()
         process.send_signal(signal.SIGINT)
         keys.write(b"\x04")
         err = process.communicate(timeout=60)[1].decode()
     assert process.returncode == 0
     assert "Stopped. The conversation goes on" in err
+    assert "not valid Unicode" in err

@@ -5,8 +5,9 @@ import time
 import jsonschema
 import pytest
 
+from paddlegen import AutoModelForCausalLM
 from tests.conftest import SMOLLM
-from tests.engine.models import SCHEMA
+from tests.engine.models import SCHEMA, plain_texts
 from tests.text import cases
 
 
@@ -42,18 +43,12 @@ def test_flags_are_the_python_options(run, folder, python_texts, options, implie
     assert python_texts("007", max_new_tokens=24)[0] not in out
 
 
-def test_a_chat_prompt_from_stdin(run, folder, python_texts):
-    out, _ = run(
-        "generate", folder, "-", "--chat", "--system", "北京", "--max-new-tokens", 9, stdin="é\r\nb\n".encode()
-    )
+def test_a_chat_prompt_from_stdin_up_to_a_stop_string(run, folder, python_texts):
     messages = [{"role": "system", "content": "北京"}, {"role": "user", "content": "é\nb"}]
-    assert out == python_texts(messages, max_new_tokens=9)[0] + "\n"
-
-
-def test_stop_strings_are_cut_off(run, folder, python_texts):
-    (whole,) = python_texts("hi", max_new_tokens=30)
+    (whole,) = python_texts(messages, max_new_tokens=30)
     stop = whole[20:29]
-    assert run("generate", folder, "hi", "--stop", "never", "--stop", stop)[0] == whole[: whole.index(stop)] + "\n"
+    flags = ["--chat", "--system", "北京", "--stop", "never", "--stop", stop]
+    assert run("generate", folder, "-", *flags, stdin="é\r\nb\n".encode())[0] == whole[: whole.index(stop)] + "\n"
 
 
 @pytest.mark.parametrize(("checkpoint", "expected"), [({}, 512), ({"max_new_tokens": 30}, 30)])
@@ -154,7 +149,12 @@ def test_a_schema_from_a_file(run, folder_of, tmp_path):
     jsonschema.validate(json.loads(run("generate", folder_of("llama", with_bytes=True), "hi", *flags)[0]), SCHEMA)
 
 
-def test_an_assistant_changes_no_text_and_warnings_name_flags(run, folder, python_texts):
-    out, err = run("generate", folder, "hi", "--assistant-model", folder, "--max-new-tokens=9", "--top-p=0.5")
-    assert out == python_texts("hi", max_new_tokens=9)[0] + "\n"
+def test_int8_with_an_assistant_and_a_warning_that_names_flags(run, folder, python_texts, tokenizer):
+    flags = ["--quantize=int8", "--assistant-model", folder, "--max-new-tokens=60", "--top-p=0.5"]
+    out, err = run("generate", folder, "hi", *flags)
+    (rounded,) = plain_texts(
+        AutoModelForCausalLM.from_pretrained(folder, quantize="int8"), tokenizer, "hi", max_new_tokens=60
+    )
+    assert out == rounded + "\n"
+    assert [rounded] != python_texts("hi", max_new_tokens=60)
     assert "ignores --top-p, which only sampling uses. For that, pass --do-sample." in err

@@ -1,4 +1,5 @@
 import json
+import random
 
 import pytest
 
@@ -20,6 +21,47 @@ def test_how_a_file_was_saved_makes_no_difference(tmp_path, encoding, line_end, 
     expected = [{"prompt": text} for text in TEXTS]
     lines = [json.dumps(fields, ensure_ascii=False) for fields in expected] if as_json else TEXTS
     assert read(tmp_path / "prompts.txt", line_end.join(lines).encode(encoding)) == expected
+
+
+def random_file(rng):
+    """The fields of some prompts, and their file as some program might save it."""
+    pieces = [*TEXTS, " ", "\t", "{", "]", '"', "\\", "\x85", "1e999"]
+    texts = ["a few words" + "".join(rng.choices(pieces, k=rng.randrange(5))) for _ in range(rng.randint(1, 6))]
+    expected, lines = [{"prompt": text} for text in texts], texts
+    if rng.random() < 0.5:
+        extras = ["007", 2**70, -0.5, None, [{"a": "\r\n"}]]
+        forms = [rng.choice([fields, {"messages": [fields]}]) for fields in expected]
+        expected = [fields | {"id": rng.choice(extras)} for fields in forms]
+        lines = [json.dumps(fields, ensure_ascii=rng.random() < 0.5) for fields in expected]
+    text = "".join(line + rng.choice(["\n", "\r\n", "\r", "\n \n"]) for line in lines)
+    return expected, text.encode(rng.choice(["utf-8", "utf-8-sig", "utf-16", "utf-16-be", "utf-32"]))
+
+
+def test_random_files_are_read_exactly(tmp_path):
+    for seed in range(300):
+        expected, data = random_file(random.Random(seed))
+        assert read(tmp_path / "prompts", data) == expected, seed
+
+
+def test_a_damaged_file_gives_prompts_or_an_error_that_names_it(tmp_path):
+    path, refusals = tmp_path / "prompts", []
+    for seed in range(600):
+        rng = random.Random(seed)
+        data = bytearray(random_file(rng)[1])
+        for _ in range(rng.randint(1, 3)):
+            start = rng.randint(0, len(data))
+            damage = [b"", b"\n", b"\0", rng.randbytes(2), b"[" * 5000, b"9" * 5000, data[:start]]
+            data[start : start + rng.choice([0, 1, 9, len(data)])] = rng.choice(damage)
+        try:
+            prompts = read(path, bytes(data), rng.choice([None, "text", "jsonl"]))
+        except InputError as error:
+            refusals.append(str(error))
+        else:
+            assert prompts, seed
+            for fields in prompts:
+                assert isinstance(fields.get("prompt"), str) != isinstance(fields.get("messages"), list), seed
+    assert 100 < len(refusals) < 500
+    assert all(message.startswith(str(path)) and "\n" not in message for message in refusals)
 
 
 def test_the_format_can_be_forced(tmp_path):
