@@ -6,7 +6,7 @@ from typing import Any
 
 from starlette.responses import JSONResponse
 
-from paddlegen.errors import GenerationError, InputError, OptionError
+from paddlegen.errors import GenerationError, InputError, OptionError, ParallelError
 
 _TYPES = {401: "authentication_error", 429: "rate_limit_error", 500: "server_error", 503: "server_error"}
 _HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}
@@ -25,6 +25,8 @@ class Refusal(Exception):
             return cls(str(error))
         if isinstance(error, asyncio.CancelledError):
             return cls("The server has been stopped.", status=503)
+        if isinstance(error, ParallelError):
+            return cls(str(error), status=503)
         logging.getLogger("uvicorn.error").error("A request failed.", exc_info=error)
         return cls("The server failed on this request. Its log has the cause.", status=500)
 

@@ -8,6 +8,8 @@ import openai
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
+from paddlegen.errors import ParallelError
+from paddlegen.server.errors import Refusal
 from tests.engine.models import user
 from tests.server.conftest import KEY
 
@@ -141,3 +143,8 @@ def test_a_failure_in_mid_stream_reaches_the_client(client):
     assert next(chunks).choices[0].text.isdigit()
     with pytest.raises(openai.APIError, match="every token is banned"):
         list(chunks)
+
+
+def test_a_lost_rank_is_a_503_and_no_traceback(caplog):
+    refusal = Refusal.of(ParallelError("Rank 1 has ended."))
+    assert (refusal.status, refusal.body()["error"]["message"], caplog.records) == (503, "Rank 1 has ended.", [])
