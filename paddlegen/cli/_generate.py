@@ -4,7 +4,7 @@ import contextlib
 import os
 import time
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import click
@@ -98,7 +98,7 @@ def _save(outputs: Outputs, requests: list[Request], path: str) -> None:
     started, tokens, done = time.perf_counter(), 0, 0
     try:
         with results_to(path) as save, progress(len(requests), "prompt") as bar:
-            for request, results in zip(requests, _in_order(outputs), strict=True):
+            for request, results in zip(requests, _in_order(outputs, bar.update), strict=True):
                 save(
                     [
                         request.prompt.fields | ({"sample": sample} if len(results) > 1 else {}) | result._asdict()
@@ -107,17 +107,18 @@ def _save(outputs: Outputs, requests: list[Request], path: str) -> None:
                 )
                 done += 1
                 tokens += sum(result.new_tokens for result in results)
-                bar.update()
     except KeyboardInterrupt:
         note(f"Interrupted. The results of {done} of {len(requests)} prompts are written.")
         raise
     note_speed(tokens, time.perf_counter() - started)
 
 
-def _in_order(outputs: Outputs) -> Iterator[list[Result]]:
+def _in_order(outputs: Outputs, count: Callable[[], object]) -> Iterator[list[Result]]:
+    """`count` hears of each result as it comes, so that one long text does not hold up the progress bar."""
     early, due = {}, 0
     for place, _, results in outputs:
+        count()
         early[place] = results
-        while early.get(due):
+        while due in early:
             yield early.pop(due)
             due += 1

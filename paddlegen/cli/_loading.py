@@ -1,6 +1,7 @@
 """Load what the model flags describe. The tokenizer needs no Paddle, so mistakes in the input show before the wait."""
 
 import contextlib
+import glob
 import logging
 import os
 import signal
@@ -11,6 +12,7 @@ import paddlegen
 from paddlegen import _paddle
 from paddlegen.cli._console import INTERRUPTED
 from paddlegen.errors import OptionError
+from paddlegen.export.files import MANIFEST
 
 if TYPE_CHECKING:
     from paddlegen.llm import LLM
@@ -21,7 +23,22 @@ _WHERE = ("revision", "subfolder", "cache_dir", "local_files_only")
 def load_tokenizer(name: str, flags: dict[str, Any]) -> Any:
     from paddlegen.text.auto import AutoTokenizer
 
+    if "subfolder" not in flags:
+        _refuse_export(name)
     return AutoTokenizer.from_pretrained(name, **{flag: flags[flag] for flag in _WHERE if flag in flags})
+
+
+def _refuse_export(name: str) -> None:
+    """Its prefix, its folder or one of its files would otherwise pass for a broken checkpoint or a hub name."""
+    path = os.path.expanduser(name)
+    is_folder = os.path.isdir(path)
+    folder = path if is_folder else os.path.dirname(path)
+    if is_folder and os.path.exists(os.path.join(path, "config.json")):
+        return
+    for manifest in sorted(glob.glob(os.path.join(glob.escape(folder), f"*.{MANIFEST}"))):
+        prefix = manifest.removesuffix(f".{MANIFEST}").removesuffix(".rank0")
+        if is_folder or path == prefix or (path.startswith(f"{prefix}.") and os.path.isfile(path)):
+            raise OptionError(f"{name} holds an export, which only `paddlegen generate {prefix}` runs.")
 
 
 def load_model(name: str, flags: dict[str, Any], layout: dict[str, Any]) -> Any:

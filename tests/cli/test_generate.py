@@ -6,6 +6,7 @@ import jsonschema
 import pytest
 
 from paddlegen import AutoModelForCausalLM
+from paddlegen.cli._generate import _in_order
 from tests.conftest import SMOLLM
 from tests.engine.models import SCHEMA, plain_texts
 from tests.text import cases
@@ -118,6 +119,12 @@ def test_a_bad_line_is_named_before_any_work(run, folder, tmp_path, line, messag
     assert err.startswith("Error: stdin, line 3: ")
     assert message in err
     assert output.read_text() == "an older run"
+
+
+def test_progress_counts_results_that_wait_for_an_earlier_one():
+    counted = []
+    results = _in_order(((place, "", [place]) for place in (2, 0, 1)), lambda: counted.append(None))
+    assert [(result, len(counted)) for (result,) in results] == [(0, 2), (1, 3), (2, 3)]
 
 
 def test_results_do_not_replace_the_prompts(run, folder, tmp_path):
