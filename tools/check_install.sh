@@ -6,6 +6,7 @@ set -euo pipefail
 root=$(cd "$(dirname "$0")/.." && pwd)
 place=$(mktemp -d)
 trap 'rm -rf "$place"' EXIT
+trap 'echo "FAILED at line $LINENO: $BASH_COMMAND"; cat notes 2>/dev/null' ERR
 cd "$place"
 unset PYTHONPATH
 
