@@ -49,8 +49,8 @@ def check_memory(folder: Path) -> None:
         LD_PRELOAD=f"{library('libasan.so')} {library('libstdc++.so')}",
         # Under the sanitizer's dlopen, Paddle no longer finds its own libraries.
         LD_LIBRARY_PATH=str(Path(sysconfig.get_path("platlib"), "paddle", "libs")),
-        # Python frees little at exit.
-        ASAN_OPTIONS="detect_leaks=0",
+        # Python frees little at exit, and Paddle frees some of its arrays with the wrong operator.
+        ASAN_OPTIONS="detect_leaks=0:alloc_dealloc_mismatch=0",
         UBSAN_OPTIONS="print_stacktrace=1",
     )
 
