@@ -116,7 +116,7 @@ class BlockPool(ABC):
 
     @abstractmethod
     def _grow(self, wanted: int) -> int:
-        """Adds between one and `wanted` blocks of zeros, and says how many."""
+        """Adds between one and `wanted` blocks, and says how many."""
 
     @abstractmethod
     def _copy(self, source: int, target: int) -> None: ...

@@ -14,9 +14,9 @@ from paddlegen.generation.history import NO_TOKEN, History, repeat_rows
 from paddlegen.generation.search import Move, Result, Search
 from paddlegen.generation.stops import Reason, Stops, coded
 from paddlegen.generation.vocabulary import Vocabulary
-from paddlegen.ops.arrays import integers
+from paddlegen.ops.arrays import integers, to_tensor
 from paddlegen.ops.stock import pick
-from paddlegen.ops.tracing import growing, size
+from paddlegen.ops.tracing import growing, peek, size
 
 
 class Group(NamedTuple):
@@ -40,7 +40,13 @@ Beams = tuple[Group, ...]
 
 def _rows(places: Tensor, width: int) -> Tensor:
     """From places [prompts, n] among each prompt's `width` rows to row numbers."""
+    if places.shape[0] == 1:
+        return places.reshape([-1])
     return (places + paddle.arange(size(places, 0), dtype="int64").unsqueeze(1) * width).reshape([-1])
+
+
+def _joined(groups: Sequence[Tensor]) -> Tensor:
+    return groups[0] if len(groups) == 1 else paddle.concat(groups, 1)
 
 
 def _blanks(like: Tensor) -> Tensor:
@@ -49,6 +55,15 @@ def _blanks(like: Tensor) -> Tensor:
 
 def _by_prompt(paths: Tensor, width: int) -> Tensor:
     return paths.reshape([-1, width, size(paths, 1), 3])
+
+
+def _uneventful(group: Group, reasons: Tensor, running_sums: Tensor, history: History) -> bool:
+    """Whether it is plain to see that no hypothesis has finished, and that none does now."""
+    seen = peek(reasons, group.best_scores, running_sums, history.limits)
+    if not seen:
+        return False
+    ending, finished, running, limits = seen
+    return not ending.any() and finished.max() == -math.inf < running[:, 0].min() and limits.min() > history.step
 
 
 class BeamSearch(Search[Beams]):
@@ -81,7 +96,7 @@ class BeamSearch(Search[Beams]):
         logits = self._chain.mend(state[0].history, logits)
         normalisers = self._vocabulary.logsumexp(logits)
         logprobs = logits - normalisers
-        failed = ~paddle.isfinite(normalisers).reshape([-1, self.width]).all(1, keepdim=True)
+        checked = [normalisers]  # not finite for a row that holds NaN or plus infinity, on any rank
         groups, parents, tokens, scores, rivals = [], [], [], [], None
         for number, group in enumerate(state):
             own = logprobs
@@ -91,26 +106,34 @@ class BeamSearch(Search[Beams]):
                 )
             own = self._chain(group.history, own, rivals, self._groups)
             if self._chain.has_users:
-                # NaN or plus infinity, on any rank's part of the vocabulary.
-                spoilt = ~(self._vocabulary.logsumexp(own) < math.inf)
-                failed = failed | spoilt.reshape([-1, self._beams]).any(1, keepdim=True)
+                # A processor may ban all tokens of some beams.
+                after = self._vocabulary.logsumexp(own)
+                checked.append(after.masked_fill(after == -math.inf, 0.0))
             advanced, chosen = self._advance(group, own, number * self._beams)
             groups.append(advanced)
-            parents.append(chosen + number * self._beams)
+            parents.append(chosen + number * self._beams if number else chosen)
             tokens.append(advanced.history.last(1).reshape([-1, self._beams]))
             scores.append(own.reshape([-1, self._beams, logits.shape[1]]))
             if number + 1 < self._groups:
                 counted = tokens[-1].masked_fill(group.done | (advanced.sums == -math.inf), NO_TOKEN)
                 rivals = counted if rivals is None else paddle.concat([rivals, counted], 1)
 
-        done = paddle.concat([group.done for group in groups], 1).all(1, keepdim=True)
-        reasons = paddle.maximum(coded(done, Reason.LENGTH), coded(failed, Reason.FAILED))
         return tuple(groups), Move(
-            _rows(paddle.concat(parents, 1), self.width).unsqueeze(1),
-            paddle.concat(tokens, 1).reshape([-1, 1]),
-            repeat_rows(reasons, self.width),
-            (scores[0] if self._groups == 1 else paddle.concat(scores, 1)).flatten(0, 1),
+            _rows(_joined(parents), self.width).reshape([-1, 1]),
+            _joined(tokens).reshape([-1, 1]),
+            self._reasons(groups, checked),
+            _joined(scores).reshape([-1, logits.shape[1]]),
         )
+
+    def _reasons(self, groups: Sequence[Group], checked: Sequence[Tensor]) -> Tensor:
+        """For each row. A prompt ends when all its groups are done."""
+        seen = peek(groups[0].done, *checked)
+        if seen and not seen[0].any() and all(np.isfinite(each).all() for each in seen[1:]):
+            return integers(np.zeros((len(seen[0]) * self.width, 1), np.int64))
+        done = _joined([group.done for group in groups]).all(1, keepdim=True)
+        finite = paddle.isfinite(_joined([each.reshape([size(done, 0), -1]) for each in checked]))
+        reasons = paddle.maximum(coded(done, Reason.LENGTH), coded(~finite.all(1, keepdim=True), Reason.FAILED))
+        return repeat_rows(reasons, self.width)
 
     def _advance(self, group: Group, logprobs: Tensor, first_row: int) -> tuple[Group, Tensor]:
         """The group after one step, and each beam's parent within it."""
@@ -132,14 +155,27 @@ class BeamSearch(Search[Beams]):
         paths = paddle.concat([paddle.gather(group.paths, rows), entries.reshape([-1, 1, 3])], 1)
         reasons = self._stops(candidates, lambda: sums.reshape([-1, 1])).reshape([-1, count])
 
+        running, running_sums = self._running(merits, sums, reasons)
+        rows = _rows(running, count)
+        # A beam's other fields are its prompt's, whichever beam it continues.
+        history = group.history._replace(tokens=paddle.gather(candidates.tokens, rows), step=candidates.step)
+        running_paths = paddle.gather(paths, rows)
+        if _uneventful(group, reasons, running_sums, history):
+            # The places are all free, so their paths need only the right shape.
+            best = group.best_scores, group.best_reasons, running_paths, group.done
+        else:
+            best = self._finish(group, sums, reasons, paths, running, running_sums, history)
+        return Group(history, running_sums, running_paths, *best), pick(parents, running)
+
+    def _running(self, merits: Tensor, sums: Tensor, reasons: Tensor) -> tuple[Tensor, Tensor]:
+        """The places and sums of the candidates that go on."""
+        beams, seen = self._beams, peek(merits, reasons, sums)
+        if seen and seen[0][:, :beams].min() > -math.inf and not seen[1][:, :beams].any():
+            return integers([list(range(beams))] * len(seen[0])), to_tensor(seen[2][:, :beams])
         missing, running = best_running(self._backend, merits, reasons > 0, beams)
         # A beam that is not in use follows the best one, so that no processor sees a banned token.
         running = paddle.where(missing, running[:, :1], running)
-        running_sums = pick(sums, running).masked_fill(missing, -math.inf)
-        rows = _rows(running, count)
-        history = candidates.select(rows)
-        best = self._finish(group, sums, reasons, paths, running, running_sums, history)
-        return Group(history, running_sums, paddle.gather(paths, rows), *best), pick(parents, running)
+        return running, pick(sums, running).masked_fill(missing, -math.inf)
 
     def _finish(
         self,

@@ -10,6 +10,7 @@ from collections.abc import Callable
 import paddle
 from paddle import Tensor
 
+from paddlegen.ops.arrays import integers
 from paddlegen.ops.stock import pick
 
 
@@ -41,6 +42,21 @@ def add(logits: Tensor, offset: int, ids: Tensor, amounts: Tensor | float, where
 
 def ban(logits: Tensor, offset: int, ids: Tensor, where: Tensor | None = None) -> Tensor:
     return add(logits, offset, ids, -math.inf, where)
+
+
+class Ban:
+    """`ban` of the same tokens in every row, as one operator a step. Not for a graph."""
+
+    def __init__(self, tokens: list[int]) -> None:
+        self._tokens = tokens
+        self._made: dict[tuple[int, ...], tuple[Tensor, Tensor]] = {}
+
+    def __call__(self, logits: Tensor, offset: int) -> Tensor:
+        key = (offset, *logits.shape)
+        if key not in self._made:
+            columns, idle = _columns(logits, integers([self._tokens] * len(logits)), offset)
+            self._made[key] = columns, paddle.full_like(columns, -math.inf, "float32").masked_fill(idle, 0.0)
+        return _put(logits, *self._made[key], "add")
 
 
 def revise(logits: Tensor, offset: int, ids: Tensor, change: Callable[[Tensor], Tensor], lowers: bool) -> Tensor:

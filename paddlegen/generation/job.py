@@ -14,6 +14,7 @@ from paddlegen.generation.recorder import Recorder
 from paddlegen.generation.search import Result, Search
 from paddlegen.generation.stops import Reason
 from paddlegen.ops.arrays import integers
+from paddlegen.ops.tracing import peek
 from paddlegen.parallel.links import portable
 
 
@@ -90,9 +91,10 @@ class Job:
         copies = len(self.places) // len(self.rows)
         self._state, move = self._search.step(self._state, repeat_rows(logits, copies))
         sampled = move.parents is None
-        columns = move.tokens, move.reasons, self._state.logprobs[:, -1:] if sampled else move.parents
-        numbers = paddle.concat([column.astype("float64") for column in columns], 1).numpy().T
-        tokens, reasons = numbers[:2].astype(np.int64).tolist()
+        columns = move.tokens, move.reasons, move.logprobs if sampled else move.parents
+        numbers = peek(*columns) or paddle.concat([column.astype("float64") for column in columns], 1).numpy().T
+        tokens, reasons = (column.ravel().astype(np.int64).tolist() for column in numbers[:2])
+        third = numbers[2].ravel().tolist()
         if self._recorder is not None:
             self._recorder.note(self.places, [row for row in self.rows for _ in range(copies)], move.scores)
         if any(reasons):
@@ -106,8 +108,8 @@ class Job:
             self.results += results
             if not all(reasons):
                 self._state = self._search.keep(self._state, [row for row, reason in enumerate(reasons) if not reason])
-        parents = [int(row) // copies for row in (range(len(tokens)) if sampled else numbers[2])]
-        return Turn(parents, tokens, reasons, numbers[2].tolist() if sampled else [])
+        parents = [int(row) // copies for row in (range(len(tokens)) if sampled else third)]
+        return Turn(parents, tokens, reasons, third if sampled else [])
 
     def follow(self, turn: Turn) -> None:
         """Makes the decoder's rows those that go on."""

@@ -73,6 +73,7 @@ class _Completing(BuiltIn):
     def __init__(self, sequences: Sequence[Sequence[int]]) -> None:
         self._starts = Endings([ids[:-1] for ids in sequences]) if sequences else None
         self._ends = Constant([[ids[-1] for ids in sequences]], np.int64)
+        self._ban = edits.Ban([ids[0] for ids in sequences]) if all(len(ids) == 1 for ids in sequences) else None
 
 
 class MinLengthLogitsProcessor(_Completing):
@@ -88,6 +89,8 @@ class MinLengthLogitsProcessor(_Completing):
         step = history.step
         if self._starts is None or (isinstance(step, int) and step >= max(self.min_length, self.min_new_tokens)):
             return logits
+        if self._ban and isinstance(step, int) and step < self.min_new_tokens:
+            return self._ban(logits, offset)
         missing = paddle.clip(self.min_length - history.prompt_lengths, min=self.min_new_tokens)
         return edits.ban(logits, offset, self._ends(), self._starts.match(history, only_new=True) & (missing > step))
 

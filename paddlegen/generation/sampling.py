@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
+import numpy as np
 import paddle
 from paddle import Tensor
 
@@ -13,7 +14,7 @@ from paddlegen.generation.stops import Reason, Stops, coded
 from paddlegen.generation.vocabulary import Vocabulary
 from paddlegen.ops import Draw, noise
 from paddlegen.ops.arrays import integers
-from paddlegen.ops.tracing import growing, size
+from paddlegen.ops.tracing import growing, peek, size
 
 
 class Samples(NamedTuple):
@@ -45,9 +46,11 @@ class Sampling(Search[Samples]):
         tokens, logprob = self._vocabulary.draw(logits, self._how, state.keys, state.history.step)
         history, logprobs = state.history.extend(tokens), paddle.concat([state.logprobs, logprob], 1)
         reasons = self._stops(history, lambda: logprobs[:, 1:].mean(1, keepdim=True))
-        reasons = paddle.maximum(reasons, coded(history.limits <= history.step, Reason.LENGTH))
-        reasons = paddle.maximum(reasons, coded(~paddle.isfinite(logprob), Reason.FAILED))
-        return Samples(history, state.streams, state.keys, logprobs), Move(None, tokens, reasons, logits)
+        seen = peek(history.limits, logprob)
+        if not (seen and seen[0].min() > history.step and np.isfinite(seen[1]).all()):
+            reasons = paddle.maximum(reasons, coded(history.limits <= history.step, Reason.LENGTH))
+            reasons = paddle.maximum(reasons, coded(~paddle.isfinite(logprob), Reason.FAILED))
+        return Samples(history, state.streams, state.keys, logprobs), Move(None, tokens, reasons, logits, logprob)
 
     def keep(self, state: Samples, rows: Sequence[int]) -> Samples:
         index = integers(rows)

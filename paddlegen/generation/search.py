@@ -19,6 +19,7 @@ class Move(NamedTuple):
     tokens: Tensor  # [rows, 1]
     reasons: Tensor  # [rows, 1]: not 0 where the row needs no more steps
     scores: Tensor  # the logits after the processors
+    logprobs: Tensor | None = None  # [rows, 1], when sampling
 
 
 class Result(NamedTuple):

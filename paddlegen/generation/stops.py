@@ -12,6 +12,7 @@ from paddlegen.generation import checks
 from paddlegen.generation.criteria import answers
 from paddlegen.generation.history import Endings, History
 from paddlegen.ops.arrays import Constant, integers
+from paddlegen.ops.tracing import peek
 from paddlegen.parallel.axis import Axis
 from paddlegen.text.incremental import Decodes, IncrementalDecoder
 
@@ -47,6 +48,7 @@ class Stops:
     ) -> None:
         ends = [checks.as_list(ids) for ids in checks.as_list(eos_token_id)]
         singles, longer = [ids[0] for ids in ends if len(ids) == 1], [ids for ids in ends if len(ids) > 1]
+        self._last_tokens = {ids[-1] for ids in ends}
         self._singles = Constant(singles or [-2], np.int64)
         self._sequences = Endings(longer) if longer else None
         self._criteria, self._strings, self._tokenizer, self._cancelled = criteria, strings, tokenizer, cancelled
@@ -55,10 +57,14 @@ class Stops:
 
     def __call__(self, history: History, scores: Callable[[], Tensor]) -> Tensor:
         """A reason for each row, of shape [rows, 1], given its newest token."""
-        ended = history.last(1) == self._singles()
-        if self._sequences is not None:
-            ended = paddle.concat([ended, self._sequences.match(history, only_new=True)], 1)
-        reasons = coded(ended.any(1, keepdim=True), Reason.EOS)
+        seen = peek(history.tokens)
+        if seen and self._last_tokens.isdisjoint(seen[0][:, -1].tolist()):
+            reasons = integers(np.zeros((len(seen[0]), 1), np.int64))
+        else:
+            ended = history.last(1) == self._singles()
+            if self._sequences is not None:
+                ended = paddle.concat([ended, self._sequences.match(history, only_new=True)], 1)
+            reasons = coded(ended.any(1, keepdim=True), Reason.EOS)
         if self._criteria or self._strings or self._cancelled:
             # Clocks and streamers differ between ranks, which must stay in step.
             reasons = paddle.maximum(reasons, self._axis.max(integers(self._on_host(history, scores))))

@@ -1,5 +1,6 @@
 """Weights on the host. NumPy has no bfloat16, so its bits travel as uint16, as they do in Paddle."""
 
+import ctypes
 from typing import Any
 
 import numpy as np
@@ -11,6 +12,7 @@ DTYPES: dict[str, np.dtype] = {
     "bfloat16": np.dtype("uint16"),
 }
 _NAMES = {dtype: name for name, dtype in DTYPES.items()}
+_FILLED = {np.dtype(name): getattr(paddle, name) for name in ("int64", "float32", "float64", "bool")}
 
 
 def dtype_name(array: np.ndarray) -> str:
@@ -35,8 +37,15 @@ def convert(array: np.ndarray, dtype: str) -> np.ndarray:
 def to_tensor(array: np.ndarray) -> paddle.Tensor:
     """A copy on the current device, or a constant in a graph that is being traced."""
     array = np.ascontiguousarray(array)
-    # The constructor takes half the time of `paddle.to_tensor`.
-    return paddle.Tensor(array) if paddle.in_dynamic_mode() else paddle.assign(array)
+    if not paddle.in_dynamic_mode():
+        return paddle.assign(array)
+    place = paddle.framework._current_expected_place()
+    if array.dtype not in _FILLED or not isinstance(place, paddle.CPUPlace) or not array.size:
+        return paddle.Tensor(array)
+    # Paddle's constructors each leak a small object, which adds up in a server.
+    tensor = paddle._C_ops.empty(array.shape, _FILLED[array.dtype], place)
+    ctypes.memmove(tensor.data_ptr(), array.ctypes.data, array.nbytes)
+    return tensor
 
 
 def integers(values: Any) -> paddle.Tensor:

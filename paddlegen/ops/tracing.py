@@ -5,6 +5,7 @@ import inspect
 from collections.abc import Callable
 from typing import Any, TypeVar
 
+import numpy as np
 import paddle
 
 T = TypeVar("T")
@@ -25,6 +26,14 @@ def size(x: paddle.Tensor, axis: int) -> Any:
 def loop(condition: Callable[[T], paddle.Tensor], body: Callable[[T], T], state: T) -> T:
     """A `while` in a graph. The state is nested tuples and lists of tensors, and each axis that changes is open."""
     return paddle.static.nn.while_loop(condition, lambda state: [body(state)], [state])[0]
+
+
+def peek(*tensors: paddle.Tensor) -> list[np.ndarray]:
+    """The tensors' values where reading them costs nothing, as on a CPU. In a graph or on a GPU, an empty list.
+
+    A step leaves the caches cold, so each small operator takes tens of microseconds: a look that skips some pays.
+    """
+    return [x.numpy() for x in tensors] if paddle.in_dynamic_mode() and tensors[0].place.is_cpu_place() else []
 
 
 def growing(x: paddle.Tensor, axis: int) -> paddle.Tensor:

@@ -2,6 +2,7 @@
 
 import json
 import math
+from abc import abstractmethod
 from typing import Annotated, Any, ClassVar, Literal, TypeVar
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, field_validator, model_validator
@@ -157,12 +158,12 @@ class Body(_Fields):
             raise Refusal(f"{place or 'The body'}: {first['msg']}.", place or None) from None
 
     @property
+    @abstractmethod
     def top_count(self) -> int | None:
         """How many rivals of each token to show, or None for no log-probabilities."""
-        raise NotImplementedError
 
-    def prompts(self) -> list[Any]:
-        raise NotImplementedError
+    @abstractmethod
+    def prompts(self) -> list[Any]: ...
 
     def options(self) -> dict[str, Any]:
         if None not in (self.max_tokens, self.max_completion_tokens) and self.max_tokens != self.max_completion_tokens:
