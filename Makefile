@@ -9,7 +9,7 @@ demo: $(VENV)/.installed
 	$(VENV)/bin/paddlegen generate HuggingFaceTB/SmolLM2-135M-Instruct "Why is the sky blue?" --chat --max-new-tokens 120
 
 test: $(VENV)/.installed
-	$(VENV)/bin/pytest $(ARGS)
+	PADDLEGEN_NUM_THREADS=1 $(VENV)/bin/pytest --numprocesses 2 --dist loadfile $(ARGS)
 
 test-paddlenlp: $(NLP_VENV)/.installed
 	$(NLP_VENV)/bin/pytest tests/paddlenlp $(ARGS)
