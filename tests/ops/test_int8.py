@@ -57,11 +57,11 @@ def test_a_huge_input_with_level_weights_does_not_drown_the_others(rng):
 
 
 def test_the_largest_values_do_not_overflow():
-    # The Hadamard matrix turns a lone input into a whole block of 127s.
-    weights, x = np.zeros((2, 64), np.float32), np.zeros((1, 64), np.float32)
-    weights[:, 0], x[:, 0] = [1, -1], 1
+    # The Hadamard matrix turns a lone input into a whole block of the largest value.
+    weights, x = np.zeros((2, 64), np.float32), np.zeros((2, 64), np.float32)
+    weights[:, 0], x[:, 0] = [1, -1], [1, -1]
     for result in in_each_set(lambda: int8(weights).product()(to_tensor(x)).numpy()):
-        assert_allclose(result, [[1, -1]], rtol=0.004)
+        assert_allclose(result, [[1, -1], [-1, 1]], rtol=0.004)
 
 
 def test_zeros_stay_zeros_and_a_nan_spoils_only_its_own_line(rng):

@@ -165,7 +165,7 @@ struct Kernels {
   void (*draw)(const DrawCall&);
 };
 
-extern const Kernels kGeneric, kAvx2, kAvx512;
+extern const Kernels kGeneric, kAvx2, kAvx512, kAvx512Vnni;
 
 void pack(const PackCall& call);
 

@@ -4,43 +4,27 @@
 // input that is huge has weights that barely vary, as in GPT-2's head. Then each block of both sides is turned by the
 // Hadamard matrix, which keeps their product and smears any outlier over the block. Only then are they rounded.
 
-// dot(sums, Quads(w), x) adds to each lane the product of its four bytes of w and of x.
-#if WIDTH == 16
-constexpr int kInt8Rows = 12;
-constexpr int32_t kWeightOffset = 128;  // one side must be unsigned
-struct Quads {
-  Words bytes;
-  INLINE explicit Quads(Words w) : bytes(w ^ 0x80808080) {}
-};
-INLINE Ints dot(Ints sums, Quads w, Words x) {
-  // With the intrinsic, GCC copies and spills the sums at every step.
-  asm("vpdpbusd %2, %1, %0" : "+v"(sums) : "v"(w.bytes), "v"(x));
+// The instructions multiply unsigned bytes by signed ones, so weights are stored with this added.
+constexpr int32_t kWeightOffset = 128;
+constexpr int kInt8Rows = kWidth == 16 ? 12 : 4;
+
+// Adds to each lane the product of its four bytes of w and of x. Without VNNI, each pair of products is first summed in
+// 16 bits; quantize_row leaves room for that. With intrinsics for the last step, GCC copies and spills the sums.
+INLINE Ints dot(Ints sums, Words w, Words x) {
+#if defined(VNNI)
+  asm("vpdpbusd %2, %1, %0" : "+v"(sums) : "v"(w), "v"(x));
+#elif WIDTH > 4
+  Ints pairs;
+  asm("vpmaddubsw %3, %2, %1; vpmaddwd %4, %1, %1; vpaddd %1, %0, %0"
+      : "+v"(sums), "=&v"(pairs)
+      : "v"(w), "v"(x), "v"(Shorts{} + 1));
+#else
+  const Shorts even = (Shorts)(w & 0x00ff00ff) * ((Shorts)(x << 8) >> 8);
+  const Ints pairs = (Ints)(even + (Shorts)(w >> 8 & 0x00ff00ff) * ((Shorts)x >> 8));
+  sums += (pairs >> 16) + ((Ints)((Words)pairs << 16) >> 16);
+#endif
   return sums;
 }
-#elif WIDTH == 8
-constexpr int kInt8Rows = 4;
-constexpr int32_t kWeightOffset = 0;
-struct Quads {
-  __m256i signs, sizes;
-  INLINE explicit Quads(Words w) : signs((__m256i)w), sizes(_mm256_abs_epi8(signs)) {}
-};
-INLINE Ints dot(Ints sums, Quads w, Words x) {
-  const __m256i pairs = _mm256_maddubs_epi16(w.sizes, _mm256_sign_epi8((__m256i)x, w.signs));
-  return sums + (Ints)_mm256_madd_epi16(pairs, _mm256_set1_epi16(1));
-}
-#else
-constexpr int kInt8Rows = 4;
-constexpr int32_t kWeightOffset = 0;
-struct Quads {
-  Shorts even, odd;
-  INLINE explicit Quads(Words w) : even((Shorts)(w << 8) >> 8), odd((Shorts)w >> 8) {}
-};
-INLINE Ints dot(Ints sums, Quads w, Words x) {
-  const Quads other(x);
-  const Ints pairs = (Ints)(w.even * other.even + w.odd * other.odd);
-  return sums + (pairs >> 16) + ((Ints)((Words)pairs << 16) >> 16);
-}
-#endif
 
 // The steps of the Hadamard transform that lie between whole vectors.
 template <Int kCount>
@@ -96,7 +80,11 @@ inline float quantize_row(const Matrix& matrix, const float* x, Int8Block* out, 
     }
     turn(values);
     Floats top = splat(kLeastScale * 127);
-    UNROLL for (Floats value : values) top = larger(magnitude(value), top);
+    UNROLL for (Floats value : values) {
+      // Two neighbours whose sum is under 128 still add up to at most 128 once rounded, and 128 * 255 fits in 16 bits.
+      const Floats pairs = magnitude(value + swapped<1>(value)) * (127 / 127.9f);
+      top = larger(larger(pairs, magnitude(value)), top);
+    }
     out->scale = lane_max(top) * (1.f / 127);
     const float inverse = 1 / out->scale;
     Words total = {};
@@ -121,13 +109,13 @@ __attribute__((noinline)) void multiply_int8(const Product& p) {
   for (const Int8Block* end = x + p.depth / kBlock * kRows; x < end; x += kRows, weights += 2 * kPanel) {
     Ints low[kRows][kStrips], high[kRows][kStrips];
     UNROLL for (Int r = 0; r < kRows; ++r) {
-      UNROLL for (Int s = 0; s < kStrips; ++s) low[r][s] = high[r][s] = Ints{} + (kWeightOffset ? x[r].start : 0);
+      UNROLL for (Int s = 0; s < kStrips; ++s) low[r][s] = high[r][s] = Ints{} + x[r].start;
     }
     _Pragma("GCC unroll 1") for (Int k = 0; k < kBlock; k += 4, weights += 4 * kPanel, ahead += 4 * ahead_step) {
       prefetch(ahead);
       prefetch(ahead + 2 * ahead_step);
       UNROLL for (Int s = 0; s < kStrips; ++s) {
-        const Quads a(load<Words>(weights + s * kStripBytes)), b(load<Words>(weights + s * kStripBytes + 4 * kLanes));
+        const Words a = load<Words>(weights + s * kStripBytes), b = load<Words>(weights + s * kStripBytes + 4 * kLanes);
         UNROLL for (Int r = 0; r < kRows; ++r) {
           const Words value = Words{} + load<uint32_t>(x[r].values + k);
           low[r][s] = dot(low[r][s], a, value);
@@ -198,7 +186,9 @@ inline void quantize_block(const QuantizeCall& call, Int column, Int first) {
   char* out = call.to.column(column) + first * row_bytes(kInt8);
   for (Int k = 0; k < kBlock; k += 4) {
     Words quads = {};
-    UNROLL for (Int byte = 0; byte < 4; ++byte) quads |= (rounded(values[k + byte] * inverse) & 0xff) << 8 * byte;
+    UNROLL for (Int byte = 0; byte < 4; ++byte) {
+      quads |= ((rounded(values[k + byte] * inverse) + kWeightOffset) & 0xff) << 8 * byte;
+    }
     store(out + k * kPanel, quads);
   }
   char* halves = out + kBlock * kPanel + (column & kLanes ? 2 - 4 * kLanes : 0);
@@ -223,7 +213,9 @@ inline void dequantize_column(const Matrix& matrix, Int column, float* out) {
     const uint32_t half = load<uint16_t>(bytes + kBlock * kPanel + (column & kLanes ? 2 - 4 * kLanes : 0));
     const Floats scale = (Floats)(Words{} + (half << 16));
     BlockValues values = {};
-    for (Int k = 0; k < kBlock; ++k) values[k / kWidth][k % kWidth] = int8_t(bytes[k / 4 * 4 * kPanel + k % 4]);
+    for (Int k = 0; k < kBlock; ++k) {
+      values[k / kWidth][k % kWidth] = uint8_t(bytes[k / 4 * 4 * kPanel + k % 4]) - kWeightOffset;
+    }
     turn(values);
     for (Int v = 0, at = first; v < kBlock / kWidth; ++v, at += kWidth) {
       store_some(out + at, values[v] * scale * load(spreads + at) + load(means + at), matrix.inputs - at);

@@ -23,8 +23,8 @@ const std::vector<InstructionSet> instruction_sets = [] {
   __builtin_cpu_init();
   if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) {
     if (__builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512dq") &&
-        __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512vl") &&
-        __builtin_cpu_supports("avx512vnni")) {
+        __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512vl")) {
+      if (__builtin_cpu_supports("avx512vnni")) sets.push_back({"avx512-vnni", &kAvx512Vnni});
       sets.push_back({"avx512", &kAvx512});
     }
     sets.push_back({"avx2", &kAvx2});

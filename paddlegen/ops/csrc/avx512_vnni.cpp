@@ -1,0 +1,7 @@
+#ifdef __x86_64__
+#define WIDTH 16
+#define VNNI
+#define KERNELS kAvx512Vnni
+#define TARGET "avx2,fma,f16c,avx512f,avx512dq,avx512bw,avx512vl,avx512vnni"
+#include "kernels.h"
+#endif
