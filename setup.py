@@ -1,14 +1,33 @@
 """Builds the CPU kernels. Where that fails the package still installs, and runs on Paddle's own operators."""
 
 import os
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from typing import Any
 
 from setuptools import Extension, setup
+from setuptools.command.build_ext import build_ext
 
 SOURCES = Path("paddlegen/ops/csrc")
 LEVEL = ["-O1", "-g1"] if os.environ.get("PADDLEGEN_DEBUG_BUILD") else ["-O3", "-g0"]
 
+
+class BuildInParallel(build_ext):
+    """setuptools compiles one extension's files in turn, and each instruction set takes a while."""
+
+    def build_extension(self, extension: Extension) -> None:
+        compile_in_turn = self.compiler.compile
+
+        def compile_at_once(sources: list[str], **options: Any) -> list[str]:
+            with ThreadPoolExecutor(os.cpu_count()) as pool:
+                return list(pool.map(lambda source: compile_in_turn([source], **options)[0], sources))
+
+        self.compiler.compile = compile_at_once
+        super().build_extension(extension)
+
+
 setup(
+    cmdclass={"build_ext": BuildInParallel},
     ext_modules=[
         Extension(
             "paddlegen.ops._kernels",
