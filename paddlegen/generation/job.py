@@ -91,7 +91,7 @@ class Job:
         copies = len(self.places) // len(self.rows)
         self._state, move = self._search.step(self._state, repeat_rows(logits, copies))
         sampled = move.parents is None
-        columns = move.tokens, move.reasons, move.logprobs if sampled else move.parents
+        columns: tuple[Any, ...] = move.tokens, move.reasons, move.logprobs if sampled else move.parents
         numbers = peek(*columns) or paddle.concat([column.astype("float64") for column in columns], 1).numpy().T
         tokens, reasons = (column.ravel().astype(np.int64).tolist() for column in numbers[:2])
         third = numbers[2].ravel().tolist()
