@@ -13,8 +13,8 @@ from paddlegen.cache.blocks import BlockPool, CacheRow, CacheShape
 from paddlegen.cache.step import AttentionSpec, Step
 from paddlegen.errors import InputError
 from paddlegen.ops.memory import Spares
-from paddlegen.ops.native import LANES, address, checked, empty, round_up
-from paddlegen.ops.runtime import kernels
+from paddlegen.ops.native import LANES, Rows, address, checked, empty, kernel, round_up
+from paddlegen.ops.recording import Blank, Recording
 
 _LARGEST_SLAB = 32 << 20
 # Each `generate` makes a pool of its own.
@@ -55,7 +55,8 @@ class NativeStep(Step):
         self, pool: NativePool, rows: Sequence[CacheRow], counts: Sequence[int], positions: np.ndarray, writable: bool
     ) -> None:
         self.positions = positions
-        self._pool, self._writable, self._tokens = pool, writable, len(positions)
+        self._pool, self._writable = pool, writable
+        self._tokens: Rows = len(positions)
         lengths = [row.length for row in rows]
         self._longest = max(lengths)
         lists = [
@@ -89,7 +90,7 @@ class NativeStep(Step):
         if query_width and self.attentions is not None:
             weights = paddle.zeros([tokens, spec.heads, self._longest], "float32").cpu()
             self.attentions.append(weights)
-        kernels.attend(
+        kernel("attend", tokens, spec)(
             *arguments,
             layer,
             x.data_ptr(),
@@ -113,22 +114,38 @@ class NativeStep(Step):
             and (bias is None or _fits(bias.table, (spec.heads, 2 * bias.reach + 1)))
         ):
             raise InputError(f"{spec} does not fit this step in a cache of {self._pool.shape}.")
-        rotation = None
+        self._prepared[spec] = (
+            *map(int, (spec.heads, spec.kv_heads, spec.head_dim, spec.causal, spec.window)),
+            float(spec.scale),
+            *((0, 0) if bias is None else (address(bias.table), bias.reach)),
+            *self.row_arguments(spec),
+            int(rope is not None and rope.interleaved),
+        )
+        return self._prepared[spec]
+
+    def row_arguments(self, spec: AttentionSpec) -> tuple[Any, ...]:
+        """Those that change from step to step. They hold while the step lives."""
+        rope, rotation = spec.rope, None
         if rope is not None:
             # The angle is rounded as in training. Its cosine is not left to a float32 routine, whose last bit could
             # depend on the token's place in the batch.
             angles = (self.positions.astype(np.float32)[:, None] * rope.frequencies).astype(np.float64)
             rotation = (np.concatenate([np.cos(angles), np.sin(angles)], axis=1) * rope.scale).astype(np.float32)
             self._rotations.append(rotation)
-        self._prepared[spec] = (
-            *map(int, (spec.heads, spec.kv_heads, spec.head_dim, spec.causal, spec.window)),
-            float(spec.scale),
-            *((0, 0) if bias is None else (address(bias.table), bias.reach)),
-            *self._row_arguments,
-            address(rotation),
-            int(rope is not None and rope.interleaved),
-        )
-        return self._prepared[spec]
+        return (*self._row_arguments, address(rotation))
+
+
+class RecordedStep(NativeStep):
+    """Stands for any step that is `like` this one. It has no positions, so a block that needs them is not recorded."""
+
+    def __init__(self, like: NativeStep, recording: Recording) -> None:
+        self._like, self._pool, self._writable = like, like._pool, like._writable
+        self._tokens, self._longest, self._prepared = recording, 0, {}
+        self.blanks: dict[AttentionSpec, tuple[Blank, ...]] = {}
+
+    def row_arguments(self, spec: AttentionSpec) -> tuple[Any, ...]:
+        self.blanks[spec] = tuple(Blank() for _ in self._like.row_arguments(spec))
+        return self.blanks[spec]
 
 
 def _fits(table: np.ndarray, shape: tuple[int, int]) -> bool:

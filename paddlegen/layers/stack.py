@@ -1,5 +1,6 @@
 """An embedding, blocks and a head, of which a pipeline stage builds only its own."""
 
+import contextlib
 from collections.abc import Callable
 from typing import Generic, NamedTuple, TypeVar
 
@@ -8,9 +9,9 @@ from paddle import Tensor
 from paddlegen.errors import OptionError
 from paddlegen.layers.attention import Context
 from paddlegen.layers.embedding import Embedding, Head
+from paddlegen.layers.replay import Block, RecordedBlocks, can_replay
 from paddlegen.layers.weights import Weights
 
-Block = Callable[[Tensor, Context], Tensor]
 End = TypeVar("End")
 
 
@@ -34,15 +35,25 @@ class Stack(Generic[End]):
         self.blocks = [block(index) for index in _own_layers(weights, depth)]
         if stages.rank == stages.size - 1:
             self.head = head()
+        self._recorded: list[Block] | None = None
 
     def __call__(self, x: Tensor, context: Context, states: list[Tensor] | None = None) -> Tensor:
         """Runs this stage's blocks. `states` collects the input of each."""
         x = context.flow.enter(x)
-        for block in self.blocks:
+        for block in self._fastest(x, context) if states is None and can_replay(context) else self.blocks:
             if states is not None:
                 states.append(context.flow.leave(x))
             x = block(x, context)
         return context.flow.leave(x)
+
+    def _fastest(self, x: Tensor, context: Context) -> list[Block]:
+        if self._recorded is None:
+            blocks = self.blocks
+            # A block with operators of its own runs as it is written, and a true fault shows again there.
+            with contextlib.suppress(Exception):
+                blocks = [RecordedBlocks(blocks, x.shape[1], context)]
+            self._recorded = blocks
+        return self._recorded
 
 
 def _own_layers(weights: Weights, depth: int) -> range:

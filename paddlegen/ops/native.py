@@ -12,6 +12,7 @@ from paddlegen.errors import InputError
 from paddlegen.ops.arrays import DTYPES, convert, dtype_name
 from paddlegen.ops.base import ACTIVATIONS, Backend, Draw, Matrix, Norm, Product
 from paddlegen.ops.memory import Arena, keep_freed_memory
+from paddlegen.ops.recording import Recording, Slot
 from paddlegen.ops.runtime import kernels
 
 LANES = 16
@@ -24,18 +25,27 @@ _FLOAT32, _INT64 = paddle.float32, paddle.int64
 # `paddle.empty` takes four times as long, and a decoding step makes hundreds of outputs.
 _empty = paddle._C_ops.empty
 
+Rows = int | Recording
+
 
 def round_up(value: int, multiple: int) -> int:
     return -(-value // multiple) * multiple
 
 
-def empty(rows: int, width: int, dtype: Any = _FLOAT32) -> Tensor:
-    return _empty([rows, width], dtype, _CPU)
+def empty(rows: Rows, width: int, dtype: Any = _FLOAT32) -> Any:
+    return Slot(rows, width) if isinstance(rows, Recording) else _empty([rows, width], dtype, _CPU)
 
 
-def checked(x: Tensor, width: int | None, rows: int | None = None, dtype: Any = _FLOAT32) -> tuple[Tensor, int]:
+def kernel(name: str, rows: Rows, owner: object) -> Callable[..., None]:
+    """`owner` keeps alive what the call's addresses point to."""
+    return rows.kernel(name, owner) if isinstance(rows, Recording) else getattr(kernels, name)
+
+
+def checked(x: Tensor, width: int | None, rows: Rows | None = None, dtype: Any = _FLOAT32) -> tuple[Any, Any]:
     """A matrix that a kernel may read through its address, and its number of rows. None allows any size."""
     if not isinstance(x, Tensor):
+        if isinstance(x, Slot) and width in (None, x.width) and rows in (None, x.rows):
+            return x, x.rows
         raise InputError(f"The CPU kernels take a Paddle tensor, not a {type(x).__name__}.")
     shape = x.shape
     if len(shape) != 2 or shape[1] != (width or shape[1] or 1) or shape[0] != (rows or shape[0] or 1):
@@ -69,11 +79,11 @@ class NativeNorm(Norm):
     def __call__(self, x: Tensor) -> Tensor:
         size, normed = self.weight.shape[-1], self.weight.size
         x, rows = checked(x, size if self.weight.ndim == 1 else None)
-        width = x.shape[1]
+        width = x.width if isinstance(x, Slot) else x.shape[1]
         if width < normed:
             raise InputError(f"This norm needs at least {normed} columns, but got {width}.")
         out = empty(rows, width)
-        kernels.norm(*self.arguments, size, normed // size, x.data_ptr(), rows, width, out.data_ptr())
+        kernel("norm", rows, self)(*self.arguments, size, normed // size, x.data_ptr(), rows, width, out.data_ptr())
         return out
 
 
@@ -161,17 +171,16 @@ class NativeMatrix(Matrix):
             packed_bias[columns] = convert(bias, "float32").reshape(len(columns))
         layer = (outputs, address(packed_bias), int(self._gated), ACTIVATIONS.index(activation))
         fixed = (*self._panels.arguments, *layer, *(_NO_NORM if norm is None else norm.arguments), address(self._next))
-        linear = kernels.linear
+        owners = (self, packed_bias, norm)
 
         def product(x: Tensor, residual: Tensor | None = None) -> Tensor:
             x, rows = checked(x, inputs)
             if residual is not None:
                 residual, _ = checked(residual, outputs, rows)
-            out = _empty([rows, outputs], _FLOAT32, _CPU)
+            out, linear = empty(rows, outputs), kernel("linear", rows, owners)
             linear(*fixed, x.data_ptr(), rows, 0 if residual is None else residual.data_ptr(), out.data_ptr())
             return out
 
-        product.owners = (self, packed_bias, norm)  # type: ignore[attr-defined]  # of the addresses in `fixed`
         return product
 
     def rows(self, ids: np.ndarray | Tensor) -> Tensor:

@@ -125,6 +125,14 @@ struct AttendCall {
   Int weights_width;
 };
 
+enum Replayed : Int { kLinear, kNorm, kAttend };
+
+// The table's first number is the place of the next call to make. A call is one of Replayed, and then its fields.
+struct ReplayCall {
+  Int* table;
+  Int size;
+};
+
 struct Logits {
   const float* data;
   Int rows, width;

@@ -2,6 +2,7 @@
 #include <Python.h>
 
 #include <atomic>
+#include <chrono>
 #include <cstring>
 #include <new>
 #include <vector>
@@ -72,6 +73,30 @@ PyObject* run_chosen(PyObject*, PyObject* const* arguments, Py_ssize_t count) {
 
 PyObject* run_pack(PyObject*, PyObject* const* arguments, Py_ssize_t count) { return run(pack, arguments, count); }
 
+// Returns how many fields the call took.
+template <class Call>
+Int make_call(void (*kernel)(const Call&), const Int* fields) {
+  Call call;
+  std::memcpy(&call, fields, sizeof call);
+  kernel(call);
+  return sizeof call / sizeof(Int);
+}
+
+void replay(const ReplayCall& call) {
+  const Kernels& kernels = *chosen.load();
+  const auto deadline = std::chrono::steady_clock::now() + std::chrono::milliseconds(100);
+  Int& at = call.table[0];
+  do {
+    const Int kind = call.table[at++];
+    const Int* fields = call.table + at;
+    at += kind == kLinear ? make_call(kernels.linear, fields)
+          : kind == kNorm ? make_call(kernels.norm, fields)
+                          : make_call(kernels.attend, fields);
+  } while (at < call.size && std::chrono::steady_clock::now() < deadline);
+}
+
+PyObject* run_replay(PyObject*, PyObject* const* arguments, Py_ssize_t count) { return run(replay, arguments, count); }
+
 PyObject* list_instruction_sets(PyObject*, PyObject*) {
   PyObject* names = PyTuple_New(instruction_sets.size());
   for (size_t index = 0; names && index < instruction_sets.size(); ++index) {
@@ -96,6 +121,7 @@ PyMethodDef methods[] = {
     {"instruction_sets", list_instruction_sets, METH_NOARGS, nullptr},
     {"configure", configure, METH_VARARGS, nullptr},
     KERNEL("pack", run_pack),
+    KERNEL("replay", run_replay),
     CHOSEN(quantize),
     CHOSEN(embed),
     CHOSEN(linear),
