@@ -247,6 +247,13 @@ class Model(paddle.nn.Layer, Decoding):
             self._apply()
         return self
 
+    # Where the device lacks one of these types, Paddle's own methods would only warn.
+    def float16(self: Self, excluded_layers: Any = None) -> Self:
+        return self.to(dtype="float16")
+
+    def bfloat16(self: Self, excluded_layers: Any = None) -> Self:
+        return self.to(dtype="bfloat16")
+
     def _apply(self, *arguments: Any, **keywords: Any) -> None:
         raise OptionError(
             "A loaded model cannot be moved or cast. Call paddle.set_device, and from_pretrained with dtype=."

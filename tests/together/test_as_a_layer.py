@@ -23,7 +23,7 @@ def test_a_deep_copy_outlives_the_original(load_tiny, backend):
 def test_it_stays_where_and_what_it_is(load_tiny, pytestconfig):
     model = load_tiny()
     assert model.to(pytestconfig.getoption("device"), "float32").eval() is model
-    for change in (lambda: model.to(dtype="bfloat16"), lambda: model.to("xpu"), model.bfloat16):
+    for change in (lambda: model.to(dtype="bfloat16"), lambda: model.to("xpu"), model.bfloat16, model.float16):
         with pytest.raises(OptionError, match="from_pretrained with dtype="):
             change()
 
