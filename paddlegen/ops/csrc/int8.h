@@ -98,24 +98,27 @@ inline float quantize_row(const Matrix& matrix, const float* x, Int8Block* out, 
   return sum_over(depth, [&](Int at) { return load(x + at) * load(means + at); });
 }
 
-template <int kRows, int kStrips>
-__attribute__((noinline)) void multiply_int8(const Product& p) {
+// `p` is a copy, so that storing a sum cannot seem to change it.
+template <int kRows, int kStrips, int kStreams>
+__attribute__((noinline)) void multiply_int8(const Product p) {
   constexpr Int kStripBytes = kWidth * 4;
   const char* weights = p.panel + p.strip * kStripBytes;
-  const char* ahead = weights + p.ahead;
-  const Int ahead_step = p.ahead_step;
-  float* const sums = p.sums + p.strip * kWidth;
+  const char* ahead = p.ahead;
+  const Int ahead_step = p.ahead_step, apart = p.bytes_apart;
   const Int8Block* x = reinterpret_cast<const Int8Block*>(p.x);
   for (const Int8Block* end = x + p.depth / kBlock * kRows; x < end; x += kRows, weights += 2 * kPanel) {
-    Ints low[kRows][kStrips], high[kRows][kStrips];
+    Ints low[kRows][kStreams * kStrips], high[kRows][kStreams * kStrips];
     UNROLL for (Int r = 0; r < kRows; ++r) {
-      UNROLL for (Int s = 0; s < kStrips; ++s) low[r][s] = high[r][s] = Ints{} + x[r].start;
+      UNROLL for (Int s = 0; s < kStreams * kStrips; ++s) low[r][s] = high[r][s] = Ints{} + x[r].start;
     }
     _Pragma("GCC unroll 1") for (Int k = 0; k < kBlock; k += 4, weights += 4 * kPanel, ahead += 4 * ahead_step) {
-      prefetch(ahead);
-      prefetch(ahead + 2 * ahead_step);
-      UNROLL for (Int s = 0; s < kStrips; ++s) {
-        const Words a = load<Words>(weights + s * kStripBytes), b = load<Words>(weights + s * kStripBytes + 4 * kLanes);
+      UNROLL for (Int stream = 0; stream < kStreams; ++stream) {
+        prefetch(ahead + stream * apart);
+        prefetch(ahead + stream * apart + 2 * ahead_step);
+      }
+      UNROLL for (Int s = 0; s < kStreams * kStrips; ++s) {
+        const char* strip = weights + s / kStrips * apart + s % kStrips * kStripBytes;
+        const Words a = load<Words>(strip), b = load<Words>(strip + 4 * kLanes);
         UNROLL for (Int r = 0; r < kRows; ++r) {
           const Words value = Words{} + load<uint32_t>(x[r].values + k);
           low[r][s] = dot(low[r][s], a, value);
@@ -123,11 +126,11 @@ __attribute__((noinline)) void multiply_int8(const Product& p) {
         }
       }
     }
-    UNROLL for (Int s = 0; s < kStrips; ++s) {
+    UNROLL for (Int s = 0; s < kStreams * kStrips; ++s) {
       Floats a, b;
-      load_strip<kBfloat16>(weights + s * kStripBytes, a, b);
+      load_strip<kBfloat16>(weights + s / kStrips * apart + s % kStrips * kStripBytes, a, b);
       UNROLL for (Int r = 0; r < kRows; ++r) {
-        float* to = sums + r * kSumPitch + s * kWidth;
+        float* to = p.sums_of<kStrips>(r, s);
         const float scale = x[r].scale;
         store(to, fma(__builtin_convertvector(low[r][s], Floats), a * scale, load(to)));
         store(to + kLanes, fma(__builtin_convertvector(high[r][s], Floats), b * scale, load(to + kLanes)));

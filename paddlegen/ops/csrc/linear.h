@@ -4,7 +4,8 @@
 constexpr Int kDepthBlock = 768;
 // A block of rows stays in the second-level cache while the weights pass by, and is tall enough to pay for them.
 constexpr Int kLeastBlockRows = 48, kMostBlockRows = 192, kBlockBytes = 400 << 10;
-constexpr Int kLeadBytes = 4096;
+// In all streams together. On processors with narrow vectors, more was measured to be slower.
+constexpr Int kLeadBytes = 256 * kWidth;
 
 constexpr int tile_rows(Format format) { return format == kInt8 ? kInt8Rows : kAccumulators / 2; }
 
@@ -13,17 +14,21 @@ constexpr Int staged_bytes(Format format, Int inputs) {
   return format == kInt8 ? inputs / kBlock * Int(sizeof(Int8Block)) : inputs * 4;
 }
 
-template <Format kFormat>
+// Few rows leave registers for a panel's whole width, and fewer still for that of two panels.
+constexpr bool has_room(Format format, Int rows, Int panels) { return rows * kParts * panels <= tile_rows(format); }
+
+template <Format kFormat, int kStreams>
 struct MultiplyPanel {
   Product& product;
 
   template <int kRows>
   void run() const {
-    // Few rows leave registers for the panel's whole width.
-    constexpr int kStrips = kRows * kParts <= tile_rows(kFormat) ? kParts : 1;
+    constexpr int kStrips = has_room(kFormat, kRows, 1) ? kParts : 1;
+    product.ahead_step = ceil_div(product.ahead_step, kParts / kStrips);
     for (product.strip = 0; product.strip < kParts; product.strip += kStrips) {
-      if constexpr (kFormat == kInt8) multiply_int8<kRows, kStrips>(product);
-      else multiply_floats<kFormat, kRows, kStrips>(product);
+      if constexpr (kFormat == kInt8) multiply_int8<kRows, kStrips, kStreams>(product);
+      else multiply_floats<kFormat, kRows, kStrips, kStreams>(product);
+      product.ahead += product.ahead_step * product.depth;
     }
   }
 };
@@ -106,20 +111,22 @@ void multiply_block(const LinearCall& call, Int number, Tiles tiles, Int first_t
     for (Int at = 0; at < panels * kPanel; at += kWidth) store(sums + row * kSumPitch + at, start);
   }
 
-  // Weights are read in the order in which they lie. A lone tile fetches a little ahead of itself. Of several, each
-  // fetches its share of the next depth block.
-  const Int lead = tile_count == 1 ? kLeadBytes : least(kDepthBlock, depth) * kRowBytes;
+  // A lone row waits for memory, which serves two streams faster than one: it reads panels in pairs, `pairs` apart.
+  const Int pairs = rows == 1 && has_room(kFormat, 1, 2) ? panels / 2 : 0;
+  // One pass over a depth block fetches a little ahead of itself. Of several, each fetches its share of the next block.
+  const Int lead = has_room(kFormat, rows, 1) ? kLeadBytes / (pairs ? 2 : 1) : least(kDepthBlock, depth) * kRowBytes;
   const Int share = ceil_div(kRowBytes, tile_count);
-  for (Int panel = 0; panel < panels; ++panel) {
+  for (Int panel = 0; panel < panels; panel += panel + 1 == pairs ? pairs + 1 : 1) {
     for (Int k = 0; k < depth; k += kDepthBlock) {
       const Int length = least(kDepthBlock, depth - k);
+      const char* block = weights + panel * panel_bytes + k * kRowBytes;
       for (Int tile = 0, start = 0; tile < tile_count; ++tile) {
         const Int size = tiles.start(first_tile + tile + 1) - first_row - start;
-        Product product{staged.x + staged_bytes(kFormat, start * depth + k * size),
-                        weights + panel * panel_bytes + k * kRowBytes,
-                        0, length, lead + tile * share * length, share,
-                        sums + start * kSumPitch + panel * kPanel};
-        with_count<tile_rows(kFormat)>(size, MultiplyPanel<kFormat>{product});
+        Product product{staged.x + staged_bytes(kFormat, start * depth + k * size), block, 0, length,
+                        block + lead + tile * share * length, share,
+                        sums + start * kSumPitch + panel * kPanel, pairs, pairs * panel_bytes};
+        if (panel < pairs) MultiplyPanel<kFormat, 2>{product}.template run<1>();
+        else with_count<tile_rows(kFormat)>(size, MultiplyPanel<kFormat, 1>{product});
         start += size;
       }
     }

@@ -25,25 +25,35 @@ struct Product {
   const char* x;  // [depth / kLanes][rows][kLanes] floats, or in int8 [depth / kBlock][rows] blocks
   const char* panel;
   Int strip, depth;
-  Int ahead, ahead_step;  // what to prefetch, in bytes from the weights being read, and its advance for each input
-  float* sums;            // [rows][kSumPitch]
+  const char* ahead;              // what to prefetch
+  Int ahead_step;                 // and its advance for each input
+  float* sums;                    // [rows][kSumPitch]
+  Int panels_apart, bytes_apart;  // where the second panel lies, if two are read as two streams
+
+  // `s` counts the strips of the first stream, and then those of the second.
+  template <int kStrips>
+  INLINE float* sums_of(Int row, Int s) const {
+    return sums + row * kSumPitch + s / kStrips * panels_apart * kPanel + (strip + s % kStrips) * kWidth;
+  }
 };
 
-template <Format kFormat, int kRows, int kStrips>
+template <Format kFormat, int kRows, int kStrips, int kStreams>
 __attribute__((noinline)) void multiply_floats(const Product& p) {
   constexpr Int kRowBytes = row_bytes(kFormat), kStripBytes = kWidth * (kFormat == kFloat16 ? 2 : 4);
-  Floats low[kRows][kStrips] = {}, high[kRows][kStrips] = {};
+  Floats low[kRows][kStreams * kStrips] = {}, high[kRows][kStreams * kStrips] = {};
   const char* weights = p.panel + p.strip * kStripBytes;
-  const char* ahead = weights + p.ahead;
-  const Int ahead_step = p.ahead_step;
+  const char* ahead = p.ahead;
+  const Int ahead_step = p.ahead_step, apart = p.bytes_apart;
   const float* x = reinterpret_cast<const float*>(p.x);
   for (const float* end = x + p.depth * kRows; x < end; x += kLanes * kRows) {
     _Pragma("GCC unroll 2") for (Int k = 0; k < kLanes; ++k, weights += kRowBytes, ahead += ahead_step) {
-      prefetch(ahead);
-      if (kRowBytes > 64) prefetch(ahead + 64);
-      UNROLL for (Int s = 0; s < kStrips; ++s) {
+      UNROLL for (Int stream = 0; stream < kStreams; ++stream) {
+        prefetch(ahead + stream * apart);
+        if (kRowBytes > 64) prefetch(ahead + stream * apart + 64);
+      }
+      UNROLL for (Int s = 0; s < kStreams * kStrips; ++s) {
         Floats a, b;
-        load_strip<kFormat>(weights + s * kStripBytes, a, b);
+        load_strip<kFormat>(weights + s / kStrips * apart + s % kStrips * kStripBytes, a, b);
         UNROLL for (Int r = 0; r < kRows; ++r) {
           const Floats value = splat(x[r * kLanes + k]);
           low[r][s] = fma(value, a, low[r][s]);
@@ -52,10 +62,9 @@ __attribute__((noinline)) void multiply_floats(const Product& p) {
       }
     }
   }
-  float* const sums = p.sums + p.strip * kWidth;
   UNROLL for (Int r = 0; r < kRows; ++r) {
-    UNROLL for (Int s = 0; s < kStrips; ++s) {
-      float* to = sums + r * kSumPitch + s * kWidth;
+    UNROLL for (Int s = 0; s < kStreams * kStrips; ++s) {
+      float* to = p.sums_of<kStrips>(r, s);
       store(to, load(to) + low[r][s]);
       store(to + kLanes, load(to + kLanes) + high[r][s]);
     }
