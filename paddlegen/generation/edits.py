@@ -7,18 +7,23 @@ Outside a graph these write into `logits`. Here and in the searches, a mask has 
 import math
 from collections.abc import Callable
 
+import numpy as np
 import paddle
 from paddle import Tensor
 
 from paddlegen.ops.arrays import integers
 from paddlegen.ops.stock import pick
+from paddlegen.ops.tracing import peek
 
 
-def _columns(logits: Tensor, ids: Tensor, offset: int) -> tuple[Tensor, Tensor]:
-    """Columns that are safe to index, and where they are stand-ins."""
+def _columns(logits: Tensor, ids: Tensor, offset: int) -> tuple[Tensor, Callable[[Tensor, float], Tensor]]:
+    """Columns that are safe to index, and a function that gives those that are stand-ins a harmless value."""
     wanted = ids - offset if offset else ids
+    # Seen as unsigned, a negative id is a huge one.
+    if (seen := peek(wanted)) and seen[0].view(np.uint64).max(initial=0) < logits.shape[1]:
+        return wanted, lambda values, harmless: values
     columns = paddle.clip(wanted, 0, logits.shape[1] - 1)
-    return columns, columns != wanted
+    return columns, lambda values, harmless: values.masked_fill(columns != wanted, harmless)
 
 
 def _put(logits: Tensor, columns: Tensor, values: Tensor, reduce: str) -> Tensor:
@@ -29,7 +34,7 @@ def _put(logits: Tensor, columns: Tensor, values: Tensor, reduce: str) -> Tensor
 
 def add(logits: Tensor, offset: int, ids: Tensor, amounts: Tensor | float, where: Tensor | None = None) -> Tensor:
     """Adds to each of `ids` [rows, n], as often as it occurs."""
-    columns, idle = _columns(
+    columns, spare = _columns(
         logits, ids if where is None else paddle.where(where, ids, paddle.full([], -1, "int64")), offset
     )
     if isinstance(amounts, float):
@@ -37,7 +42,7 @@ def add(logits: Tensor, offset: int, ids: Tensor, amounts: Tensor | float, where
         amounts = paddle.full_like(columns, amounts, "float32")
     else:
         amounts = paddle.zeros_like(columns, "float32") + amounts
-    return _put(logits, columns, amounts.masked_fill(idle, 0.0), "add")
+    return _put(logits, columns, spare(amounts, 0.0), "add")
 
 
 def ban(logits: Tensor, offset: int, ids: Tensor, where: Tensor | None = None) -> Tensor:
@@ -54,15 +59,15 @@ class Ban:
     def __call__(self, logits: Tensor, offset: int) -> Tensor:
         key = (offset, *logits.shape)
         if key not in self._made:
-            columns, idle = _columns(logits, integers([self._tokens] * len(logits)), offset)
-            self._made[key] = columns, paddle.full_like(columns, -math.inf, "float32").masked_fill(idle, 0.0)
+            columns, spare = _columns(logits, integers([self._tokens] * len(logits)), offset)
+            self._made[key] = columns, spare(paddle.full_like(columns, -math.inf, "float32"), 0.0)
         return _put(logits, *self._made[key], "add")
 
 
 def revise(logits: Tensor, offset: int, ids: Tensor, change: Callable[[Tensor], Tensor], lowers: bool) -> Tensor:
     """Changes each of `ids` once, however often it occurs. `change` must only lower, or only raise."""
-    columns, idle = _columns(logits, ids, offset)
-    values = change(pick(logits, columns)).masked_fill(idle, math.inf if lowers else -math.inf)
+    columns, spare = _columns(logits, ids, offset)
+    values = spare(change(pick(logits, columns)), math.inf if lowers else -math.inf)
     return _put(logits, columns, values, "amin" if lowers else "amax")
 
 

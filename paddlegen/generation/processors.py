@@ -149,7 +149,8 @@ class RepetitionPenaltyLogitsProcessor(BuiltIn):
 
     def _apply(self, history: History, logits: Tensor, offset: int) -> Tensor:
         def change(x: Tensor) -> Tensor:
-            return paddle.where(x < 0, x * self.penalty, x / paddle.full([], self.penalty, "float32"))
+            either = paddle.minimum if self.penalty >= 1 else paddle.maximum
+            return either(x * self.penalty, x / paddle.full([], self.penalty, "float32"))
 
         return edits.revise(logits, offset, history.tokens, change, self.penalty >= 1)
 

@@ -1,9 +1,9 @@
 """Sampling, and greedy search as its limit at temperature 0."""
 
+import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-import numpy as np
 import paddle
 from paddle import Tensor
 
@@ -46,8 +46,8 @@ class Sampling(Search[Samples]):
         tokens, logprob = self._vocabulary.draw(logits, self._how, state.keys, state.history.step)
         history, logprobs = state.history.extend(tokens), paddle.concat([state.logprobs, logprob], 1)
         reasons = self._stops(history, lambda: logprobs[:, 1:].mean(1, keepdim=True))
-        seen = peek(history.limits, logprob)
-        if not (seen and seen[0].min() > history.step and np.isfinite(seen[1]).all()):
+        seen = [column.ravel().tolist() for column in peek(history.limits, logprob)]
+        if not (seen and min(seen[0]) > history.step and math.isfinite(sum(seen[1]))):
             reasons = paddle.maximum(reasons, coded(history.limits <= history.step, Reason.LENGTH))
             reasons = paddle.maximum(reasons, coded(~paddle.isfinite(logprob), Reason.FAILED))
         return Samples(history, state.streams, state.keys, logprobs), Move(None, tokens, reasons, logits, logprob)

@@ -27,7 +27,7 @@ _ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
 
 def cast(x: Tensor, dtype: str) -> Tensor:
     """`astype` without the copy that it makes even when nothing changes."""
-    return x if x.dtype.name.lower() == dtype else x.astype(dtype)
+    return x if x.dtype == getattr(paddle, dtype) else x.astype(dtype)
 
 
 class StockNorm(Norm):

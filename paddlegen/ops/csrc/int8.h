@@ -112,7 +112,7 @@ __attribute__((noinline)) void multiply_int8(const Product p) {
       UNROLL for (Int s = 0; s < kStreams * kStrips; ++s) low[r][s] = high[r][s] = Ints{} + x[r].start;
     }
     _Pragma("GCC unroll 1") for (Int k = 0; k < kBlock; k += 4, weights += 4 * kPanel, ahead += 4 * ahead_step) {
-      UNROLL for (Int stream = 0; stream < kStreams; ++stream) {
+      UNROLL for (Int stream = 0; stream < kPrefetched<kStreams>; ++stream) {
         prefetch(ahead + stream * apart);
         prefetch(ahead + stream * apart + 2 * ahead_step);
       }

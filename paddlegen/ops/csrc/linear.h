@@ -4,7 +4,7 @@
 constexpr Int kDepthBlock = 768;
 // A block of rows stays in the second-level cache while the weights pass by, and is tall enough to pay for them.
 constexpr Int kLeastBlockRows = 48, kMostBlockRows = 192, kBlockBytes = 400 << 10;
-// In all streams together. On processors with narrow vectors, more was measured to be slower.
+// With AVX2, more was measured to be slower.
 constexpr Int kLeadBytes = 256 * kWidth;
 
 constexpr int tile_rows(Format format) { return format == kInt8 ? kInt8Rows : kAccumulators / 2; }
@@ -14,8 +14,8 @@ constexpr Int staged_bytes(Format format, Int inputs) {
   return format == kInt8 ? inputs / kBlock * Int(sizeof(Int8Block)) : inputs * 4;
 }
 
-// Few rows leave registers for a panel's whole width, and fewer still for that of two panels.
-constexpr bool has_room(Format format, Int rows, Int panels) { return rows * kParts * panels <= tile_rows(format); }
+// Few rows leave registers for a panel's whole width.
+constexpr bool in_one_pass(Format format, Int rows) { return rows * kParts <= tile_rows(format); }
 
 template <Format kFormat, int kStreams>
 struct MultiplyPanel {
@@ -23,7 +23,7 @@ struct MultiplyPanel {
 
   template <int kRows>
   void run() const {
-    constexpr int kStrips = has_room(kFormat, kRows, 1) ? kParts : 1;
+    constexpr int kStrips = in_one_pass(kFormat, kRows) ? kParts : 1;
     product.ahead_step = ceil_div(product.ahead_step, kParts / kStrips);
     for (product.strip = 0; product.strip < kParts; product.strip += kStrips) {
       if constexpr (kFormat == kInt8) multiply_int8<kRows, kStrips, kStreams>(product);
@@ -105,18 +105,18 @@ void multiply_block(const LinearCall& call, Int number, Tiles tiles, Int first_t
   const Int depth = call.matrix.depth(), panel_bytes = call.matrix.panel_bytes();
   const Int first_row = tiles.start(first_tile), rows = tiles.start(first_tile + tile_count) - first_row;
   const char* weights = call.matrix.data + first_panel * panel_bytes;
-  float* sums = scratch<float>(kTaskScratch, rows * kSumPitch);
+  float* sums = scratch<float>(kTaskScratch, most(rows * kSumPitch, panels * kPanel));
   for (Int row = 0; row < rows; ++row) {
     const Floats start = splat(staged.starts[row]);
     for (Int at = 0; at < panels * kPanel; at += kWidth) store(sums + row * kSumPitch + at, start);
   }
 
-  // A lone row waits for memory, which serves two streams faster than one: it reads panels in pairs, `pairs` apart.
-  const Int pairs = rows == 1 && has_room(kFormat, 1, 2) ? panels / 2 : 0;
+  // Each stream has this many panels. The rest are read one by one.
+  const Int run = rows == 1 ? panels / kLoneStreams : 0, streams = run ? kLoneStreams : 1;
   // One pass over a depth block fetches a little ahead of itself. Of several, each fetches its share of the next block.
-  const Int lead = has_room(kFormat, rows, 1) ? kLeadBytes / (pairs ? 2 : 1) : least(kDepthBlock, depth) * kRowBytes;
+  const Int lead = in_one_pass(kFormat, rows) ? kLeadBytes / streams : least(kDepthBlock, depth) * kRowBytes;
   const Int share = ceil_div(kRowBytes, tile_count);
-  for (Int panel = 0; panel < panels; panel += panel + 1 == pairs ? pairs + 1 : 1) {
+  for (Int panel = 0; panel < panels; panel = panel + 1 == run ? streams * run : panel + 1) {
     for (Int k = 0; k < depth; k += kDepthBlock) {
       const Int length = least(kDepthBlock, depth - k);
       const char* block = weights + panel * panel_bytes + k * kRowBytes;
@@ -124,8 +124,8 @@ void multiply_block(const LinearCall& call, Int number, Tiles tiles, Int first_t
         const Int size = tiles.start(first_tile + tile + 1) - first_row - start;
         Product product{staged.x + staged_bytes(kFormat, start * depth + k * size), block, 0, length,
                         block + lead + tile * share * length, share,
-                        sums + start * kSumPitch + panel * kPanel, pairs, pairs * panel_bytes};
-        if (panel < pairs) MultiplyPanel<kFormat, 2>{product}.template run<1>();
+                        sums + start * kSumPitch + panel * kPanel, run, run * panel_bytes};
+        if (panel < run) MultiplyPanel<kFormat, kLoneStreams>{product}.template run<1>();
         else with_count<tile_rows(kFormat)>(size, MultiplyPanel<kFormat, 1>{product});
         start += size;
       }
@@ -152,7 +152,8 @@ void linear(const LinearCall& call) {
   const Tiles tiles{call.rows, ceil_div(call.rows, tile_rows(format))};
   const Int panels = ceil_div(call.outputs, call.gated ? kLanes : kPanel);
   const Tiles blocks{tiles.count, least(tiles.count, block_count(call))};
-  const Tiles groups{panels, least(panels, round_up(ceil_div(panels, kTaskPanels), threads()))};
+  const Int tasks = ceil_div(panels, call.rows == 1 ? kLoneTaskPanels : kTaskPanels);
+  const Tiles groups{panels, least(panels, round_up(tasks, threads()))};
   parallel_for(blocks.count * groups.count, [&](Int task) {
     const Int block = task / groups.count, group = task % groups.count;
     by_format[format](call, number, tiles, blocks.start(block), blocks.size(block), groups.start(group),

@@ -1,6 +1,12 @@
 // The innermost loop of a product: a few rows times some strips of a panel, with all sums in registers.
 
 constexpr Int kTaskPanels = 8;
+// A lone row waits for memory, which serves several long streams faster than one. So it reads panels side by side.
+constexpr int kLoneStreams = kWidth > 4 ? 3 : 1;
+constexpr Int kLoneTaskPanels = 24;
+// How many streams are prefetched. With AVX2, the processor was measured to follow several better by itself.
+template <int kStreams>
+constexpr int kPrefetched = kStreams > 1 && kWidth == 8 ? 0 : kStreams;
 // An odd number of cache lines keeps the rows' sums out of each other's cache sets.
 constexpr Int kSumPitch = kTaskPanels * kPanel + kLanes;
 
@@ -28,9 +34,9 @@ struct Product {
   const char* ahead;              // what to prefetch
   Int ahead_step;                 // and its advance for each input
   float* sums;                    // [rows][kSumPitch]
-  Int panels_apart, bytes_apart;  // where the second panel lies, if two are read as two streams
+  Int panels_apart, bytes_apart;  // from one stream to the next
 
-  // `s` counts the strips of the first stream, and then those of the second.
+  // `s` counts the strips of the first stream, then those of the second, and so on.
   template <int kStrips>
   INLINE float* sums_of(Int row, Int s) const {
     return sums + row * kSumPitch + s / kStrips * panels_apart * kPanel + (strip + s % kStrips) * kWidth;
@@ -47,7 +53,7 @@ __attribute__((noinline)) void multiply_floats(const Product& p) {
   const float* x = reinterpret_cast<const float*>(p.x);
   for (const float* end = x + p.depth * kRows; x < end; x += kLanes * kRows) {
     _Pragma("GCC unroll 2") for (Int k = 0; k < kLanes; ++k, weights += kRowBytes, ahead += ahead_step) {
-      UNROLL for (Int stream = 0; stream < kStreams; ++stream) {
+      UNROLL for (Int stream = 0; stream < kPrefetched<kStreams>; ++stream) {
         prefetch(ahead + stream * apart);
         if (kRowBytes > 64) prefetch(ahead + stream * apart + 64);
       }
