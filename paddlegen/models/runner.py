@@ -22,6 +22,8 @@ from paddlegen.parallel.mesh import Mesh
 
 BLOCK_SIZE = 16
 CHUNK = 512  # tokens in one pass, which bounds the working memory
+# A stage waits for the first chunk of the one before it. The kernels are about as fast on this many tokens.
+PIPELINE_CHUNK = 96
 
 
 class Built(NamedTuple):
@@ -67,6 +69,7 @@ class Runner(RewindingDecoder):
             raise OptionError("output_hidden_states and output_attentions are not supported in a pipeline.")
         self.pools = {name: make_pool(built.backend, shape, BLOCK_SIZE) for name, shape in built.cache_shapes.items()}
         self.adjust: Callable[[Tensor], Tensor] | None = None
+        self._chunk = PIPELINE_CHUNK if built.mesh.pipeline.size > 1 and built.backend.name == "native" else CHUNK
         self._use_cache, self._hidden_states, self._attentions = use_cache, hidden_states, attentions
 
     def open(self, prompt: Prompt) -> Row:
@@ -111,7 +114,7 @@ class Runner(RewindingDecoder):
         firsts = {row: len(row.tokens) - count for row, count in zip(rows, wanted, strict=True)}
         pending = [Piece(row, row.state.cache.length, len(row.tokens)) for row in rows]
         states = []
-        for pieces in [pending] if self._hidden_states or self._attentions else _chunks(pending):
+        for pieces in [pending] if self._hidden_states or self._attentions else _chunks(pending, self._chunk):
             x = self.run(pieces)
             picked: list[int] = []
             at = 0
@@ -203,8 +206,8 @@ class Runner(RewindingDecoder):
                 batch = []
 
 
-def _chunks(pieces: Sequence[Piece]) -> Iterator[list[Piece]]:
-    chunk, room = [], CHUNK
+def _chunks(pieces: Sequence[Piece], size: int) -> Iterator[list[Piece]]:
+    chunk, room = [], size
     for row, start, stop in pieces:
         while start < stop:
             count = min(room, stop - start)
@@ -212,7 +215,7 @@ def _chunks(pieces: Sequence[Piece]) -> Iterator[list[Piece]]:
             start, room = start + count, room - count
             if not room:
                 yield chunk
-                chunk, room = [], CHUNK
+                chunk, room = [], size
     if chunk:
         yield chunk
 

@@ -60,6 +60,8 @@ __attribute__((noinline)) void multiply_floats(const Product& p) {
       UNROLL for (Int s = 0; s < kStreams * kStrips; ++s) {
         Floats a, b;
         load_strip<kFormat>(weights + s / kStrips * apart + s % kStrips * kStripBytes, a, b);
+        // Each strip loads the rows' values anew: to keep them, the compiler would spill the sums.
+        if (kRows > 2 && kStrips > 1) asm("" : "+r"(x));
         UNROLL for (Int r = 0; r < kRows; ++r) {
           const Floats value = splat(x[r * kLanes + k]);
           low[r][s] = fma(value, a, low[r][s]);
