@@ -129,7 +129,7 @@ class BeamSearch(Search[Beams]):
         """For each row. A prompt ends when all its groups are done."""
         seen = peek(groups[0].done, *checked)
         if seen and not seen[0].any() and all(np.isfinite(each).all() for each in seen[1:]):
-            return integers(np.zeros((len(seen[0]) * self.width, 1), np.int64))
+            return self._stops.none(len(seen[0]) * self.width)
         done = _joined([group.done for group in groups]).all(1, keepdim=True)
         finite = paddle.isfinite(_joined([each.reshape([size(done, 0), -1]) for each in checked]))
         reasons = paddle.maximum(coded(done, Reason.LENGTH), coded(~finite.all(1, keepdim=True), Reason.FAILED))

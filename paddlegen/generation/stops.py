@@ -1,6 +1,7 @@
 """Why a row ends."""
 
 import enum
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -54,12 +55,14 @@ class Stops:
         self._criteria, self._strings, self._tokenizer, self._cancelled = criteria, strings, tokenizer, cancelled
         self._axis = axis or Axis()
         self.ways = len(ends) + len(strings)  # of one beam's candidates, about so many can end
+        # The reasons of so many rows that all go on.
+        self.none = functools.lru_cache(4)(lambda rows: integers(np.zeros((rows, 1), np.int64)))
 
     def __call__(self, history: History, scores: Callable[[], Tensor]) -> Tensor:
         """A reason for each row, of shape [rows, 1], given its newest token."""
         seen = peek(history.tokens)
         if seen and self._last_tokens.isdisjoint(seen[0][:, -1].tolist()):
-            reasons = integers(np.zeros((len(seen[0]), 1), np.int64))
+            reasons = self.none(len(seen[0]))
         else:
             ended = history.last(1) == self._singles()
             if self._sequences is not None:

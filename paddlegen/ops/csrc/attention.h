@@ -57,19 +57,23 @@ inline void store_tokens(const AttendCall& call, Int row, Int head) {
   }
 }
 
+// One key-value head of a row, up to the last block that is read.
+struct HeadBlocks {
+  float* const* blocks;
+  Int offset, last;
+
+  const float* operator()(Int index) const { return blocks[index] + offset; }
+};
+
 // Some queries that share a key-value head, and the keys of one segment that any of them sees.
 struct Segment {
   const AttendCall& call;
   BlockLayout layout;
-  float* const* blocks;
-  Int head_offset;
+  HeadBlocks block, next;  // its own, and those that the thread is likely to read after them
   Int origin, begin, end;  // positions
-  Int last_block;          // of all that the queries see
   const float* queries;    // [head_dim][count]
   float* scores;           // [count][kScorePitch], from `origin` on
   float* mixed;            // [count][value_width]
-
-  const float* block(Int index) const { return blocks[index] + head_offset; }
 };
 
 struct ScoreKeys {
@@ -124,13 +128,13 @@ struct MixValues {
     const Int size = segment.call.block_size, width = segment.layout.value_width;
     Floats sums[kQueries][kVectors] = {};
     const float* weights = segment.scores + (segment.begin - segment.origin);
+    const Int blocks = ceil_div(kSegment, size);
     Int slot = segment.begin % size;
     for (Int index = segment.begin / size; index * size < segment.end; ++index, slot = 0) {
       const float* values = segment.block(index) + segment.layout.key_floats + slot * width + column;
       // Blocks lie far apart, so the processor cannot guess the next keys: the next segment's, or the next head's.
-      const Int later = index + kSegment / size;
-      const float* next_head = segment.block(index) + segment.layout.head_floats;
-      const float* ahead = (later <= segment.last_block ? segment.block(later) : next_head) + column;
+      const Int later = index + blocks, wrapped = least(index % blocks, segment.next.last);
+      const float* ahead = (later <= segment.block.last ? segment.block(later) : segment.next(wrapped)) + column;
       const float* last = segment.scores + (least(segment.end, (index + 1) * size) - segment.origin);
       for (; weights < last; ++weights, values += width, ahead += width) {
         Floats value[kVectors];
@@ -221,13 +225,15 @@ class QueryTile {
       rotate(call_, queries_[q].token, x_of(queries_[q]), float(call_.scale), turned + q, count_);
     }
     const Int last = queries_[count_ - 1].end;
+    const HeadBlocks own = blocks_of(row_, kv_head_, last);
+    const bool row_ends = kv_head_ + 1 == call_.kv_heads && row_ + 1 < call_.rows;
+    const HeadBlocks next =
+        row_ends ? blocks_of(row_ + 1, 0, call_.lengths[row_ + 1]) : blocks_of(row_, kv_head_ + 1, last);
     for (Int index = begin; index < end; ++index) {
       const Int origin = (first_segment() + index) * kSegment;
-      const Segment segment{call_, layout_, call_.table + call_.table_starts[row_],
-                            (call_.layer * call_.kv_heads + kv_head_) * layout_.head_floats,
+      const Segment segment{call_, layout_, own, next,
                             origin, most(origin, queries_[0].begin), least(origin + kSegment, last),
-                            (last - 1) / call_.block_size, turned, scores,
-                            results + index * result_floats(call_, count_)};
+                            turned, scores, results + index * result_floats(call_, count_)};
       with_count<kTileQueries>(count_, ScoreKeys{segment});
       for (Int q = 0; q < count_; ++q) softmax(results, index, q) = weigh_query(segment, q);
       with_count<kTileQueries>(count_, MixAllValues{segment});
@@ -265,6 +271,11 @@ class QueryTile {
   struct Query {
     Int token, head, position, begin, end;
   };
+
+  HeadBlocks blocks_of(Int row, Int kv_head, Int length) const {
+    return {call_.table + call_.table_starts[row], (call_.layer * call_.kv_heads + kv_head) * layout_.head_floats,
+            (length - 1) / call_.block_size};
+  }
 
   Softmax& softmax(float* results, Int index, Int q) const {
     float* mixed = results + index * result_floats(call_, count_);
