@@ -151,7 +151,8 @@ class ModelRun:
             estimate = f", about {left:.0f} s left on this model" if number else ""
             say(f"{self._model.name}: round {number + 1} of {rounds}{estimate}")
             self._limits(limits_program)
-            for workload in workloads.values():
+            # In a new order each time, since a call's place in the round can change its speed.
+            for workload in random.sample(list(workloads.values()), len(workloads)):
                 self._round(workload)
                 self._save()
 

@@ -66,14 +66,14 @@ SUITES = {
         (
             Ratio("paddlegen", LOSSLESS_PEERS, _GREEDY, 1.25),
             Ratio("paddlegen", ("ctranslate2", "transformers"), ("beam4",), 2.5),
-            # Sampling takes under 10% more time than greedy decoding.
-            Ratio("paddlegen", _OURS, ("sample",), 1 / 1.1, peer_workload="decode"),
             Ratio("paddlegen-int8", INT8_PEERS, _GREEDY, 1.25),
             Ratio("paddlegen-int8", ("ctranslate2-int8",), ("beam4",), 2.5),
         ),
         footprints=(*(("paddlegen", workload) for workload in HEADLINE), ("paddlegen-int8", "decode")),
         bandwidth=(("paddlegen", 0.7), ("paddlegen-int8", 0.7)),
     ),
+    # Sampling takes under 10% more time than greedy decoding. A machine can drift by more in a round of `core`.
+    "sampling": Suite((Ratio("paddlegen", _OURS, ("sample",), 1 / 1.1, peer_workload="decode"),)),
     "families": Suite((Ratio("paddlegen", ("ctranslate2",), ("gpt2", "t5-beam4"), 1.0),)),
     "int8": Suite(
         bounds=tuple(
