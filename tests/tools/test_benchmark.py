@@ -263,7 +263,7 @@ def test_int8_is_held_to_the_lossless_perplexity():
 
 @pytest.mark.parametrize(("rate", "outcome"), [(92, "met"), (90, "missed")])
 def test_sampling_is_held_to_our_own_greedy_decoding(rate, outcome):
-    results = results_with("sample", {"paddlegen": rate})
+    results = results_with("sample", {"paddlegen": rate}, suite="sampling")
     results.series.append(Series("paddlegen", "", "decode", [100]))
     assert [verdict.outcome for verdict in targets.judge(results) if verdict.workload == "sample"] == [outcome]
 
