@@ -1,9 +1,10 @@
-"""Calls leave nothing behind."""
+"""Calls leave nothing behind, and steps do not get dearer."""
 
 import contextlib
 import gc
 import os
 import random
+import sys
 from pathlib import Path
 
 from paddlegen.errors import GenerationError
@@ -30,6 +31,22 @@ def test_memory_levels_off_over_varied_calls(load_tiny, backend):
         # Paddle itself loses an empty list for each tensor that it makes of an array.
         return resident(), sum(type(each) is not list or bool(each) for each in gc.get_objects())
 
-    (before, objects_before), (after, objects_after) = run(80), run(220)
+    (before, objects_before), (after, objects_after) = run(80), run(1000)
     assert after - before < 30e6
     assert objects_after - objects_before < 220
+
+
+def test_late_steps_make_no_more_calls_than_early_ones(load_tiny, backend, strategy):
+    model = load_tiny("llama", backend)
+
+    def calls(new):
+        events = []
+        sys.setprofile(lambda frame, event, argument: events.append(event))
+        try:
+            model.generate([[5, 6, 7]], **strategy | {"max_new_tokens": new, "eos_token_id": None})
+        finally:
+            sys.setprofile(None)
+        return events.count("call") + events.count("c_call")
+
+    _, first, second, third, fourth = map(calls, (2, 8, 40, 200, 232))
+    assert fourth - third < 1.1 * (second - first)
