@@ -74,6 +74,16 @@ def test_a_row_has_the_same_bits_in_any_batch(quantize, layer, instruction_set, 
     assert_array_equal(np.concatenate(pieces), whole)
 
 
+@pytest.mark.parametrize("quantize", [None, "int8"])
+@seeded
+@given(generators, st.integers(65, 1700), dtypes, st.sampled_from(INSTRUCTION_SETS), st.integers(1, 3))
+def test_a_lone_row_has_those_bits_across_many_panels(quantize, rng, outputs, dtype, instruction_set, threads):
+    x = normal(rng, 2, 800)
+    with running_on(instruction_set, threads):
+        product = NativeBackend(quantize).matrix([convert(normal(rng, outputs, 800), dtype)]).product()
+        assert_array_equal(product(to_tensor(x[:1])).numpy(), product(to_tensor(x)).numpy()[:1])
+
+
 @seeded
 @given(generators, widths, row_counts, st.integers(0, 3), st.integers(0, 5), st.booleans())
 def test_a_norm_equals_paddles(rng, size, rows, groups, rest, centered):
