@@ -22,7 +22,7 @@ _FORMATS = (*DTYPES, "int8")
 _NO_NORM = (0, 0, 0, 0.0)
 _CPU = paddle.CPUPlace()
 _FLOAT32, _INT64 = paddle.float32, paddle.int64
-# `paddle.empty` takes four times as long, and a decoding step makes hundreds of outputs.
+# `paddle.empty` takes four times as long, and a step that is not replayed makes hundreds of outputs.
 _empty = paddle._C_ops.empty
 
 Rows = int | Recording

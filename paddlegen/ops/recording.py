@@ -1,6 +1,5 @@
 """Kernel calls that are noted once, and then made again and again with no Python between them."""
 
-import functools
 import struct
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -61,10 +60,9 @@ class Replay:
         known = [tokens, first, last, *values, *(scratch + 4 * tokens * start for start in self._starts)]
         table = self._table.copy()
         table[self._places] = np.array(known, np.int64)[self._sources]
-        go_on = functools.partial(kernels.replay, table.ctypes.data, len(table))
         # The kernel comes back now and then, so that Python sees a Ctrl-C.
         while table[0] < len(table):
-            go_on()
+            kernels.replay(table.ctypes.data, len(table))
 
 
 def _bits(field: Any) -> int:

@@ -37,6 +37,15 @@ const std::vector<InstructionSet> instruction_sets = [] {
 
 std::atomic<const Kernels*> chosen{instruction_sets[0].kernels};
 
+// Returns how many fields the call took.
+template <class Call>
+Int make_call(void (*kernel)(const Call&), const Int* fields) {
+  Call call;
+  std::memcpy(&call, fields, sizeof call);
+  kernel(call);
+  return sizeof call / sizeof(Int);
+}
+
 template <class Call>
 PyObject* run(void (*kernel)(const Call&), PyObject* const* arguments, Py_ssize_t count) {
   static_assert(sizeof(void*) == sizeof(Int) && sizeof(Call) % sizeof(Int) == 0, "fields take eight bytes each");
@@ -52,12 +61,10 @@ PyObject* run(void (*kernel)(const Call&), PyObject* const* arguments, Py_ssize_
       return nullptr;
     }
   }
-  Call call;
-  std::memcpy(&call, fields, sizeof call);
   bool out_of_memory = false;
   Py_BEGIN_ALLOW_THREADS
   try {
-    kernel(call);
+    make_call(kernel, fields);
   } catch (const std::bad_alloc&) {
     out_of_memory = true;
   }
@@ -72,15 +79,6 @@ PyObject* run_chosen(PyObject*, PyObject* const* arguments, Py_ssize_t count) {
 }
 
 PyObject* run_pack(PyObject*, PyObject* const* arguments, Py_ssize_t count) { return run(pack, arguments, count); }
-
-// Returns how many fields the call took.
-template <class Call>
-Int make_call(void (*kernel)(const Call&), const Int* fields) {
-  Call call;
-  std::memcpy(&call, fields, sizeof call);
-  kernel(call);
-  return sizeof call / sizeof(Int);
-}
 
 void replay(const ReplayCall& call) {
   const Kernels& kernels = *chosen.load();
