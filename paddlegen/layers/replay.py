@@ -9,6 +9,7 @@ from paddle import Tensor
 
 from paddlegen.cache.native import NativeStep, RecordedStep
 from paddlegen.layers.attention import Context
+from paddlegen.ops.arrays import rows_of
 from paddlegen.ops.native import checked, empty
 from paddlegen.ops.recording import Recording, Replay, Slot
 from paddlegen.parallel.flow import Flow
@@ -37,7 +38,9 @@ class RecordedBlocks:
         blanks = [blank for step in steps for each in step.blanks.values() for blank in each]
         self._replay = Replay(recording, first, last, blanks)
 
-    def __call__(self, x: Tensor, context: Context) -> Tensor:
+    def __call__(self, x: Tensor, context: Context, wanted: Sequence[int] | None) -> Tensor:
+        if wanted is not None and not self._replay.drops_rows:
+            return rows_of(self(x, context, None), wanted)
         steps = _steps(context)
         for step in steps:
             x, tokens = checked(x, self._widths[0], len(step.positions))
@@ -47,8 +50,8 @@ class RecordedBlocks:
             for spec in specs
             for value in step.row_arguments(spec)
         ]
-        out, scratch = empty(tokens, self._widths[1]), empty(tokens, self._replay.scratch_width or 1)
-        self._replay(tokens, x.data_ptr(), out.data_ptr(), scratch.data_ptr(), values)
+        out = empty(tokens if wanted is None else len(wanted), self._widths[1])
+        self._replay(tokens, x.data_ptr(), out.data_ptr(), values, wanted)
         return out
 
 

@@ -1,7 +1,6 @@
 """An embedding, blocks and a head, of which a pipeline stage builds only its own."""
 
-import contextlib
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Generic, NamedTuple, TypeVar
 
 from paddle import Tensor
@@ -11,6 +10,7 @@ from paddlegen.layers.attention import Context
 from paddlegen.layers.embedding import Embedding, Head
 from paddlegen.layers.replay import Block, RecordedBlocks, can_replay
 from paddlegen.layers.weights import Weights
+from paddlegen.ops.arrays import rows_of
 
 End = TypeVar("End")
 
@@ -35,24 +35,29 @@ class Stack(Generic[End]):
         self.blocks = [block(index) for index in _own_layers(weights, depth)]
         if stages.rank == stages.size - 1:
             self.head = head()
-        self._recorded: list[Block] | None = None
+        self._recorded: RecordedBlocks | None = None
+        self._can_record = True
 
-    def __call__(self, x: Tensor, context: Context, states: list[Tensor] | None = None) -> Tensor:
-        """Runs this stage's blocks. `states` collects the input of each."""
+    def __call__(
+        self, x: Tensor, context: Context, states: list[Tensor] | None = None, wanted: Sequence[int] | None = None
+    ) -> Tensor:
+        """Runs this stage's blocks. `states` collects the input of each, and `wanted` picks rows of the result."""
+        if states is None and can_replay(context) and (recorded := self._record(x, context)):
+            return recorded(x, context, wanted)
         x = context.flow.enter(x)
-        for block in self._fastest(x, context) if states is None and can_replay(context) else self.blocks:
+        for block in self.blocks:
             if states is not None:
                 states.append(context.flow.leave(x))
             x = block(x, context)
-        return context.flow.leave(x)
+        return rows_of(context.flow.leave(x), wanted)
 
-    def _fastest(self, x: Tensor, context: Context) -> list[Block]:
-        if self._recorded is None:
-            blocks = self.blocks
-            # A block with operators of its own runs as it is written, and a true fault shows again there.
-            with contextlib.suppress(Exception):
-                blocks = [RecordedBlocks(blocks, x.shape[1], context)]
-            self._recorded = blocks
+    def _record(self, x: Tensor, context: Context) -> RecordedBlocks | None:
+        if self._recorded is None and self._can_record:
+            try:
+                self._recorded = RecordedBlocks(self.blocks, x.shape[1], context)
+            except Exception:
+                # A block with operators of its own runs as it is written, and a true fault shows again there.
+                self._can_record = False
         return self._recorded
 
 

@@ -16,7 +16,7 @@ from paddlegen.generation.vocabulary import ShardedVocabulary, Vocabulary
 from paddlegen.layers import Context, Network, Stack
 from paddlegen.layers.talk import TalkHead
 from paddlegen.ops import Backend
-from paddlegen.ops.arrays import integers, to_tensor
+from paddlegen.ops.arrays import rows_of, to_tensor
 from paddlegen.ops.stock import cast
 from paddlegen.parallel.mesh import Mesh
 
@@ -115,17 +115,17 @@ class Runner(RewindingDecoder):
         pending = [Piece(row, row.state.cache.length, len(row.tokens)) for row in rows]
         states = []
         for pieces in [pending] if self._hidden_states or self._attentions else _chunks(pending, self._chunk):
-            x = self.run(pieces)
             picked: list[int] = []
             at = 0
             for row, start, stop in pieces:
                 picked += range(at + max(firsts[row] - start, 0), at := at + stop - start)
+            x = self._run(pieces, None if len(picked) == at else picked or [0])
             if picked:
-                states.append(x if len(picked) == at else paddle.gather(x, integers(picked)))
+                states.append(x)
         return states[0] if len(states) == 1 else paddle.concat(states)
 
-    def run(self, pieces: Sequence[Piece]) -> Tensor:
-        """One pass. Each piece starts where its row's cache ends."""
+    def _run(self, pieces: Sequence[Piece], wanted: Sequence[int] | None) -> Tensor:
+        """One pass, and the `wanted` rows of its result. Each piece starts where its row's cache ends."""
         stack, counts = self.built.network.decoder, [stop - start for _, start, stop in pieces]
         step = self.pools["decoder"].extend([row.state.cache for row, _, _ in pieces], counts, _positions(pieces))
         memories = [row.state.memory for row, _, _ in pieces]
@@ -138,7 +138,10 @@ class Runner(RewindingDecoder):
         else:
             x = stages.receive([tokens, self.built.width], self.built.backend.dtype, stages.rank - 1)
         # Splitting by tokens is for prompts.
-        x = stack(x, Context(step, self.mesh.flow(tokens if tokens > len(counts) else None), memory), states)
+        context = Context(step, self.mesh.flow(tokens if tokens > len(counts) else None), memory)
+        if self.mesh.is_last_stage and not (self._hidden_states or self._attentions):
+            return stack(x, context, wanted=wanted)
+        x = stack(x, context, states)
         if not self.mesh.is_last_stage:
             stages.send(x, stages.rank + 1)
         if step.attentions and self.mesh.stage.size > 1:
@@ -152,7 +155,7 @@ class Runner(RewindingDecoder):
                 row.attentions = [
                     weights[begin:end, :, :stop].transpose([1, 0, 2]) for weights in step.attentions or ()
                 ]
-        return x
+        return rows_of(x, wanted)
 
     def _all_heads(self, weights: Tensor) -> Tensor:
         array = weights.numpy()

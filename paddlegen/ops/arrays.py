@@ -1,6 +1,7 @@
 """Weights on the host. NumPy has no bfloat16, so its bits travel as uint16, as they do in Paddle."""
 
 import ctypes
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -51,6 +52,11 @@ def to_tensor(array: np.ndarray) -> paddle.Tensor:
 def integers(values: Any) -> paddle.Tensor:
     """Host integers as an int64 tensor. A tensor is passed through."""
     return to_tensor(np.asarray(values, np.int64)) if isinstance(values, list | tuple | np.ndarray) else values
+
+
+def rows_of(x: paddle.Tensor, rows: Sequence[int] | None) -> paddle.Tensor:
+    """None stands for all."""
+    return x if rows is None else paddle.gather(x, integers(rows))
 
 
 class Constant:

@@ -24,6 +24,11 @@ def zeroed(size: int) -> np.ndarray:
     return _aligned(np.frombuffer(region, np.uint8), size, _HUGE_PAGE)
 
 
+def lined_up(size: int) -> np.ndarray:
+    """Bytes of any content, from the start of a cache line."""
+    return _aligned(np.empty(size + _LINE, np.uint8), size, _LINE)
+
+
 def _aligned(memory: np.ndarray, size: int, boundary: int) -> np.ndarray:
     start = -memory.ctypes.data % boundary
     return memory[start : start + size]

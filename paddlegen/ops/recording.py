@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from paddlegen.ops.memory import lined_up
 from paddlegen.ops.runtime import kernels
 
 # In the order of the kernels' enum.
@@ -44,7 +45,7 @@ class Replay:
 
     def __init__(self, recording: Recording, first: Slot, last: Slot, blanks: Sequence[Blank]) -> None:
         given = [recording, first, last, *blanks]
-        columns, self.scratch_width = _lay_out(recording.calls, given)
+        columns, self._scratch_width = _lay_out(recording.calls, given)
         starts = sorted(set(columns.values()))
         sources = {blank: index for index, blank in enumerate(given)}
         sources |= {slot: len(given) + starts.index(column) for slot, column in columns.items()}
@@ -55,14 +56,36 @@ class Replay:
         self._places, self._sources = np.array(places), np.array([sources[fields[place]] for place in places])
         self._starts, self._owners = starts, recording.owners
 
-    def __call__(self, tokens: int, first: int, last: int, scratch: int, values: Sequence[int]) -> None:
-        """Takes the addresses of the three matrices, and a value for each blank."""
-        known = [tokens, first, last, *values, *(scratch + 4 * tokens * start for start in self._starts)]
+        # After the last attention no row depends on another, so the rows that nobody wants can be dropped there.
+        cut = max((index for index, call in enumerate(recording.calls, 1) if _KERNELS[call[0]] == "attend"), default=0)
+        head, tail = (
+            [field for call in calls for field in call] for calls in (recording.calls[:cut], recording.calls[cut:])
+        )
+        self.drops_rows = first not in tail and last not in head
+        self._tail = 1 + len(head)
+        self._carried = [
+            (columns[slot], slot.width) for slot in dict.fromkeys(tail) if slot in columns and slot in head
+        ]
+
+    def __call__(self, tokens: int, first: int, last: int, values: Sequence[int], wanted: Sequence[int] | None) -> None:
+        """Takes the addresses of two matrices, and a value for each blank. `wanted` needs `drops_rows`."""
+        scratch = lined_up(4 * tokens * self._scratch_width).view(np.float32)
+        address = scratch.ctypes.data
+        known = np.array([tokens, first, last, *values, *(address + 4 * tokens * start for start in self._starts)])
         table = self._table.copy()
-        table[self._places] = np.array(known, np.int64)[self._sources]
+        if wanted is not None:
+            self._play(table, known, self._tail)
+            for start, width in self._carried:
+                rows = scratch[tokens * start : tokens * (start + width)].reshape(tokens, width)
+                rows[: len(wanted)] = rows[wanted]
+            known[0] = len(wanted)
+        self._play(table, known, len(table))
+
+    def _play(self, table: np.ndarray, known: np.ndarray, end: int) -> None:
+        table[self._places] = known[self._sources]
         # The kernel comes back now and then, so that Python sees a Ctrl-C.
-        while table[0] < len(table):
-            kernels.replay(table.ctypes.data, len(table))
+        while table[0] < end:
+            kernels.replay(table.ctypes.data, end)
 
 
 def _bits(field: Any) -> int:

@@ -39,8 +39,8 @@ def outcome(model, prompts, **options):
 @pytest.fixture
 def passes(monkeypatch):
     """The networks that ran, one entry for each pass."""
-    seen, run = [], Runner.run
-    monkeypatch.setattr(Runner, "run", lambda self, pieces: (seen.append(self.built), run(self, pieces))[1])
+    seen, run = [], Runner._run
+    monkeypatch.setattr(Runner, "_run", lambda self, *given: (seen.append(self.built), run(self, *given))[1])
     return seen
 
 

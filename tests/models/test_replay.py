@@ -29,9 +29,20 @@ def test_every_family_is_replayed_to_the_same_bits(native, name, monkeypatch):
     model = native(name)
     replayed = scores_of(model)
     for each in filter(None, model._built.network):
-        assert [type(block) for block in each._recorded] == [stack.RecordedBlocks]
+        assert each._recorded is not None
     monkeypatch.setattr(stack, "can_replay", lambda context: False)
     assert_array_equal(replayed, scores_of(model))
+
+
+@pytest.mark.parametrize("name", ["llama", "cohere"])
+@pytest.mark.parametrize("layers", [1, 2])
+def test_rows_that_nobody_wants_are_dropped_without_a_trace(load_tiny, native, name, layers):
+    model = load_tiny(name, "native", num_hidden_layers=layers)
+    first_scores = scores_of(model)[0]
+    # A lone block still needs its input after its attention, and that belongs to the caller.
+    assert model._built.network.decoder._recorded._replay.drops_rows == (layers > 1)
+    for prompt, scores in zip(PROMPTS, first_scores, strict=True):
+        assert_array_equal(scores, model([prompt]).logits[0, -1].numpy())
 
 
 @pytest.mark.parametrize(
