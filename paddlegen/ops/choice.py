@@ -1,16 +1,16 @@
 """Which backend runs."""
 
 import functools
-import warnings
 
 import paddle
 
-from paddlegen.errors import OptionError, PaddlegenWarning
+from paddlegen._warnings import warn
+from paddlegen.errors import OptionError
 from paddlegen.ops import runtime
 from paddlegen.ops.base import Backend
 from paddlegen.ops.native import NativeBackend
 from paddlegen.ops.stock import StockBackend
-from paddlegen.ops.weight_only import WeightOnlyBackend
+from paddlegen.ops.weight_only import WeightOnlyBackend, capability
 
 _NOT_BUILT = "paddlegen was installed without its C++ kernels (reinstall it with a C++17 compiler on the path)"
 
@@ -21,7 +21,14 @@ def _on_cpu() -> bool:
 
 @functools.cache
 def _say_slow() -> None:
-    warnings.warn(f"{_NOT_BUILT}, so the slow Paddle backend is in use.", PaddlegenWarning, stacklevel=2)
+    warn(f"{_NOT_BUILT}, so the slow Paddle backend is in use.")
+
+
+def _usable(dtype: str) -> str:
+    if dtype == "bfloat16" and 0 < capability() < 80:
+        warn("This GPU has no bfloat16 products, so the model runs in float32. dtype='float16' takes half the memory.")
+        return "float32"
+    return dtype
 
 
 def make_backend(name: str, dtype: str, quantize: str | None = None) -> Backend:
@@ -35,7 +42,7 @@ def make_backend(name: str, dtype: str, quantize: str | None = None) -> Backend:
     if name == "native" and runtime.kernels is None:
         raise OptionError(f"backend='native' is not available: {_NOT_BUILT}.")
     if not _on_cpu():
-        return WeightOnlyBackend(dtype) if quantize else StockBackend(dtype)
+        return WeightOnlyBackend(dtype) if quantize else StockBackend(_usable(dtype))
     if name != "paddle" and runtime.kernels is not None:
         return NativeBackend(quantize)
     if quantize:

@@ -126,13 +126,13 @@ class StockBackend(Backend):
         return top + paddle.log(total).astype("float32")
 
     def top_k(self, logits: Tensor, k: int) -> tuple[Tensor, Tensor]:
-        return paddle.topk(logits, k)
+        return _largest(logits, k)
 
     def draw(self, logits: Tensor, how: Draw, keys: Tensor, step: Any, first_id: int = 0) -> tuple[Tensor, Tensor]:
         columns = branch(
             how.temperature > 0,
             lambda: _sample(logits, how, lambda columns: noise.gumbel(keys, step, columns + first_id)),
-            lambda: logits.argmax(-1, keepdim=True),
+            lambda: _best(logits),
         )
         normaliser = self.logsumexp(logits)
         # The last term turns an infinite normaliser into a NaN.
@@ -142,6 +142,17 @@ class StockBackend(Backend):
 def pick(x: Tensor, columns: Tensor) -> Tensor:
     """`x[row, columns[row, i]]`."""
     return paddle.index_sample(x, columns)
+
+
+def _largest(x: Tensor, k: int | Tensor) -> tuple[Tensor, Tensor]:
+    # On a GPU, minus infinity and NaN get the column -1.
+    _, columns = paddle.topk(paddle.fmax(x, paddle.full([], np.finfo(np.float32).min, x.dtype)), k)
+    return pick(x, columns), columns
+
+
+def _best(x: Tensor) -> Tensor:
+    # So does a row that holds nothing else.
+    return paddle.clip(x.argmax(-1, keepdim=True), min=0)
 
 
 def _sample(logits: Tensor, how: Draw, gumbel: Callable[[Tensor], Tensor]) -> Tensor:
@@ -155,7 +166,7 @@ def _sample(logits: Tensor, how: Draw, gumbel: Callable[[Tensor], Tensor]) -> Te
     def winner(scores: Tensor, columns: Tensor) -> Tensor:
         if how.min_p > 0:
             scores = scores.masked_fill(scores < math.log(how.min_p), -math.inf)
-        return (scores + gumbel(columns)).argmax(-1, keepdim=True)
+        return _best(scores + gumbel(columns))
 
     def among_all() -> Tensor:
         return winner(scaled(logits), paddle.arange(width, dtype="int64").unsqueeze(0))
@@ -167,7 +178,7 @@ def _sample(logits: Tensor, how: Draw, gumbel: Callable[[Tensor], Tensor]) -> Te
     def among_best() -> Tensor:
         floor = branch(how.top_k > 0, kth_largest, lambda: logits.min(-1, keepdim=True))
         count = paddle.clip((logits >= floor).astype("int64").sum(-1).max(), min=1)
-        values, columns = paddle.topk(logits, count.astype("int32").reshape([1]))
+        values, columns = _largest(logits, count.astype("int32").reshape([1]))
         scores = scaled(values.masked_fill(values < floor, -math.inf))
         weights = paddle.exp(scores)
         top_p = how.top_p if isinstance(how.top_p, int | float) else how.top_p.astype("float64")

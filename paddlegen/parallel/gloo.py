@@ -70,6 +70,12 @@ class GlooAxis(GroupAxis):
         parts = self._meet(x, int(np.prod(largest)))
         return super().gather(x, sizes, axis) if parts is None else to_tensor(np.concatenate(parts, axis))
 
+    def _traced_sum(self, x: Tensor) -> Tensor:
+        return paddle._C_ops.all_reduce(x, self._group.id, paddle.distributed.ReduceOp.SUM)
+
+    def _traced_gather(self, x: Tensor) -> list[Tensor]:
+        return paddle.split(paddle._C_ops.all_gather(x, self._group.id, self.size), self.size)
+
     def sum_and_share(self, x: Tensor) -> Tensor:
         parts = paddle.split(x, self.shares(len(x)))
         return paddle.add_n(self.trade(parts, [parts[self.rank].shape] * self.size))

@@ -43,9 +43,8 @@ class GroupAxis(LinkedAxis):
         self._group = group
 
     def sum(self, x: Tensor) -> Tensor:
-        # `jit.save` silently drops the public collectives.
         if not paddle.in_dynamic_mode():
-            return paddle._C_ops.all_reduce(x, self._group.id, dist.ReduceOp.SUM)
+            return self._traced_sum(x)
         x = x.contiguous()
         dist.all_reduce(x, group=self._group)
         return x
@@ -58,10 +57,17 @@ class GroupAxis(LinkedAxis):
             parts: list[Tensor] = []
             dist.all_gather(parts, x.contiguous(), group=self._group)
         else:
-            parts = paddle.split(paddle._C_ops.all_gather(x, self._group.id, self.size), self.size)
+            parts = self._traced_gather(x)
         if sizes is not None:
             parts = [paddle.slice(part, [axis], [0], [size]) for part, size in zip(parts, sizes, strict=True)]
         return paddle.concat(parts, axis)
+
+    # `jit.save` silently drops the public collectives. Of the operators, few besides these two find their NCCL group.
+    def _traced_sum(self, x: Tensor) -> Tensor:
+        return paddle._C_ops.mp_allreduce_sum(x, self._group.id)
+
+    def _traced_gather(self, x: Tensor) -> list[Tensor]:
+        return paddle.split(paddle._C_ops.c_concat(x, self.rank, self.size, self._group.id, True, True), self.size, -1)
 
     def sum_and_share(self, x: Tensor) -> Tensor:
         """This rank's share of the rows of the sum."""

@@ -1,13 +1,16 @@
 """Each of these would fail if the Paddle backend took the obvious operator."""
 
+from types import SimpleNamespace
+
 import numpy as np
 import paddle
 import paddle.nn.functional as F
 import pytest
 from numpy.testing import assert_array_equal
 
-from paddlegen.ops import Draw, make_backend
+from paddlegen.ops import Draw, choice, make_backend
 from paddlegen.ops.arrays import convert, integers, to_tensor
+from paddlegen.parallel.groups import GroupAxis
 
 
 @pytest.fixture
@@ -49,3 +52,58 @@ def test_bfloat16_rounds_to_the_nearest_even():
     values = np.array([1 + 2**-8, 1 + 3 * 2**-8, 1 + 2**-8 + 2**-20, np.inf, np.nan], np.float32)
     rounded = to_tensor(convert(values, "bfloat16")).astype("float32").numpy()
     assert_array_equal(rounded, [1, 1 + 2**-6, 1 + 2**-7, np.inf, np.nan])
+
+
+@pytest.fixture
+def gpu_indices(monkeypatch):
+    """As in Paddle's CUDA source, minus infinity never gets a column."""
+    topk, argmax = paddle.topk, paddle.Tensor.argmax
+
+    def lossy_topk(x, k):
+        values, columns = topk(x, k)
+        return values, columns.masked_fill(~(values > -np.inf), -1)
+
+    def lossy_argmax(x, axis, keepdim):
+        return argmax(x, axis, keepdim).masked_fill(x.max(axis, keepdim) == -np.inf, -1)
+
+    monkeypatch.setattr(paddle, "topk", lossy_topk)
+    monkeypatch.setattr(paddle.Tensor, "argmax", lossy_argmax)
+
+
+def test_banned_tokens_get_real_columns(stock, gpu_indices):
+    logits = paddle.to_tensor([[-np.inf, 2, -np.inf, -np.inf], [-np.inf] * 4], "float32")
+    values, columns = stock.top_k(logits, 4)
+    assert values.tolist() == [[2] + [-np.inf] * 3, [-np.inf] * 4]
+    assert [sorted(row) for row in columns.tolist()] == [[0, 1, 2, 3]] * 2
+    for how in Draw(), Draw(1.0), Draw(1.0, 3), Draw(1.0, 0, 0.9):
+        tokens, logprobs = stock.draw(logits, how, integers([[1], [2]]), 0)
+        assert (tokens[0].item(), logprobs[0].item()) == (1, 0)
+        assert tokens[1].item() in range(4)
+        assert np.isnan(logprobs[1].item())
+
+
+@pytest.mark.parametrize(("capability", "dtype"), [(75, "float32"), (80, "bfloat16")])
+def test_bfloat16_is_widened_on_a_gpu_that_lacks_it(monkeypatch, recwarn, capability, dtype):
+    monkeypatch.setattr(choice, "_on_cpu", lambda: False)
+    monkeypatch.setattr(choice, "capability", lambda: capability)
+    assert make_backend("auto", "bfloat16").dtype == dtype
+    assert any("no bfloat16" in str(each.message) for each in recwarn) == (dtype == "float32")
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_a_saved_program_keeps_the_collectives_for_nccl(tmp_path):
+    axis = GroupAxis("tensor", SimpleNamespace(ranks=[0, 1], id=7), SimpleNamespace(rank=1))
+    shapes = []
+
+    @paddle.jit.not_to_static
+    def exchange(x):
+        shapes.append((whole := axis.gather(axis.sum(x), [5, 4], 1)).shape)
+        return whole
+
+    def forward(x):
+        return exchange(x)
+
+    spec = paddle.static.InputSpec([None, 4], "float32")
+    paddle.jit.save(paddle.jit.to_static(forward, input_spec=[spec], full_graph=True), str(tmp_path / "program"))
+    assert shapes == [[-1, 9]]
+    assert all(name in (tmp_path / "program.json").read_text() for name in ("mp_allreduce_sum", "c_concat"))
