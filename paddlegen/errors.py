@@ -12,6 +12,10 @@ class InputError(PaddlegenError, ValueError):
     """A prompt, mask, message or other input cannot be used."""
 
 
+class ContextLengthError(InputError):
+    """A prompt has more tokens than the model's context."""
+
+
 class OptionError(PaddlegenError, ValueError):
     """An option has a bad value, or does not go with another."""
 

@@ -105,4 +105,4 @@ def naming(index: int, count: int, names: Sequence[str] | None = None) -> Iterat
         name = names[index] if names else f"Prompt {index}" * (count > 1)
         if not name:
             raise
-        raise InputError(f"{name}: {error}") from None
+        raise type(error)(f"{name}: {error}") from None

@@ -7,7 +7,7 @@ import numpy as np
 import paddle
 from paddle import Tensor
 
-from paddlegen.errors import InputError
+from paddlegen.errors import ContextLengthError, InputError
 from paddlegen.ops.arrays import integers
 
 
@@ -140,7 +140,7 @@ def check_ids(ids: np.ndarray, vocabulary: int | None, name: str) -> None:
 
 def check_fits(length: int, context: int | None, what: str = "A prompt") -> None:
     if context is not None and length > context:
-        raise InputError(f"{what} of {length} tokens does not fit the model's context of {context}.")
+        raise ContextLengthError(f"{what} of {length} tokens does not fit the model's context of {context}.")
 
 
 def _is_ragged(value: Any) -> bool:

@@ -36,7 +36,11 @@ def make_app(llm: LLM, name: str, api_key: str | None, max_requests: int) -> Fas
         if api_key and not (
             scheme.lower() == "bearer" and hmac.compare_digest(key.encode("latin-1"), api_key.encode())
         ):
-            raise Refusal("The API key is missing or wrong. Send it as `Authorization: Bearer KEY`.", status=401)
+            raise Refusal(
+                "The API key is missing or wrong. Send it as `Authorization: Bearer KEY`.",
+                status=401,
+                code="invalid_api_key",
+            )
 
     app = FastAPI(openapi_url=None)
     guarded = APIRouter(dependencies=[Depends(authorize)])
@@ -66,7 +70,7 @@ def make_app(llm: LLM, name: str, api_key: str | None, max_requests: int) -> Fas
     @guarded.get("/v1/models/{wanted:path}")
     async def model(wanted: str) -> dict[str, Any]:
         if wanted != name:
-            raise Refusal(f"This server has only the model {name!r}.", "model", 404)
+            raise Refusal(f"This server has only the model {name!r}.", "model", 404, "model_not_found")
         return card
 
     @guarded.post("/v1/chat/completions")

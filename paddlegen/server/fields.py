@@ -83,7 +83,7 @@ class _Message(_Fields):
 
 
 class _Schema(_Fields):
-    definition: dict[str, Any] = Field(alias="schema")
+    definition: dict[str, Any] = Field(default_factory=dict, alias="schema")
     name: str | None = None
     description: str | None = None
     strict: bool | None = None  # it always is

@@ -19,6 +19,7 @@ class Reply:
     def __init__(self, body: Body, orders: Sequence[Order], tokenizer: Any, model: str) -> None:
         self._chat, self._top_count, self._samples = body.is_chat, body.top_count, body.n or 1
         self._tokenizer = tokenizer
+        self.ends_with_usage = bool(body.stream_options and body.stream_options.include_usage)
         self._transcripts = [Transcript(order, tokenizer) for order in orders]
         self._shown: dict[int, int] = {}  # the characters that each choice has so far
         prefix = "chatcmpl" if self._chat else "cmpl"
@@ -39,7 +40,8 @@ class Reply:
         return [self.chunk([choice]) for choice in self._choices(place, event, "delta")]
 
     def chunk(self, choices: list[dict[str, Any]]) -> dict[str, Any]:
-        return self._head | {"object": "chat.completion.chunk" if self._chat else "text_completion", "choices": choices}
+        kind = "chat.completion.chunk" if self._chat else "text_completion"
+        return self._head | {"object": kind, "choices": choices} | ({"usage": None} if self.ends_with_usage else {})
 
     def usage(self) -> dict[str, Any]:
         """Of the prompts that are done."""
@@ -84,7 +86,8 @@ class Reply:
         return {
             "tokens": [entry["token"] for entry in entries],
             "token_logprobs": [entry["logprob"] for entry in entries],
-            "top_logprobs": [{top["token"]: top["logprob"] for top in entry["top_logprobs"]} for entry in entries],
+            # On this route, the token that was chosen is always among them.
+            "top_logprobs": [{t["token"]: t["logprob"] for t in [*entry["top_logprobs"], entry]} for entry in entries],
             "text_offset": offsets,
         }
 

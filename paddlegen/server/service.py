@@ -15,6 +15,7 @@ from starlette.responses import JSONResponse
 from starlette.types import Receive, Scope, Send
 
 from paddlegen.engine.task import Done, Event, Order, Progress, Task
+from paddlegen.errors import ContextLengthError
 from paddlegen.llm import LLM
 from paddlegen.server.errors import Refusal
 from paddlegen.server.fields import MOST_SEQUENCES, Body
@@ -54,7 +55,7 @@ class Service:
                         self.metrics.first_token.observe(time.perf_counter() - started)
                         await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
                     await _send_chunks(send, reply.chunks(place, event))
-                if body.stream_options and body.stream_options.include_usage:
+                if reply.ends_with_usage:
                     await _send_chunks(send, [reply.chunk([]) | {"usage": reply.usage()}])
                 await send({"type": "http.response.body", "body": b"data: [DONE]\n\n"})
         except ClientDisconnect:
@@ -87,7 +88,9 @@ class Service:
             # Encoding holds the GIL, so a text that cannot possibly fit is refused by its length alone.
             length = sum(len(message["content"]) for message in prompt) if body.is_chat else len(prompt)
             if self._longest_text and length > self._longest_text:
-                raise Refusal(f"The prompt does not fit the model's context of {self.llm.model.context_length} tokens.")
+                raise ContextLengthError(
+                    f"The prompt does not fit the model's context of {self.llm.model.context_length} tokens."
+                )
         if variables := getattr(body, "chat_template_kwargs", None) if body.is_chat else None:
             self._check_variables(variables)
             options["chat_template_kwargs"] = variables

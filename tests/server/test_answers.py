@@ -77,6 +77,8 @@ def test_parts_roles_and_usage(client, llm):
         final = stream.until_done().current_completion_snapshot
     assert (final.choices[0].message.role, final.choices[0].message.content) == ("assistant", result.text)
     assert final.usage.total_tokens == read + 7
+    *chunks, _ = client.chat.completions.create(**fields, stream=True, stream_options={"include_usage": True})
+    assert {chunk.to_dict()["usage"] for chunk in chunks} == {None}
     assert final.usage.prompt_tokens_details.cached_tokens == (read - 1) // 16 * 16 > 0
 
     # Programs append an answer to the conversation as they got it.
@@ -112,7 +114,9 @@ def test_log_probabilities(client, llm):
     ).choices
     size = len(choice.text) // 5
     assert "".join(choice.logprobs.tokens) == choice.text
-    assert (choice.logprobs.text_offset, choice.logprobs.top_logprobs) == (list(range(0, 5 * size, size)), [{}] * 5)
+    assert choice.logprobs.text_offset == list(range(0, 5 * size, size))
+    chosen = zip(choice.logprobs.tokens, choice.logprobs.token_logprobs, strict=True)
+    assert choice.logprobs.top_logprobs == [dict([pair]) for pair in chosen]
 
 
 def test_a_hundred_sampled_answers_fit_their_schema(client):
@@ -136,6 +140,15 @@ def test_any_json_object(client, llm):
     form = {"type": "json_object"}
     answer = client.chat.completions.create(model="", messages=MESSAGES, response_format=form, logit_bias=closing)
     assert json.loads(answer.choices[0].message.content) == {}
+
+
+def test_a_schema_that_is_left_out_allows_any_json(client):
+    form = {"type": "json_schema", "json_schema": {"name": "anything"}}
+    fields = {"model": "", "messages": MESSAGES, "max_tokens": 6}
+    answer = client.chat.completions.create(**fields, response_format=form).choices[0].message.content
+    form["json_schema"]["schema"] = {}
+    assert answer == client.chat.completions.create(**fields, response_format=form).choices[0].message.content
+    assert answer != client.chat.completions.create(**fields).choices[0].message.content
 
 
 def test_models(client):

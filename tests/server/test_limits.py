@@ -105,6 +105,13 @@ def test_a_bad_request_gets_a_400(server, path, fields, message):
     assert message in error["message"]
 
 
+@pytest.mark.parametrize("prompt", [[5] * 50_001, [[5], [5] * 50_001], "a" * 2_000_000], ids=len)
+def test_clients_can_tell_that_a_prompt_is_too_long(client, prompt):
+    with pytest.raises(openai.BadRequestError, match="maximum context length is") as refusal:
+        client.completions.create(model="", prompt=prompt)
+    assert refusal.value.code == "context_length_exceeded"
+
+
 def test_a_large_body_is_refused_unread(server):
     assert ask(server, TEXT, "", **{"Content-Length": str(5 << 20)})[0] == 413
     assert ask(server, TEXT, iter([b" " * (1 << 20)] * 4 + [b" "]))[0] == 413
