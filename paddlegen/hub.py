@@ -7,6 +7,7 @@ import os
 import queue
 import re
 import threading
+import uuid
 from pathlib import Path
 from typing import Any
 
@@ -195,7 +196,10 @@ class _Repository:
             # for offline use. A read-only cache still serves this run.
             with contextlib.suppress(OSError):
                 self._ref.parent.mkdir(parents=True, exist_ok=True)
-                self._ref.write_text(self.snapshot.name)
+                # In one move, since other ranks may be reading it.
+                written = self._ref.with_name(f"{self._ref.name}.{uuid.uuid4().hex}")
+                written.write_text(self.snapshot.name)
+                written.replace(self._ref)
             self._ref_is_stale = False
         return path
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from paddlegen.checkpoint.source import Entry
+from paddlegen.checkpoint.source import Entry, Kind
 from paddlegen.errors import CheckpointError
 
 _GPT_FIELDS = {
@@ -62,6 +62,11 @@ def translate_config(fields: dict[str, Any], file: str) -> dict[str, Any]:
         # PaddleNLP stores this field, but never reads it.
         fields["relative_attention_max_distance"] = 128
     return fields
+
+
+def turned_kinds(fields: dict[str, Any]) -> tuple[Kind, ...]:
+    """Those that lie as [inputs, outputs] in Paddle's layout. Only a square head depends on this for its own."""
+    return ("linear",) if "paddleformers_version" in fields else ("linear", "head")
 
 
 def translate_entries(entries: dict[str, Entry], heads: int, kv_heads: int, paddle_layout: bool) -> dict[str, Entry]:

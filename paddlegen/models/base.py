@@ -11,7 +11,7 @@ import paddle
 from paddle import Tensor
 
 from paddlegen.checkpoint import folder, safetensors_file
-from paddlegen.checkpoint.paddle_forms import translate_entries
+from paddlegen.checkpoint.paddle_forms import translate_entries, turned_kinds
 from paddlegen.checkpoint.source import Entry, RandomSource, Source, StoredSource
 from paddlegen.errors import CheckpointError, InputError, OptionError, UnknownOptionError, suggestion
 from paddlegen.generation import options
@@ -168,8 +168,8 @@ class Model(paddle.nn.Layer, Decoding):
         heads = getattr(config, "num_attention_heads", 1)
         kv_heads = getattr(config, "num_key_value_heads", None) or heads
         entries = translate_entries(stored.entries, heads, kv_heads, stored.paddle_layout)
-        transposed = ("linear", "head") if stored.paddle_layout else ()
-        config._source = StoredSource(stored.name, entries, f"{cls.base_model_prefix}.", transposed)  # type: ignore[arg-type]
+        transposed = turned_kinds(files.read_json(CONFIG)) if stored.paddle_layout else ()
+        config._source = StoredSource(stored.name, entries, f"{cls.base_model_prefix}.", transposed)
         try:
             model = cls(config, **load_options)
         except CheckpointError as error:

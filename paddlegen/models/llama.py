@@ -39,11 +39,15 @@ class RotaryConfig(ModelConfig):
         return super().to_dict() | {"num_key_value_heads": self.num_key_value_heads or self.num_attention_heads}
 
     def rope(self, default_theta: float = 10000.0, interleaved: bool = False) -> Rope:
+        stated = self.rope_parameters or {}
         beside = {
-            "rope_theta": self.rope_theta or default_theta,
+            "rope_theta": stated.get("rope_theta") or self.rope_theta or default_theta,
             "partial_rotary_factor": getattr(self, "partial_rotary_factor", None),
         }
-        parameters = beside | (self.rope_parameters or {}) | (self.rope_scaling or {})
+        # Users add `rope_scaling` to a saved config by hand, and then none of the other type's fields hold.
+        parameters = beside | (self.rope_scaling or stated)
+        if trained := getattr(self, "original_max_position_embeddings", None):
+            parameters["original_max_position_embeddings"] = trained
         head_dim = self.head_dim or self.hidden_size // self.num_attention_heads
         return make_rope(parameters, head_dim, self.max_position_embeddings, interleaved)
 

@@ -35,6 +35,7 @@ class T5Config(ModelConfig):
     relative_attention_max_distance: int = 128
     layer_norm_epsilon: float = 1e-6
     feed_forward_proj: str = "relu"
+    dense_act_fn: str | None = None  # by default, as feed_forward_proj says
     tie_word_embeddings: bool | None = True
     scale_decoder_outputs: bool | None = None  # by default, where the head is tied
     pad_token_id: int | None = 0
@@ -43,7 +44,7 @@ class T5Config(ModelConfig):
 
     def validate(self) -> None:
         super().validate()
-        check_activation(self.activation, "feed_forward_proj")
+        check_activation(self.activation, "dense_act_fn" if self.dense_act_fn else "feed_forward_proj")
         if not 4 <= self.relative_attention_num_buckets < 2 * self.relative_attention_max_distance <= 1 << 16:
             raise CheckpointError(
                 "relative_attention_num_buckets and relative_attention_max_distance do not fit together."
@@ -51,7 +52,7 @@ class T5Config(ModelConfig):
 
     @property
     def activation(self) -> str:
-        return self.feed_forward_proj.replace("gated-gelu", "gelu_new").removeprefix("gated-")
+        return self.dense_act_fn or self.feed_forward_proj.replace("gated-gelu", "gelu_new").removeprefix("gated-")
 
     @property
     def context_length(self) -> None:

@@ -88,7 +88,15 @@ def _load(files: ModelFiles, source: Path, stated: dict[str, Any], reframe: bool
             token["normalized"] = False  # or it would match only behind SentencePiece's dummy prefix
     if reframe or not complete:
         frame_texts(spec, settings)
-    return Tokenizer(spec, settings, files.name)
+    tokenizer = Tokenizer(spec, settings, files.name)
+    for token in spec["added_tokens"]:
+        # `tokenizers` numbers added tokens by itself, and closes any gap.
+        if (found := tokenizer.convert_tokens_to_ids(token["content"])) != token["id"]:
+            raise CheckpointError(
+                f"{source} gives the added token {token['content']!r} the id {token['id']}, but its place among "
+                f"the tokens gives it {found}."
+            )
+    return tokenizer
 
 
 def _convert(files: ModelFiles, source: Path, family: str, stated: dict[str, Any]) -> Spec:

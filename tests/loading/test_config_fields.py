@@ -80,7 +80,7 @@ def test_other_spellings_of_the_same_model(load, tiny, name, omit, fields):
         (["rope_theta"], {"rope_parameters": {"rope_type": "proportional", "rope_theta": 500}}, "proportional"),
         ([], {"rope_scaling": {"rope_type": "linear"}}, "factor"),
         ([], {"hidden_act": "no_such_function"}, "no_such_function"),
-        ([], {"quantization_config": {"quant_method": "gptq", "bits": 4}}, "gptq|quantization_config"),
+        ([], {"quantization_config": {"quant_method": "gptq", "bits": 4}}, "(gptq|quantization_config).*(use|load) "),
         ([], {"model_type": "mamba"}, "mamba.*llama"),
         (["model_type", "architectures"], {}, "model_type"),
         ([], {"hidden_size": "sixty"}, "hidden_size"),
@@ -94,6 +94,21 @@ def test_refused_configs(load, tiny, omit, fields, cause):
     folder = tiny()
     edit_json(folder / "config.json", omit, **fields)
     assert_refused(load, folder, "config.json", cause)
+
+
+@pytest.mark.parametrize(
+    ("name", "field", "value"),
+    [
+        ("llama", "partial_rotary_factor", 0.5),
+        ("mistral", "layer_types", ["full_attention"] * 3),
+        ("gpt2", "add_cross_attention", True),
+        ("bart", "normalize_before", True),
+        ("bart", "add_final_layer_norm", True),
+        ("bart", "static_position_embeddings", True),
+    ],
+)
+def test_arithmetic_that_we_lack_is_refused(load, tiny, name, field, value):
+    assert_refused(load, tiny(name, **{field: value}), "config.json", field, seq2seq=name == "bart")
 
 
 @pytest.mark.parametrize(("name", "right_class"), [("t5", "AutoModelForSeq2SeqLM"), ("llama", "AutoModelForCausalLM")])

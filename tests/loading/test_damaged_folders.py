@@ -20,7 +20,7 @@ UNEXPECTED = r"unexpected|unknown|no place|no use|not (use|expect|have)"
 def test_a_cut_off_file(load, tiny, kept):
     path = tiny() / WEIGHTS
     path.write_bytes(path.read_bytes()[:kept])
-    assert_refused(load, path.parent, WEIGHTS, CUT_OFF)
+    assert_refused(load, path.parent, WEIGHTS, CUT_OFF, "again")
 
 
 @pytest.mark.parametrize(
@@ -47,7 +47,12 @@ def test_a_header_whose_shape_exceeds_the_tensors_bytes(load, tiny):
 
 @pytest.mark.parametrize(
     ("other", "patterns"),
-    [("pytorch_model.bin", [r"\.bin", "safetensors"]), ("model-q4.gguf", ["gguf", "safetensors"]), ("README.md", [])],
+    [
+        ("pytorch_model.bin", [r"\.bin", "safetensors"]),
+        ("model-q4.gguf", ["gguf", "safetensors"]),
+        ("adapter_model.safetensors", ["merge"]),
+        ("README.md", []),
+    ],
 )
 def test_no_weights_that_can_be_read(load, tiny, other, patterns):
     folder = tiny()

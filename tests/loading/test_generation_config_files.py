@@ -98,6 +98,19 @@ def test_min_length_from_transformers_counts_what_the_decoder_was_given(from_tra
     assert [len(row) for row in generated(model, [[8] * 9])] == [5]
 
 
+def test_a_length_in_config_json_counts_the_prompt_too(open_folder, tiny):
+    folder = tiny(transformers_version="4.20.0", max_length=15)
+    (folder / FILE).unlink(missing_ok=True)
+    assert [len(row) for row in generated(open_folder(folder), [[5] * 4, [5] * 9], eos_token_id=None)] == [11, 6]
+
+
+@pytest.mark.parametrize(
+    ("fields", "kind"), [({}, "gnmt"), ({"num_beams": 2}, "power"), ({"length_penalty": 2.0}, "power")]
+)
+def test_transformers_meaning_comes_with_its_beam_options(from_transformers, fields, kind):
+    assert from_transformers(**fields).generation_config.length_normalization == kind
+
+
 def test_lengths_from_paddlenlp_count_new_tokens(from_paddlenlp):
     model = from_paddlenlp(max_length=7, min_length=4)
     assert generated(model, GREEDY.prompts) == [text[:7] for text in GREEDY.sequences]
@@ -105,7 +118,11 @@ def test_lengths_from_paddlenlp_count_new_tokens(from_paddlenlp):
 
 
 def test_the_stock_fields_of_paddlenlp_mean_nothing(from_paddlenlp):
-    model = from_paddlenlp(max_new_tokens=25)
+    assert from_paddlenlp(max_length=20).generation_config.max_length is None
+
+
+def test_use_cache_from_paddlenlp_is_ignored(from_paddlenlp):
+    model = from_paddlenlp(max_new_tokens=25, use_cache=False)
     assert model.generation_config.use_cache
     assert [len(row) for row in generated(model, GREEDY.prompts[:1], eos_token_id=None)] == [25]
 

@@ -40,7 +40,7 @@ def test_stray_files_are_not_read(load, tiny, sharded):
     folder, weights = tiny(), tiny_weights("llama")
     if sharded:
         write_shards(folder, weights)
-    for stray in ["adapter_model", "consolidated", "model (copy)", "model-00001-of-00002"]:
+    for stray in ["adapter_model", "consolidated", "model (copy)", "model-00001-of-00002", *["model"] * sharded]:
         write_safetensors(folder / f"{stray}.safetensors", scrambled(weights))
     for stray in ["pytorch_model.bin", "training_args.bin", "model.gguf", "._model.safetensors"]:
         (folder / stray).write_bytes(b"not weights")

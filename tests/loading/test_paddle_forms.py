@@ -12,7 +12,7 @@ import pytest
 from tests.loading.folders import CUT_OFF, LFS_POINTER, assert_refused, contents
 from tests.loading.saved_folders import PARAMETER_NAMES, rebuild, write_pdparams
 from tests.support.references import Reference
-from tests.support.tensor_files import read_safetensors
+from tests.support.tensor_files import read_safetensors, write_safetensors
 from tests.support.tiny import TINY, edit_json, tiny_weights
 
 PADDLENLP = Reference.all_in("paddlenlp/saved")
@@ -157,3 +157,11 @@ def test_a_missing_shard(load, tmp_path):
 def test_arithmetic_that_is_not_implemented(load, tmp_path, saved, fields, cause):
     edit_json(rebuild(tmp_path, Reference(f"paddlenlp/saved/{saved}").record) / "config.json", **fields)
     assert_refused(load, tmp_path, "config.json", cause)
+
+
+def test_a_square_head_in_paddleformers_own_layout_stays_as_it_lies(load, tiny):
+    clean, folder = tiny(vocab_size=60), tiny(vocab_size=60, paddleformers_version="1.2.0")
+    weights = tiny_weights("llama", vocab_size=60)
+    turned = {name: array.T.copy() if name.endswith("_proj.weight") else array for name, array in weights.items()}
+    write_safetensors(folder / "model.safetensors", turned, "np")
+    assert load(folder)([[5, 9, 7]]).logits.tolist() == load(clean)([[5, 9, 7]]).logits.tolist()

@@ -4,6 +4,7 @@ import pytest
 
 from paddlegen.errors import CheckpointError, OptionError, UnknownOptionError
 from paddlegen.text.auto import AutoTokenizer
+from tests.loading.folders import contents
 from tests.text import cases
 
 BYTE_LEVEL = {"config.json": {"model_type": "gpt2"}, "vocab.json": {"a": 0, "b": 1, "ab": 2}, "merges.txt": "a b\n"}
@@ -52,6 +53,21 @@ def test_padding_and_truncation_stored_in_tokenizer_json_do_not_apply(llama_fold
     spec["truncation"] = {"direction": "Right", "max_length": 2, "strategy": "LongestFirst", "stride": 0}
     cases.fill(tmp_path, {"tokenizer.json": spec})
     assert AutoTokenizer.from_pretrained(tmp_path)(cases.TEXTS) == original(cases.TEXTS)
+
+
+def test_added_tokens_that_leave_a_gap_are_refused(llama_folder, tmp_path):
+    AutoTokenizer.from_pretrained(llama_folder()).save_pretrained(tmp_path)
+    spec = json.loads((tmp_path / "tokenizer.json").read_text())
+    spec["added_tokens"].append(spec["added_tokens"][0] | {"id": 609, "content": "<far>"})
+    with pytest.raises(CheckpointError, match=r"tokenizer\.json.*'<far>' the id 609.* 600"):
+        AutoTokenizer.from_pretrained(cases.fill(tmp_path, {"tokenizer.json": spec}))
+
+
+def test_the_folder_is_only_read_and_its_code_is_not_run(llama_folder):
+    folder = llama_folder({"custom.py": "raise SystemExit"}, auto_map={"AutoTokenizer": ["custom.Tokenizer", None]})
+    before = contents(folder)
+    assert AutoTokenizer.from_pretrained(folder).tokenize("a") == ["▁a"]
+    assert contents(folder) == before
 
 
 def test_overrides():

@@ -47,6 +47,15 @@ VARIANTS: dict[str, Variant] = {
     "yarn-attention-factor": _yarn(attention_factor=1.4),
     "yarn-mscale": _yarn(mscale=1.0, mscale_all_dim=0.5),
     "yarn-untruncated": _yarn(truncate=False),
+    "yarn-added-by-hand": _with(
+        "llama",
+        rope_parameters={"rope_type": "default", "rope_theta": 500},
+        rope_scaling={"type": "yarn", "factor": 4.0},
+    ),
+    "yarn-trained-length-outside": _with(
+        "llama", original_max_position_embeddings=16, rope_scaling=_yarn()[1]["rope_scaling"]
+    ),
+    "t5-stated-activation": _with("flan-t5", dense_act_fn="relu"),
     "llama-gelu": _with("llama", hidden_act="gelu"),
     "llama-relu-squared": _with("llama", hidden_act="relu2"),
     "qwen2-window": _with("qwen2", **_WINDOW, max_window_layers=1),
