@@ -105,12 +105,15 @@ def test_threads_share_one(llm, plain):
 
 @pytest.mark.parametrize("extra", [{}, {"prompt_lookup_num_tokens": 2}])
 def test_closing_a_stream_stops_it(llm, extra):
-    stream = llm.stream("one", min_new_tokens=40_000, max_new_tokens=40_000, **extra)
+    steps = []
+    counting = {"logits_processors": lambda ids, logits: steps.append(1) or logits}
+    stream = llm.stream("one", min_new_tokens=40_000, max_new_tokens=40_000, **counting, **extra)
     assert next(stream)
     stream.close()
     llm.generate("two", max_new_tokens=2)
     load = llm._engine.load
     assert (load.running, load.waiting, load.blocks_used) == (0, 0, load.blocks_cached)
+    assert len(steps) < 20_000
 
 
 def test_an_assistant_and_a_loaded_model(llm, folder, plain):

@@ -127,6 +127,25 @@ def test_the_least_recently_used_prefix_goes_first(bench):
     assert cached == [0, 0, 48, 0, 48, 0]
 
 
+@pytest.mark.parametrize("end", ["cancelled", "stopped"])
+def test_what_a_request_left_unfinished_serves_the_next_turn(bench, end):
+    bench, ids = bench(100), list(range(3, 23))
+    options = {"min_new_tokens": 60, "max_new_tokens": 60, "temperature": 1.0, "seed": 1}
+    if end == "stopped":
+        whole = bench.model.generate([ids], **read_options(bench.engine, options).keywords).sequences[0].tolist()
+        options["stop_strings"] = bench.tokenizer.decode(whole[36:39]).strip()
+    task, events = bench.add(ids, **options)
+    for _ in range(40):
+        bench.engine.step()
+    assert bench.engine.busy == (end == "cancelled")
+    bench.engine.cancel(task.ticket)
+    made = [event.token.id for event in events if isinstance(event, Progress)]
+    task, events = bench.add([*ids, *made, 7], max_new_tokens=8)
+    bench.finish()
+    bench.check_alone(task, events)
+    assert events[-1].cached_tokens == 48
+
+
 def test_prompts_that_arrive_together_share_their_start(bench):
     bench = bench(100)
     requests = [bench.add([*range(3, 243), last], max_new_tokens=2) for last in range(3, 7)]

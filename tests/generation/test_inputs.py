@@ -137,4 +137,19 @@ def test_the_callers_tensors_stay_as_they_were(llama):
 )
 def test_refused_inputs(one_llama, inputs, cause):
     with pytest.raises(InputError, match=cause):
-        one_llama.generate(**inputs)
+        one_llama.generate(**inputs, logits_processors=lambda ids, logits: pytest.fail("A step was taken."))
+
+
+def test_an_encoder_decoders_context_bounds_both_sides(load_tiny):
+    model = load_tiny("bart", max_position_embeddings=9)
+    output = model.generate([[5] * 9], eos_token_id=None, forced_eos_token_id=None, return_dict_in_generate=True)
+    assert (output.lengths, output.finish_reasons) == ([8], ["length"])
+    for inputs in {"input_ids": [[5] * 10]}, {"input_ids": [[5]], "decoder_input_ids": [[5] * 10]}:
+        with pytest.raises(InputError, match=r"1[01] tokens.* 9"):
+            model.generate(**inputs)
+
+
+@pytest.mark.parametrize("name", ["bart", "flan-t5"])
+def test_an_encoder_takes_embeddings_under_every_strategy(load_tiny, name, strategy):
+    model, ids = load_tiny(name), [[5, 9, 7, 3], [64, 3, 11, 8]]
+    assert tokens(model, inputs_embeds=model.get_input_embeddings()(ids), **strategy) == tokens(model, ids, **strategy)

@@ -209,3 +209,13 @@ def test_a_subclass_that_only_adjusts_the_logits(tiny, backend, slow_llama, stra
 
     actual = texts(Contrary.from_pretrained(tiny(), backend=backend), PROMPTS, **strategy)
     assert_same(actual, slow_texts(lambda ids: -slow_llama(ids), PROMPTS, **strategy))
+
+
+@pytest.mark.parametrize("layer", [own.ForwardOnly, own.Cached])
+def test_the_context_of_its_config_holds(layer):
+    model = layer()
+    model.config = SimpleNamespace(max_position_embeddings=9)
+    output = model.generate([[5] * 7, [6] * 2], max_new_tokens=5, return_dict_in_generate=True)
+    assert (output.lengths, output.finish_reasons) == ([2, 5], ["length"] * 2)
+    with pytest.raises(InputError, match=r"10 tokens.* 9"):
+        model.generate([[5] * 10])

@@ -20,6 +20,7 @@ LAYOUTS = {
     "tensor 2": ({"tensor": 2}, SPLITS, [], []),
     "tensor 3": ({"tensor": 3}, SPLITS, [], []),
     "tensor 4": ({"tensor": 4}, [None], ["bart", "gpt2"], []),
+    "tensor 4, split": ({"tensor": 4}, SPLITS[1:], [], []),
     "tensor 2, families": (
         {"tensor": 2},
         [None],
@@ -32,12 +33,13 @@ LAYOUTS = {
     "tensor 2 x pipeline 2": ({"tensor": 2, "pipeline": 2}, SPLITS, [], []),
     "data 2": ({"data": 2}, [None], ["t5"], []),
     "sequence 2": ({"sequence": 2}, ["all_to_all"], DECODERS, [SMOLLM]),
+    "sequence 4": ({"sequence": 4}, ["all_to_all"], [], []),
     "sequence 2 x pipeline 2": ({"sequence": 2, "pipeline": 2}, ["all_to_all"], [], []),
     "sequence 2 x tensor 2": ({"sequence": 2, "tensor": 2}, ["all_to_all"], [], []),
     "data 2 x tensor 2": ({"data": 2, "tensor": 2}, [None], [], []),
 }
-# These add no code path to the others, and each launch takes many seconds.
-LARGE = ("sequence 2 x tensor 2", "data 2 x tensor 2")
+# These only combine what the others cover, and each launch takes many seconds.
+LARGE = ("sequence 2 x tensor 2", "data 2 x tensor 2", "tensor 4, split")
 
 alone = functools.cache(cases.answers_of)
 
