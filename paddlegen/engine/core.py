@@ -11,7 +11,9 @@ from paddlegen.engine.scheduler import Scheduler, Share
 from paddlegen.engine.slot import Slot
 from paddlegen.engine.task import Done, Event, Order, Sample, Task
 from paddlegen.generation.decoder import Row
+from paddlegen.generation.job import quick_turns
 from paddlegen.models.runner import Runner
+from paddlegen.ops.arrays import rows_of
 
 
 class Load(NamedTuple):
@@ -116,7 +118,10 @@ class Engine:
             logits = self._runner.logits(hidden)
             parts = [logits] * len(deciding)
             if logits is not None and len(deciding) > 1:
-                parts = paddle.split(logits, [len(slot.job.rows) for slot in deciding])
+                jobs = [slot.job for slot in deciding]
+                spans = itertools.pairwise(itertools.accumulate((len(job.rows) for job in jobs), initial=0))
+                turns = zip(quick_turns(jobs, logits), spans, strict=True)
+                parts = [turn or rows_of(logits, list(range(*span))) for turn, span in turns]
             for slot, part in zip(deciding, parts, strict=True):
                 self._advance(slot, part)
 

@@ -73,7 +73,7 @@ def is_built_in(processor: Any) -> bool:
 class Chain:
     def __init__(self, processors: Sequence[Any], vocabulary: Vocabulary) -> None:
         self._processors, self._vocabulary = processors, vocabulary
-        self._checked = False
+        self._size = 0  # of the vocabulary, once the processors have been checked against it
         self.has_users = not all(map(is_built_in, processors))
 
     def mend(self, history: History, logits: Tensor) -> Tensor:
@@ -83,13 +83,20 @@ class Chain:
                 return processor._apply(history, logits, 0)
         return logits
 
+    def only_bans(self, step: int) -> tuple[Sequence[int], ...] | None:
+        """What each processor bans, if that is all that they do at this step, which is no row's first or last."""
+        if self.has_users:
+            return None
+        bans = [processor._only_bans(step, self._size) for processor in self._processors]
+        return None if None in bans else tuple(filter(None, bans))
+
     def __call__(self, history: History, logits: Tensor, rivals: Tensor | None = None, groups: int = 1) -> Tensor:
         """`rivals` [prompts, n] are the tokens that earlier beam groups have just chosen."""
         offset = self._vocabulary.offset
-        if not self._checked:
+        if not self._size:
             for processor in filter(is_built_in, self._processors):
                 processor._check(self._vocabulary.size(logits))
-            self._checked = True
+            self._size = self._vocabulary.size(logits)
         for processor in self._processors:
             if not is_built_in(processor):
                 whole = self._call_users(processor, history, self._vocabulary.whole(logits), rivals, groups)

@@ -6,6 +6,7 @@ Outside a graph these write into `logits`. Here and in the searches, a mask has 
 
 import math
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 import paddle
@@ -54,14 +55,16 @@ class Ban:
 
     def __init__(self, tokens: list[int]) -> None:
         self._tokens = tokens
-        self._made: dict[tuple[int, ...], tuple[Tensor, Tensor]] = {}
+        self._made: tuple[Any, ...] = ()  # for the last logits' offset and shape
 
     def __call__(self, logits: Tensor, offset: int) -> Tensor:
-        key = (offset, *logits.shape)
-        if key not in self._made:
-            columns, spare = _columns(logits, integers([self._tokens] * len(logits)), offset)
-            self._made[key] = columns, spare(paddle.full_like(columns, -math.inf, "float32"), 0.0)
-        return _put(logits, *self._made[key], "add")
+        rows, width = logits.shape
+        if (made := self._made)[:3] != (offset, rows, width):
+            columns = [token - offset for token in self._tokens if 0 <= token - offset < width]
+            amounts = paddle.full([rows, len(columns)], -math.inf, "float32")
+            made = self._made = offset, rows, width, integers(columns), amounts
+        # Adding by `put_along_axis` takes time for every column.
+        return paddle._C_ops.index_add_(logits, *made[3:], 1) if made[3].shape[0] else logits
 
 
 def revise(logits: Tensor, offset: int, ids: Tensor, change: Callable[[Tensor], Tensor], lowers: bool) -> Tensor:

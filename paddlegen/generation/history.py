@@ -42,7 +42,7 @@ class History(NamedTuple):
         return History(*(repeat_rows(tensor, times) for tensor in self[:-1]), self.step)  # type: ignore[call-arg]
 
     def extend(self, tokens: Tensor) -> "History":
-        return History(paddle.concat([self.tokens, tokens], 1), *self[1:-1], self.step + 1)
+        return History(paddle.concat([self.tokens, tokens], 1), *self[1:-1], self.step + tokens.shape[1])
 
     def last(self, count: int) -> Tensor:
         """[rows, count], padded as `tokens` is."""

@@ -1,20 +1,19 @@
 """A search together with the decoder's rows that it drives."""
 
+import itertools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-import numpy as np
-import paddle
 from paddle import Tensor
 
 from paddlegen.errors import GenerationError
+from paddlegen.generation import shortcut
 from paddlegen.generation.decoder import Decoder, Prompt, Row
 from paddlegen.generation.history import History, repeat_rows
 from paddlegen.generation.recorder import Recorder
 from paddlegen.generation.search import Result, Search
 from paddlegen.generation.stops import Reason
-from paddlegen.ops.arrays import integers
-from paddlegen.ops.tracing import peek
+from paddlegen.ops.arrays import columns_on_host, integers
 from paddlegen.parallel.links import portable
 
 
@@ -44,27 +43,31 @@ class Job:
         self.results: list[Result] = []
         self.steps = 0
         self._turn: Any = None
+        self._shortcut: shortcut.Shortcut | None = None
         self._search, self._decoder, self._recorder = search, decoder, recorder
         self._state = search.start(History.of_prompts(prompts), integers([[prompt.seed] for prompt in prompts]))
         for index, row in enumerate(self.rows):
             row.stream = first + index % copies
 
-    def settle(self, logits: Tensor | None) -> Turn:
-        """One step of the search. Only the last stage of a pipeline has logits, but every rank gets the turn."""
+    def settle(self, logits: Tensor | Turn | None) -> Turn:
+        """One step of the search, from its logits or from what `quick_turns` made of them.
+
+        Only the last stage of a pipeline has either, but every rank gets the turn.
+        """
         self.submit(logits)
         return self.collect()
 
-    def submit(self, logits: Tensor | None) -> None:
+    def submit(self, logits: Tensor | Turn | None) -> None:
         """The first half of `settle`, which waits for no other stage."""
         mesh = self._decoder.mesh
         if logits is None:
             return
         if mesh.pipeline.size == 1:
-            self._turn = self.decide(logits)
+            self._turn = self._decide(logits)
             return
         known = len(self.results)
         try:
-            self._turn = self.decide(logits)
+            self._turn = self._decide(logits)
         except Exception as error:
             self._turn = error
             mesh.from_last_stage(portable(error))
@@ -86,15 +89,17 @@ class Job:
                 self._recorder.notes[place].append(note)
         return turn
 
-    def decide(self, logits: Tensor) -> Turn:
-        """Steps the search on this rank, with one read of the device unless rows end."""
+    def _decide(self, logits: Tensor | Turn) -> Turn:
+        return logits if isinstance(logits, Turn) else quick_turns([self], logits)[0] or self._search_step(logits)
+
+    def _search_step(self, logits: Tensor) -> Turn:
+        """With one read of the device, unless rows end."""
+        if self._shortcut is not None:
+            self._state = self._search.catch_up(self._state, self._shortcut)
         copies = len(self.places) // len(self.rows)
         self._state, move = self._search.step(self._state, repeat_rows(logits, copies))
         sampled = move.parents is None
-        columns: tuple[Any, ...] = move.tokens, move.reasons, move.logprobs if sampled else move.parents
-        numbers = peek(*columns) or paddle.concat([column.astype("float64") for column in columns], 1).numpy().T
-        tokens, reasons = (column.ravel().astype(np.int64).tolist() for column in numbers[:2])
-        third = numbers[2].ravel().tolist()
+        tokens, reasons, third = columns_on_host(move.tokens, move.reasons, move.logprobs if sampled else move.parents)
         if self._recorder is not None:
             self._recorder.note(self.places, [row for row in self.rows for _ in range(copies)], move.scores)
         if any(reasons):
@@ -108,7 +113,8 @@ class Job:
             self.results += results
             if not all(reasons):
                 self._state = self._search.keep(self._state, [row for row, reason in enumerate(reasons) if not reason])
-        parents = [int(row) // copies for row in (range(len(tokens)) if sampled else third)]
+        self._shortcut = None if self._recorder or all(reasons) else self._search.shortcut(self._state)
+        parents = [row // copies for row in (range(len(tokens)) if sampled else third)]
         return Turn(parents, tokens, reasons, third if sampled else [])
 
     def follow(self, turn: Turn) -> None:
@@ -133,3 +139,14 @@ class Job:
         for row in self.rows:
             self._decoder.close(row)
         self.rows = []
+
+
+def quick_turns(jobs: Sequence[Job], logits: Tensor) -> list[Turn | None]:
+    """The turn of each job that gets by on its shortcut. `logits` has the rows of all, end to end."""
+    starts = itertools.accumulate((len(job.rows) for job in jobs), initial=0)
+    shortcuts = [(job._shortcut, start) for job, start in zip(jobs, starts, strict=False) if job._shortcut]
+    taken = shortcut.take(shortcuts, logits, jobs[0]._decoder.vocabulary)
+    return [
+        Turn(list(range(way.rows)), way.tokens[-1], [0] * way.rows, way.logprobs[-1]) if way and way in taken else None
+        for way in (job._shortcut for job in jobs)
+    ]

@@ -52,6 +52,10 @@ class BuiltIn(LogitsProcessor):
         """May write into `logits`, whose column 0 is the token `offset`."""
         raise TypeError(f"{type(self).__name__} does not work outside beam search with groups.")
 
+    def _only_bans(self, step: int, vocabulary: int) -> Sequence[int] | None:
+        """The tokens, if it does no more than ban them in every row. The step is neither the first nor a row's last."""
+        return None
+
     def _check(self, vocabulary: int) -> None:
         if self._named_ids and max(self._named_ids) >= vocabulary:
             raise OptionError(
@@ -73,7 +77,7 @@ class _Completing(BuiltIn):
     def __init__(self, sequences: Sequence[Sequence[int]]) -> None:
         self._starts = Endings([ids[:-1] for ids in sequences]) if sequences else None
         self._ends = Constant([[ids[-1] for ids in sequences]], np.int64)
-        self._ban = edits.Ban([ids[0] for ids in sequences]) if all(len(ids) == 1 for ids in sequences) else None
+        self._singles = tuple(ids[0] for ids in sequences) if all(len(ids) == 1 for ids in sequences) else None
 
 
 class MinLengthLogitsProcessor(_Completing):
@@ -84,12 +88,19 @@ class MinLengthLogitsProcessor(_Completing):
         self.min_new_tokens = checks.count("min_new_tokens", min_new_tokens)
         self.eos_token_id = checks.end_tokens("eos_token_id", eos_token_id)
         super().__init__([checks.as_list(ids) for ids in checks.as_list(self.eos_token_id)])
+        self._ban = edits.Ban(list(self._singles or ()))
+
+    def _only_bans(self, step: int, vocabulary: int) -> Sequence[int] | None:
+        if self._starts is None or step >= max(self.min_length, self.min_new_tokens):
+            return ()
+        return self._singles if step < self.min_new_tokens else None
 
     def _apply(self, history: History, logits: Tensor, offset: int) -> Tensor:
         step = history.step
-        if self._starts is None or (isinstance(step, int) and step >= max(self.min_length, self.min_new_tokens)):
+        banned = self._only_bans(step, 0) if isinstance(step, int) else None
+        if self._starts is None or banned == ():
             return logits
-        if self._ban and isinstance(step, int) and step < self.min_new_tokens:
+        if banned:
             return self._ban(logits, offset)
         missing = paddle.clip(self.min_length - history.prompt_lengths, min=self.min_new_tokens)
         return edits.ban(logits, offset, self._ends(), self._starts.match(history, only_new=True) & (missing > step))
@@ -118,6 +129,9 @@ class NoBadWordsLogitsProcessor(SequenceBiasLogitsProcessor):
         words = checks.sequences("bad_words_ids", bad_words_ids)
         super().__init__([[ids, -math.inf] for ids in words if len(ids) > 1 or ids not in ends])
 
+    def _only_bans(self, step: int, vocabulary: int) -> Sequence[int] | None:
+        return self._singles
+
 
 class SuppressTokensLogitsProcessor(NoBadWordsLogitsProcessor):
     """Bans these tokens."""
@@ -132,6 +146,9 @@ class SuppressTokensAtBeginLogitsProcessor(SuppressTokensLogitsProcessor):
     def __init__(self, begin_suppress_tokens: Any, begin_index: int = 1) -> None:
         super().__init__(begin_suppress_tokens)
         self._prompt_length = checks.count("begin_index", begin_index)
+
+    def _only_bans(self, step: int, vocabulary: int) -> Sequence[int] | None:
+        return ()
 
     def _apply(self, history: History, logits: Tensor, offset: int) -> Tensor:
         return edits.ban(logits, offset, self._ends(), _at_start(history)) if self._named_ids else logits
@@ -199,6 +216,9 @@ class ForcedBOSTokenLogitsProcessor(BuiltIn):
         self.forced_bos_token_id = checks.token("forced_bos_token_id", forced_bos_token_id)
         self._prompt_length = checks.count("prompt_length", prompt_length)
         self._named_ids = [self.forced_bos_token_id]
+
+    def _only_bans(self, step: int, vocabulary: int) -> Sequence[int] | None:
+        return ()
 
     def _apply(self, history: History, logits: Tensor, offset: int) -> Tensor:
         if isinstance(history.step, int) and history.step:
@@ -282,6 +302,10 @@ class VocabLimitLogitsProcessor(BuiltIn):
 
     def __init__(self, vocab_limit: int) -> None:
         self.vocab_limit = checks.positive_count("vocab_limit", vocab_limit)
+
+    def _only_bans(self, step: int, vocabulary: int) -> Sequence[int] | None:
+        # Many are quicker to ban with a mask.
+        return range(self.vocab_limit, vocabulary) if vocabulary - self.vocab_limit < 1024 else None
 
     def _apply(self, history: History, logits: Tensor, offset: int) -> Tensor:
         if offset + logits.shape[1] <= self.vocab_limit:

@@ -4,16 +4,18 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
+import numpy as np
 import paddle
 from paddle import Tensor
 
 from paddlegen.generation.chain import Chain
 from paddlegen.generation.history import History, repeat_rows
 from paddlegen.generation.search import Move, Result, Search
+from paddlegen.generation.shortcut import Shortcut
 from paddlegen.generation.stops import Reason, Stops, coded
 from paddlegen.generation.vocabulary import Vocabulary
 from paddlegen.ops import Draw, noise
-from paddlegen.ops.arrays import integers
+from paddlegen.ops.arrays import columns_on_host, integers, to_tensor
 from paddlegen.ops.tracing import growing, peek, size
 
 
@@ -27,13 +29,8 @@ class Samples(NamedTuple):
 class Sampling(Search[Samples]):
     def __init__(self, how: Draw, streams: range, chain: Chain, stops: Stops, vocabulary: Vocabulary) -> None:
         self.width = len(streams)
-        self._how, self._first, self._chain, self._stops, self._vocabulary = (
-            how,
-            streams.start,
-            chain,
-            stops,
-            vocabulary,
-        )
+        self._how, self._first = how, streams.start
+        self._chain, self._stops, self._vocabulary = chain, stops, vocabulary
 
     def start(self, prompts: History, seeds: Tensor) -> Samples:
         history = prompts.repeat(self.width)
@@ -51,6 +48,20 @@ class Sampling(Search[Samples]):
             reasons = paddle.maximum(reasons, coded(history.limits <= history.step, Reason.LENGTH))
             reasons = paddle.maximum(reasons, coded(~paddle.isfinite(logprob), Reason.FAILED))
         return Samples(history, state.streams, state.keys, logprobs), Move(None, tokens, reasons, logits, logprob)
+
+    def shortcut(self, state: Samples) -> Shortcut | None:
+        step = state.history.step
+        if self._stops.asks_host or self._chain.only_bans(step) is None:
+            return None
+        keys, limits = columns_on_host(state.keys, state.history.limits)
+        return Shortcut(self._how, self._chain.only_bans, self._stops.last_tokens, keys, range(step, min(limits) - 1))
+
+    def catch_up(self, state: Samples, shortcut: Shortcut) -> Samples:
+        if not shortcut.tokens:
+            return state
+        history = state.history.extend(integers(np.transpose(shortcut.tokens)))
+        logprobs = to_tensor(np.array(shortcut.logprobs, np.float32).T)
+        return state._replace(history=history, logprobs=paddle.concat([state.logprobs, logprobs], 1))
 
     def keep(self, state: Samples, rows: Sequence[int]) -> Samples:
         index = integers(rows)

@@ -7,6 +7,7 @@ from typing import Generic, NamedTuple, TypeVar
 from paddle import Tensor
 
 from paddlegen.generation.history import History
+from paddlegen.generation.shortcut import Shortcut
 from paddlegen.generation.stops import Reason
 
 State = TypeVar("State")
@@ -41,6 +42,14 @@ class Search(ABC, Generic[State]):
 
     @abstractmethod
     def step(self, state: State, logits: Tensor) -> tuple[State, Move]: ...
+
+    def shortcut(self, state: State) -> Shortcut | None:
+        """A quicker way to take the steps that follow, if there is one."""
+        return None
+
+    def catch_up(self, state: State, shortcut: Shortcut) -> State:
+        """The state after the shortcut's steps."""
+        return state
 
     @abstractmethod
     def keep(self, state: State, rows: Sequence[int]) -> State:

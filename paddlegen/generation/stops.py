@@ -49,11 +49,12 @@ class Stops:
     ) -> None:
         ends = [checks.as_list(ids) for ids in checks.as_list(eos_token_id)]
         singles, longer = [ids[0] for ids in ends if len(ids) == 1], [ids for ids in ends if len(ids) > 1]
-        self._last_tokens = {ids[-1] for ids in ends}
+        self.last_tokens = {ids[-1] for ids in ends}
         self._singles = Constant(singles or [-2], np.int64)
         self._sequences = Endings(longer) if longer else None
         self._criteria, self._strings, self._tokenizer, self._cancelled = criteria, strings, tokenizer, cancelled
         self._axis = axis or Axis()
+        self.asks_host = bool(criteria or strings or cancelled)
         self.ways = len(ends) + len(strings)  # of one beam's candidates, about so many can end
         # The reasons of so many rows that all go on.
         self.none = functools.lru_cache(4)(lambda rows: integers(np.zeros((rows, 1), np.int64)))
@@ -61,14 +62,14 @@ class Stops:
     def __call__(self, history: History, scores: Callable[[], Tensor]) -> Tensor:
         """A reason for each row, of shape [rows, 1], given its newest token."""
         seen = peek(history.tokens)
-        if seen and self._last_tokens.isdisjoint(seen[0][:, -1].tolist()):
+        if seen and self.last_tokens.isdisjoint(seen[0][:, -1].tolist()):
             reasons = self.none(len(seen[0]))
         else:
             ended = history.last(1) == self._singles()
             if self._sequences is not None:
                 ended = paddle.concat([ended, self._sequences.match(history, only_new=True)], 1)
             reasons = coded(ended.any(1, keepdim=True), Reason.EOS)
-        if self._criteria or self._strings or self._cancelled:
+        if self.asks_host:
             # Clocks and streamers differ between ranks, which must stay in step.
             reasons = paddle.maximum(reasons, self._axis.max(integers(self._on_host(history, scores))))
         return reasons

@@ -7,6 +7,8 @@ from typing import Any
 import numpy as np
 import paddle
 
+from paddlegen.ops.tracing import peek
+
 DTYPES: dict[str, np.dtype] = {
     "float32": np.dtype("float32"),
     "float16": np.dtype("float16"),
@@ -57,6 +59,15 @@ def integers(values: Any) -> paddle.Tensor:
 def rows_of(x: paddle.Tensor, rows: Sequence[int] | None) -> paddle.Tensor:
     """None stands for all."""
     return x if rows is None else paddle.gather(x, integers(rows))
+
+
+def columns_on_host(*columns: paddle.Tensor) -> list[list[Any]]:
+    """Tensors of shape [rows, 1] as lists, with one read of the device."""
+    arrays = peek(*columns)
+    if not arrays:
+        joined = paddle.concat([column.astype("float64") for column in columns], 1).numpy()
+        arrays = [x if c.is_floating_point() else x.astype(np.int64) for x, c in zip(joined.T, columns, strict=True)]
+    return [array.ravel().tolist() for array in arrays]
 
 
 class Constant:

@@ -16,10 +16,11 @@ _WORD = 1 << 32
 _FIRST, _SECOND, _SALT = (Constant([number], np.int64) for number in (0x21F0AAAD, 0x735A2D97, 0x5BD1E995))
 
 
-def _mix(x: Tensor) -> Tensor:
-    """A bijection of 32-bit words. The multipliers are below 2**31, so no product overflows int64."""
-    x = (x ^ x // (1 << 16)) * _FIRST() % _WORD
-    x = (x ^ x // (1 << 15)) * _SECOND() % _WORD
+def _mix(x: Any) -> Any:
+    """A bijection of 32-bit words, in a tensor or an int. The multipliers are below 2**31, so int64 never overflows."""
+    first, second = (int(each.array[0]) if isinstance(x, int) else each() for each in (_FIRST, _SECOND))
+    x = (x ^ x // (1 << 16)) * first % _WORD
+    x = (x ^ x // (1 << 15)) * second % _WORD
     return x ^ x // (1 << 15)
 
 
@@ -28,6 +29,12 @@ def row_keys(seeds: Tensor, streams: Tensor) -> Tensor:
     low = seeds % _WORD
     high = (seeds - low) // _WORD % _WORD
     return _mix(_mix(_mix(low ^ _SALT()) ^ high) ^ streams)
+
+
+def keys_from(keys: list[int], step: int) -> list[int]:
+    """Keys that give at step 0 the noise that these give at `step`. So rows at different steps can share a draw."""
+    turn = _mix(step)
+    return [key ^ turn for key in keys]
 
 
 def gumbel(keys: Tensor, step: Any, ids: Tensor) -> Tensor:

@@ -146,7 +146,7 @@ def pick(x: Tensor, columns: Tensor) -> Tensor:
 
 def _largest(x: Tensor, k: int | Tensor) -> tuple[Tensor, Tensor]:
     # On a GPU, minus infinity and NaN get the column -1.
-    _, columns = paddle.topk(paddle.fmax(x, paddle.full([], np.finfo(np.float32).min, x.dtype)), k)
+    columns = paddle.clip(paddle.topk(paddle.clip(x, min=float(np.finfo(np.float32).min)), k)[1], min=0)
     return pick(x, columns), columns
 
 

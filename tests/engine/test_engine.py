@@ -108,6 +108,22 @@ def test_each_request_gets_what_it_gets_alone(bench, backend, monkeypatch, seed,
     assert any(events[-1].cached_tokens for _, events in requests) == (family != "t5")
 
 
+def test_plain_requests_at_different_steps_share_one_draw(bench, backend, monkeypatch):
+    bench, requests = bench(100, backend=backend), []
+    for seed in range(4):
+        requests.append(bench.add([5 + seed], temperature=1.0, seed=seed, min_new_tokens=30, max_new_tokens=30))
+        bench.engine.step()
+    vocabulary, rows = bench.engine._runner.vocabulary, []
+    draw = vocabulary.draw
+    monkeypatch.setattr(vocabulary, "draw", lambda logits, *rest: rows.append(len(logits)) or draw(logits, *rest))
+    for _ in range(20):
+        bench.engine.step()
+    assert rows == [4] * 20
+    bench.finish()
+    for request in requests:
+        bench.check_alone(*request)
+
+
 def test_a_stream_flows_while_a_long_prompt_is_read(bench, monkeypatch):
     monkeypatch.setattr(scheduler, "STEP_TOKENS", 21)
     bench = bench(100)
