@@ -34,6 +34,8 @@ def export(
     defaults = default_strategy(generation)
     with contextlib.suppress(PaddlegenError):
         defaults |= default_tokens(network.generation_config, load_tokenizer(model, loading))
+    if is_first_rank():
+        note("Tracing the loop and writing its weights, which takes from seconds to minutes...")
     network.to_static(path, defaults | generation)
     if is_first_rank():
         note(f"Exported to {path}.")
