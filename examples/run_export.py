@@ -20,7 +20,7 @@ parser.add_argument("--top-p", type=float, default=1.0)
 parser.add_argument("--seed", type=int, default=0)
 arguments = parser.parse_args()
 
-set_flags({"FLAGS_eager_delete_tensor_gb": 0.01})  # frees tensors in batches, which is much faster
+set_flags({"FLAGS_eager_delete_tensor_gb": 0.0001})  # frees tensors in batches, which is much faster
 config = inference.Config(f"{arguments.path}.json", f"{arguments.path}.pdiparams")
 config.disable_glog_info()
 config.disable_onednn()  # with it, the loop runs at under half the speed

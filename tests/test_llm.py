@@ -1,6 +1,7 @@
 import functools
 import gc
 import os
+import random
 import signal
 import sys
 import threading
@@ -12,6 +13,7 @@ import pytest
 from paddlegen import LLM, ThoughtConfig
 from paddlegen.errors import GenerationError, InputError, OptionError, UnknownOptionError
 from tests.engine.models import plain_texts, user, write_chat_model
+from tests.support.memory import growth
 
 PROMPTS = ["one", "two 北京", "word " * 30]
 
@@ -197,3 +199,19 @@ def test_a_forked_process_is_refused(llm):
 def test_refusals(llm, method, prompt, options, error, message):
     with pytest.raises(error, match=message):
         getattr(llm, method)(prompt, **options)
+
+
+def test_memory_levels_off_over_varied_calls(folder):
+    llm, rng = LLM(folder, cache_bytes=200_000), random.Random(0)
+    kinds = [{}, {"temperature": 1.0, "num_return_sequences": 2}, {"num_beams": 2}, {"stop_strings": ["e"]}]
+
+    def call():
+        prompt = " ".join(rng.choices(["one", "two", "北京", "word"], k=rng.randint(1, 12)))
+        if rng.random() < 0.2:
+            next(iter(llm.stream(prompt, max_new_tokens=9)))  # and is abandoned
+        else:
+            llm.generate(prompt, **rng.choice(kinds), max_new_tokens=rng.randint(1, 3))
+
+    size, objects = growth(call, 60, 200)
+    assert size < 5e6
+    assert objects < 100

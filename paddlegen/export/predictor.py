@@ -22,7 +22,8 @@ def _freeing_in_batches() -> Iterator[None]:
     if paddle.get_flags(_GARBAGE)[_GARBAGE]:
         yield
         return
-    paddle.set_flags({_GARBAGE: 0.01})
+    # Each block of the program has its own batch, where a tensor counts as its few bytes but holds a page.
+    paddle.set_flags({_GARBAGE: 0.0001})
     try:
         yield
     finally:

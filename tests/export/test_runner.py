@@ -1,6 +1,7 @@
 """`ExportedModel`, and the files that it reads."""
 
 import json
+import random
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -13,6 +14,7 @@ from paddlegen.errors import CheckpointError, InputError, ModelNotFoundError, Op
 from paddlegen.export.manifest import Manifest
 from paddlegen.export.runner import is_export
 from tests.export.comparing import PROMPTS, assert_same, batch
+from tests.support.memory import growth
 from tests.support.tiny import edit_json
 
 
@@ -55,6 +57,19 @@ def test_without_a_seed_it_draws_from_paddles_generator(exported):
     first, second = (exported.generate(PROMPTS, do_sample=True)[0].tolist() for _ in range(2))
     paddle.seed(4)
     assert second != first == exported.generate(PROMPTS, do_sample=True)[0].tolist()
+
+
+def test_memory_levels_off_over_varied_calls(exported):
+    rng = random.Random(0)
+
+    def call():
+        prompts = [rng.choices(range(3, 101), k=rng.randint(1, 4)) for _ in range(rng.randint(60, 90))]
+        exported.generate(prompts, max_new_tokens=rng.randint(6, 10), do_sample=True, seed=rng.randrange(99))
+
+    # Each block of the program frees its garbage in batches, and this many rows fill those within the warm-up.
+    size, objects = growth(call, 50, 70)
+    assert size < 10e6
+    assert objects < 50
 
 
 def test_threads_may_share_it(llama, exported):

@@ -1,39 +1,29 @@
 """Calls leave nothing behind, and steps do not get dearer."""
 
 import contextlib
-import gc
-import os
 import random
 import sys
-from pathlib import Path
 
 from paddlegen.errors import GenerationError
 from tests.support.calls import STRATEGIES
-
-
-def resident():
-    gc.collect()
-    return int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE")
+from tests.support.memory import growth
 
 
 def test_memory_levels_off_over_varied_calls(load_tiny, backend):
     # One call's cache is about a megabyte, so that a leak would stand out.
     model, rng = load_tiny("llama-mha", backend, head_dim=256, num_hidden_layers=1), random.Random(0)
 
-    def run(calls):
-        for _ in range(calls):
-            prompts = [rng.choices(range(3, 101), k=rng.randint(1, 40)) for _ in range(rng.randint(1, 4))]
-            options = {**rng.choice(list(STRATEGIES.values())), "max_new_tokens": rng.randint(1, 3)}
-            if rng.random() < 0.1:
-                options["prefix_allowed_tokens_fn"] = lambda row, ids: []
-            with contextlib.suppress(GenerationError):
-                model.generate(prompts, **options)
-        # Paddle itself loses an empty list for each tensor that it makes of an array.
-        return resident(), sum(type(each) is not list or bool(each) for each in gc.get_objects())
+    def call():
+        prompts = [rng.choices(range(3, 101), k=rng.randint(1, 40)) for _ in range(rng.randint(1, 4))]
+        options = {**rng.choice(list(STRATEGIES.values())), "max_new_tokens": rng.randint(1, 3)}
+        if rng.random() < 0.1:
+            options["prefix_allowed_tokens_fn"] = lambda row, ids: []
+        with contextlib.suppress(GenerationError):
+            model.generate(prompts, **options)
 
-    (before, objects_before), (after, objects_after) = run(80), run(1000)
-    assert after - before < 30e6
-    assert objects_after - objects_before < 220
+    size, objects = growth(call, 80, 1000)
+    assert size < 30e6
+    assert objects < 220
 
 
 def test_late_steps_make_no_more_calls_than_early_ones(load_tiny, backend, strategy):
