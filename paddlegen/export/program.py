@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import os
+import sys
 import warnings
 from collections.abc import Iterator
 from pathlib import Path
@@ -54,6 +55,20 @@ def _weights_as_operands() -> Iterator[None]:
             setattr(value, name, operator)
 
 
+@contextlib.contextmanager
+def _short_stacks() -> Iterator[None]:
+    """Paddle notes the whole Python stack for each operator, which takes half of the tracing and is never saved."""
+    before = getattr(sys, "tracebacklimit", None)
+    try:
+        sys.tracebacklimit = 2
+        yield
+    finally:
+        if before is None:
+            del sys.tracebacklimit
+        else:
+            sys.tracebacklimit = before
+
+
 def _spend_warning() -> None:
     """Paddle's C++ side warns once, of nothing, at the first operator that has an `out`. No setting stops it."""
     stderr = os.dup(2)
@@ -92,7 +107,7 @@ def save_program(prefix: Path, decoder: GraphDecoder, rules: Rules, context: int
 
     inputs = _INPUTS if rules.beams else _INPUTS | _SAMPLING_INPUTS
     specs = [InputSpec(shape, dtype, name, stop_gradient=True) for name, (shape, dtype) in inputs.items()]
-    with warnings.catch_warnings(), paddle.no_grad(), _weights_as_operands():
+    with warnings.catch_warnings(), paddle.no_grad(), _weights_as_operands(), _short_stacks():
         warnings.filterwarnings("ignore", module=r"paddle\.")
         try:
             program = paddle.jit.to_static(_Program(trace), input_spec=[specs], full_graph=True, backend=None)
