@@ -36,5 +36,5 @@ $(VENV)/.installed: $(BUILD_INPUTS)
 
 $(NLP_VENV)/.installed: $(BUILD_INPUTS)
 	$(PYTHON) -m venv $(NLP_VENV)
-	$(NLP_VENV)/bin/pip install --quiet --editable '.[cpu,paddlenlp]' pytest hypothesis
+	$(NLP_VENV)/bin/pip install --quiet --no-compile --editable '.[cpu,paddlenlp]' pytest hypothesis
 	touch $@

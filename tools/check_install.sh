@@ -28,7 +28,7 @@ for way in "${@:-wheel}"; do
     esac
     new/bin/pip uninstall --quiet --yes paddlegen 2>/dev/null
     new/bin/pip cache remove paddlegen >/dev/null 2>&1 || true
-    env "${compiler[@]}" new/bin/pip install --quiet "paddlegen[cpu] @ $url"
+    env "${compiler[@]}" new/bin/pip install --quiet --no-compile "paddlegen[cpu] @ $url"
     new/bin/paddlegen info | grep -i "backend.*$backend" >/dev/null
     text=$(new/bin/paddlegen generate HuggingFaceTB/SmolLM2-135M-Instruct "The capital of France is" --max-new-tokens 20 2>notes)
     [[ $text == " Paris."* ]]

@@ -4,12 +4,17 @@ import contextlib
 import random
 import sys
 
+import pytest
+
 from paddlegen.errors import GenerationError
 from tests.support.calls import STRATEGIES
 from tests.support.memory import growth
 
 
-def test_memory_levels_off_over_varied_calls(load_tiny, backend):
+@pytest.mark.parametrize(
+    ("backend", "calls"), [("native", 1000), ("paddle", 250), pytest.param("paddle", 1000, marks=pytest.mark.large)]
+)
+def test_memory_levels_off_over_varied_calls(load_tiny, backend, calls):
     # One call's cache is about a megabyte, so that a leak would stand out.
     model, rng = load_tiny("llama-mha", backend, head_dim=256, num_hidden_layers=1), random.Random(0)
 
@@ -21,9 +26,9 @@ def test_memory_levels_off_over_varied_calls(load_tiny, backend):
         with contextlib.suppress(GenerationError):
             model.generate(prompts, **options)
 
-    size, objects = growth(call, 80, 1000)
+    size, objects = growth(call, 80, calls)
     assert size < 30e6
-    assert objects < 220
+    assert objects < 0.22 * calls
 
 
 def test_late_steps_make_no_more_calls_than_early_ones(load_tiny, backend, strategy):

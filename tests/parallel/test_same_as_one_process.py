@@ -18,7 +18,9 @@ SPLITS = [None, "split_gather", "ring"]
 # Degrees, sequence modes, further tiny families, real models. Llama and Command-R are in each.
 LAYOUTS = {
     "tensor 2": ({"tensor": 2}, SPLITS, [], []),
-    "tensor 3": ({"tensor": 3}, SPLITS, [], []),
+    "tensor 3": ({"tensor": 3}, [None], ["t5"], [SMOLLM]),
+    "tensor 3, ring": ({"tensor": 3}, ["ring"], [], []),
+    "tensor 3, split_gather": ({"tensor": 3}, ["split_gather"], [], []),
     "tensor 4": ({"tensor": 4}, [None], ["bart", "gpt2"], []),
     "tensor 4, split": ({"tensor": 4}, SPLITS[1:], [], []),
     "tensor 2, families": (
@@ -27,7 +29,6 @@ LAYOUTS = {
         [*DECODERS, "t5", "flan-t5", "bart"],
         [SMOLLM, "openai-community/gpt2"],
     ),
-    "tensor 3, SmolLM2": ({"tensor": 3}, [None], ["t5"], [SMOLLM]),
     "pipeline 2": ({"pipeline": 2}, [None], DECODERS, [SMOLLM]),
     "pipeline 3": ({"pipeline": 3}, [None], [], []),
     "tensor 2 x pipeline 2": ({"tensor": 2, "pipeline": 2}, SPLITS, [], []),
@@ -39,7 +40,7 @@ LAYOUTS = {
     "data 2 x tensor 2": ({"data": 2, "tensor": 2}, [None], [], []),
 }
 # These only combine what the others cover, and each launch takes many seconds.
-LARGE = ("sequence 2 x tensor 2", "data 2 x tensor 2", "tensor 4, split")
+LARGE = ("sequence 2 x tensor 2", "data 2 x tensor 2", "tensor 3, split_gather", "tensor 4, split")
 
 alone = functools.cache(cases.answers_of)
 
