@@ -13,6 +13,7 @@ from paddlegen.engine.core import Engine
 from paddlegen.engine.task import Done, Event, Order, Progress, Task
 from paddlegen.errors import GenerationError
 from paddlegen.generation.request import digest
+from paddlegen.ops import modes
 
 Events = queue.SimpleQueue[tuple[int, Event]]
 # New tasks, the ticket of one to cancel, or None to end the loop.
@@ -25,9 +26,9 @@ class Loop(ABC):
         self.failure: Exception | None = None  # why it takes no more tasks
         self._tickets = itertools.count(1)
 
+    @abstractmethod
     def prepare(self, make: Callable[[], list[Order]]) -> list[Order]:
         """The orders that `make` gives, fit to run."""
-        return make()
 
     def run(self, orders: Sequence[Order]) -> Generator[tuple[int, Progress | Done], None, None]:
         """Each event, with its order's place. An error, or closing the generator, cancels what is left."""
@@ -93,7 +94,8 @@ class Background(Loop):
 
     def prepare(self, make: Callable[[], list[Order]]) -> list[Order]:
         self._check_caller()
-        return make()
+        with modes.eager():
+            return make()
 
     def _check_caller(self) -> None:
         """Refuses one that would wait for ever."""
@@ -133,12 +135,13 @@ class Background(Loop):
                 commands.append(self._inbox.get())
             going = None not in commands
             try:
-                for command in (command for command in commands if command is not None):
-                    _obey(engine, command)
-                if connected:
-                    engine.mesh.world.broadcast_object([_portable(command) for command in commands])
-                if self.failure is None or (connected and going):
-                    engine.step()
+                with modes.eager():
+                    for command in (command for command in commands if command is not None):
+                        _obey(engine, command)
+                    if connected:
+                        engine.mesh.world.broadcast_object([_portable(command) for command in commands])
+                    if self.failure is None or (connected and going):
+                        engine.step()
             except BaseException as cause:  # callers wait for this thread, even if a processor calls sys.exit
                 error = cause if isinstance(cause, Exception) else _cut_short(cause)
                 engine.fail(error)

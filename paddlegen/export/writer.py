@@ -23,6 +23,7 @@ from paddlegen.export.settings import Settings, read_settings
 from paddlegen.export.tokenizer import write_tokenizer
 from paddlegen.generation import hooks
 from paddlegen.generation.request import Request, Rules, read_causal, read_seq2seq
+from paddlegen.ops import modes
 from paddlegen.ops.stock import StockBackend
 from paddlegen.ops.tracing import rewritten
 
@@ -30,7 +31,7 @@ from paddlegen.ops.tracing import rewritten
 def export(model: Any, path: str | os.PathLike[str], config: Any) -> None:
     mesh = model._mesh
     ranks.refuse_other_layouts(mesh)
-    with contextlib.ExitStack() as stack:
+    with modes.tracing(), contextlib.ExitStack() as stack:
         with mesh.together():
             prefix, settings = files.read_prefix(path), read_settings(model, config)
             mesh.agree(lambda: {"the method": "to_static", **vars(settings.config)})
@@ -109,11 +110,11 @@ def _dtype(model: Any, asked: str | None) -> str:
 @contextlib.contextmanager
 def _evaluating(model: Any) -> Iterator[None]:
     """No dropout gets into the program, and a model in training stays so."""
-    modes = [(layer, layer.training) for layer in model.sublayers(include_self=True)]
+    before = [(layer, layer.training) for layer in model.sublayers(include_self=True)]
     try:
-        for layer, _ in modes:
+        for layer, _ in before:
             layer.training = False
         yield
     finally:
-        for layer, training in modes:
+        for layer, training in before:
             layer.training = training

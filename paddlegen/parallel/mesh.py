@@ -1,11 +1,12 @@
 """The arrangement of all ranks."""
 
 import contextlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
 from paddlegen.errors import InputError
+from paddlegen.ops import modes
 from paddlegen.parallel import flow
 from paddlegen.parallel.axis import Axis
 from paddlegen.parallel.links import Links
@@ -54,9 +55,11 @@ class Mesh:
             return flow.AllToAllFlow(self.sequence, inner, tokens)
         return flow.HeadsFlow(self.sequence, inner)
 
-    def together(self) -> contextlib.AbstractContextManager[None]:
-        """A block that all ranks enter. If it raises on one, it raises on all."""
-        return contextlib.nullcontext() if self.links is None else self.links.together()
+    @contextlib.contextmanager
+    def together(self) -> Iterator[None]:
+        """A call, which all ranks enter. If it raises on one, it raises on all."""
+        with modes.eager(), contextlib.nullcontext() if self.links is None else self.links.together():
+            yield
 
     def agree(self, facts: Callable[[], dict[str, Any]]) -> None:
         """Refuses a call whose facts differ between ranks."""

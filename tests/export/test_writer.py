@@ -2,13 +2,14 @@
 
 import itertools
 import math
+from concurrent.futures import ThreadPoolExecutor, wait
 from pathlib import Path
 
 import numpy as np
 import paddle
 import pytest
 
-from paddlegen import ExportedModel, GenerationConfig, PaddlegenWarning, ThoughtConfig
+from paddlegen import LLM, ExportedModel, GenerationConfig, PaddlegenWarning, ThoughtConfig
 from paddlegen.errors import GenerationError, OptionError
 from paddlegen.export import files
 from tests.export.comparing import PROMPTS, assert_same
@@ -43,6 +44,21 @@ def test_paddlenlps_keys_and_a_users_processor(load_tiny, tmp_path, capfd):
     assert capfd.readouterr() == ("", "")
     weights = sum(4 * int(tensor.size) for tensor in model.state_dict().values())
     assert weights < (tmp_path / "model.pdiparams").stat().st_size < weights + 4 * 101 * 60
+
+
+def test_threads_export_and_generate_at_once(llama, llama_export, tmp_path):
+    model, configs = llama, {"a": {}, "b": {"repetition_penalty": 2.0}}
+    llm = LLM(model, tokenizer=ExportedModel(llama_export).tokenizer)
+    text = llm.generate("w5", max_new_tokens=3)
+    wanted = {name: model.generate(PROMPTS, **config) for name, config in configs.items()}
+    with ThreadPoolExecutor(2) as threads:
+        exports = [threads.submit(model.to_static, tmp_path / name, config) for name, config in configs.items()]
+        while wait(exports, 0.1).not_done:
+            assert_same(model.generate(PROMPTS), wanted["a"])
+            assert llm.generate("w5", max_new_tokens=3) == text
+    for name, export in zip(configs, exports, strict=True):
+        export.result()
+        assert_same(ExportedModel(tmp_path / name).generate(PROMPTS), wanted[name])
 
 
 def test_a_new_export_replaces_all_of_an_old_one(load_tiny, copied):
