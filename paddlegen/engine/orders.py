@@ -11,7 +11,7 @@ from paddlegen.errors import InputError, OptionError, UnknownOptionError, sugges
 from paddlegen.generation import hooks
 from paddlegen.generation.checks import as_list
 from paddlegen.generation.config import ALIASES, OPTIONS, GenerationConfig
-from paddlegen.generation.options import model_defaults, resolve
+from paddlegen.generation.options import for_model, model_defaults
 from paddlegen.generation.request import read_causal, read_seq2seq
 
 LONGEST_BY_DEFAULT = 512
@@ -38,7 +38,7 @@ def read_options(engine: Engine, given: Mapping[str, Any]) -> Options:
         | added
         | {name: value for name, value in chosen.items() if value is not None or name not in ("do_sample", *_LENGTHS)}
     )
-    config = resolve(defaults, None, chosen)
+    config = for_model(model, None, chosen)
     keywords = {name: value for name, value in given.items() if name in RULE_OPTIONS or name in _DIRECT} | chosen
     direct = (
         keywords.get("assistant_model", engine.assistant) is not None

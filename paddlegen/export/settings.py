@@ -50,7 +50,7 @@ def read_settings(model: Any, given: Any) -> Settings:
         keywords.setdefault(*(("top_k", 0) if checks.flag("use_top_p", use_top_p) else ("top_p", 1.0)))
 
     whole = None if isinstance(given, Mapping) else given
-    config = options.resolve(options.model_defaults(model), whole, keywords)
+    config = options.for_model(model, whole, keywords)
     for name in _IMPOSSIBLE:
         if getattr(config, name) not in (None, [], OPTIONS[name].default):
             raise OptionError(

@@ -93,7 +93,7 @@ class GenerationMixin(Entries, hooks.Hooks):
         if "encoder_outputs" in keywords:
             keywords["encoder_output"] = keywords.pop("encoder_outputs")
 
-        config = options.resolve(options.model_defaults(self), generation_config, chosen)
+        config = options.for_model(self, generation_config, chosen)
         rules = Rules(config, stopping_criteria, **extras)
         unmasked = input_ids is not None and keywords.get("attention_mask") is None
         if unmasked and hasattr(input_ids, "shape") and hooks.overrides(self, "prepare_attention_mask_for_generation"):

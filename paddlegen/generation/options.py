@@ -1,6 +1,6 @@
 """Ranks a call's options: defaults, the checkpoint, `generation_config`, keywords."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from paddlegen._warnings import warn
@@ -47,7 +47,18 @@ def model_defaults(model: Any) -> GenerationConfig:
     return config
 
 
-def resolve(defaults: GenerationConfig, given: Any, keywords: Mapping[str, Any]) -> GenerationConfig:
+def for_model(model: Any, given: Any, keywords: Mapping[str, Any]) -> GenerationConfig:
+    """`resolve` over a model's own options. Those that differ from its checkpoint's are the user's wishes too."""
+    defaults = model_defaults(model)
+    loaded = getattr(model, "_loaded_options", vars(defaults))
+    return resolve(
+        defaults, given, keywords, [name for name, value in vars(defaults).items() if value != loaded.get(name)]
+    )
+
+
+def resolve(
+    defaults: GenerationConfig, given: Any, keywords: Mapping[str, Any], edited: Sequence[str] = ()
+) -> GenerationConfig:
     """One checked config, in which `max_length` and `min_length` have become `max_new_tokens` and `min_new_tokens`."""
     layers = [vars(as_config({} if given is None else given)), vars(GenerationConfig(**keywords))]
     asked = layers[0] | layers[1]
@@ -72,8 +83,11 @@ def resolve(defaults: GenerationConfig, given: Any, keywords: Mapping[str, Any])
     if config.decode_strategy == "greedy_search" and "num_return_sequences" not in asked:
         config.update(num_return_sequences=None)
     config.validate()
-    # A strategy that is chosen by keyword overrules, on purpose, what `generation_config` holds for another.
-    _warn_of_ignored(config, layers[1] if layers[1].keys() & STRATEGY else asked)
+    wishes = {name: chosen[name] for name in edited if name in chosen}
+    for layer in layers:
+        # Choosing a strategy overrules, on purpose, what the lower ranks hold for another.
+        wishes = layer if layer.keys() & STRATEGY else wishes | layer
+    _warn_of_ignored(config, wishes)
     return config
 
 

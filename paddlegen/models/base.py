@@ -102,6 +102,7 @@ class Model(paddle.nn.Layer, Decoding):
         config.validate()
         self.config = config
         self.generation_config = GenerationConfig() if source else GenerationConfig.from_model_config(config)
+        self._loaded_options = self.generation_config.to_dict()
         self._settings = Settings(_dtype_name(dtype), quantize, backend, parallel or SINGLE)
         self._files: ModelFiles | None = None
         self._marker_ids = [None, None]
@@ -179,6 +180,7 @@ class Model(paddle.nn.Layer, Decoding):
                 else f"{files.path(CONFIG)}: {error}"
             ) from None
         model.generation_config, model._files = generation_config, files
+        model._loaded_options = generation_config.to_dict()
         if model._built.talk is not None:
             model._marker_ids = marker_ids(config, files)
         return model

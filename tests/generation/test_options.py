@@ -223,6 +223,18 @@ def test_an_idle_option_gets_a_warning_at_the_callers_line(one_llama, options, c
     assert [warning.filename for warning in caught] == [__file__]
 
 
+def test_so_does_one_that_the_user_set_on_the_model_but_not_the_checkpoints_own(tiny, load):
+    folder = tiny()
+    (folder / "generation_config.json").write_text('{"temperature": 0.7}')
+    model = load(folder)
+    model.generate([[5]])
+    model.generation_config.top_p = 0.5
+    with pytest.warns(PaddlegenWarning, match="ignores top_p,"):
+        model.generate([[5]])
+    for on_purpose in ({"do_sample": False}, {"top_p": None}, {"generation_config": {"num_beams": 2}}):
+        model.generate([[5]], **on_purpose)
+
+
 @pytest.mark.parametrize(
     "options",
     [
