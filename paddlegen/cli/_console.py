@@ -28,8 +28,11 @@ def progress(total: int, unit: str) -> Any:
     from tqdm import tqdm
 
     # A log file needs far fewer updates than a terminal.
-    interval = 0.1 if sys.stderr.isatty() else 10
-    return tqdm(total=total, unit=unit, file=sys.stderr, mininterval=interval, disable=not is_first_rank())
+    look: dict[str, Any] = {"mininterval": 0.1 if sys.stderr.isatty() else 10}
+    # A container's terminal may give no size, and tqdm would then show nothing.
+    if sys.stderr.isatty() and not all(os.get_terminal_size(sys.stderr.fileno())):
+        look |= {"ncols": 79, "nrows": 24}
+    return tqdm(total=total, unit=unit, file=sys.stderr, disable=not is_first_rank(), **look)
 
 
 def read_input(path: str) -> tuple[str, str]:

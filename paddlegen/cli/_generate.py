@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import sys
 import time
 import warnings
 from collections.abc import Callable, Iterator
@@ -96,15 +97,16 @@ def _gather(prompt: str | None, source: str | None, input_format: str | None, ou
 
 def _save(outputs: Outputs, requests: list[Request], path: str) -> None:
     started, tokens, done = time.perf_counter(), 0, 0
+    shares_screen = path == "-" and sys.stdout.isatty()
     try:
         with results_to(path) as save, progress(len(requests), "prompt") as bar:
             for request, results in zip(requests, _in_order(outputs, bar.update), strict=True):
-                save(
-                    [
-                        request.prompt.fields | ({"sample": sample} if len(results) > 1 else {}) | result._asdict()
-                        for sample, result in enumerate(results)
-                    ]
-                )
+                records = [
+                    request.prompt.fields | ({"sample": sample} if len(results) > 1 else {}) | result._asdict()
+                    for sample, result in enumerate(results)
+                ]
+                with bar.external_write_mode() if shares_screen else contextlib.nullcontext():
+                    save(records)
                 done += 1
                 tokens += sum(result.new_tokens for result in results)
     except KeyboardInterrupt:

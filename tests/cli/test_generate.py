@@ -1,5 +1,9 @@
+import contextlib
 import json
+import os
+import pty
 import signal
+import subprocess
 import time
 
 import jsonschema
@@ -165,3 +169,18 @@ def test_int8_with_an_assistant_and_a_warning_that_names_flags(run, folder, pyth
     assert out == rounded + "\n"
     assert [rounded] != python_texts("hi", max_new_tokens=60)
     assert "ignores --top-p, which only sampling uses. For that, pass --do-sample." in err
+
+
+def test_results_do_not_run_into_the_progress_bar_on_a_terminal(start, folder):
+    screen, terminal = pty.openpty()
+    flags = ["--input", "-", "--max-new-tokens", 2]
+    process = start("generate", folder, *flags, stdin=subprocess.PIPE, stdout=terminal, stderr=terminal)
+    os.close(terminal)
+    process.communicate(b"one\ntwo\n", timeout=60)
+    shown = b""
+    with open(screen, "rb", buffering=0) as reader, contextlib.suppress(OSError):  # how a terminal ends
+        while part := reader.read(4096):
+            shown += part
+    lines = [line.rpartition(b"\r")[2] for line in shown.split(b"\r\n")]
+    assert [json.loads(line)["prompt"] for line in lines if b'"text"' in line] == ["one", "two"]
+    assert b"2/2" in shown
