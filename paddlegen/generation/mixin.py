@@ -6,7 +6,8 @@ from typing import Any
 
 import paddle
 
-from paddlegen.errors import OptionError, UnknownOptionError, suggestion
+from paddlegen._advice import advice
+from paddlegen.errors import OptionError, UnknownOptionError
 from paddlegen.generation import hooks, options, stream
 from paddlegen.generation.config import ALIASES, OPTIONS
 from paddlegen.generation.decoder import Decoder, Prompt
@@ -88,8 +89,8 @@ class GenerationMixin(Entries, hooks.Hooks):
         seq2seq = hooks.is_encoder_decoder(self)
         known = [*INPUT_KEYWORDS, *(ENCODER_KEYWORDS if seq2seq else ()), *self._model_keywords()]
         for name in keywords.keys() - known:
-            nearest = suggestion(name, [*OPTIONS, *ALIASES, *RULE_KEYWORDS, *known, "streamer", "stopping_criteria"])
-            raise UnknownOptionError(f"generate has no option {name!r}, and the model takes no such input.{nearest}")
+            hint = advice(name, [*OPTIONS, *ALIASES, *RULE_KEYWORDS, *known, "streamer", "stopping_criteria"])
+            raise UnknownOptionError(f"generate has no option {name!r}, and the model takes no such input.{hint}")
         if "encoder_outputs" in keywords:
             keywords["encoder_output"] = keywords.pop("encoder_outputs")
 

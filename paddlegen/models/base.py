@@ -10,10 +10,11 @@ import numpy as np
 import paddle
 from paddle import Tensor
 
+from paddlegen._advice import advice
 from paddlegen.checkpoint import folder, safetensors_file
 from paddlegen.checkpoint.paddle_forms import translate_entries, turned_kinds
 from paddlegen.checkpoint.source import Entry, RandomSource, Source, StoredSource
-from paddlegen.errors import CheckpointError, InputError, OptionError, UnknownOptionError, suggestion
+from paddlegen.errors import CheckpointError, InputError, OptionError, UnknownOptionError
 from paddlegen.generation import options
 from paddlegen.generation.config import HUB_OPTIONS, GenerationConfig
 from paddlegen.generation.inputs import as_array, check_ids
@@ -44,8 +45,8 @@ def open_files(name_or_folder: str | os.PathLike[str], load_options: dict[str, A
         if "torch_dtype" in load_options:
             load_options.setdefault("dtype", load_options.pop("torch_dtype"))
         for name in load_options.keys() - {*_LOAD_OPTIONS, *HUB_OPTIONS}:
-            nearest = suggestion(name, _LOAD_OPTIONS + HUB_OPTIONS)
-            raise UnknownOptionError(f"from_pretrained has no option {name!r}.{nearest}")
+            hint = advice(name, _LOAD_OPTIONS + HUB_OPTIONS)
+            raise UnknownOptionError(f"from_pretrained has no option {name!r}.{hint}")
         hub_options = {name: load_options.pop(name) for name in HUB_OPTIONS if name in load_options}
         files = ModelFiles(name_or_folder, **hub_options)
         read_config(files)

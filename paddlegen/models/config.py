@@ -7,9 +7,10 @@ import types
 import typing
 from typing import Any, ClassVar, TypeVar
 
+from paddlegen._advice import advice
 from paddlegen.checkpoint.folder import staged
 from paddlegen.checkpoint.paddle_forms import translate_config
-from paddlegen.errors import CheckpointError, OptionError, UnknownOptionError, suggestion
+from paddlegen.errors import CheckpointError, OptionError, UnknownOptionError
 from paddlegen.generation import stored
 from paddlegen.generation.config import HUB_OPTIONS, GenerationConfig
 from paddlegen.hub import ModelFiles
@@ -24,7 +25,7 @@ _RESERVED = ("model_type", "is_encoder_decoder", "aliases", "_source")
 
 def open_config(name_or_folder: str | os.PathLike[str], hub_options: dict[str, Any]) -> ModelFiles:
     for name in hub_options.keys() - HUB_OPTIONS:
-        hint = suggestion(name, HUB_OPTIONS) or " To change a field, set it on the loaded config."
+        hint = advice(name, HUB_OPTIONS) or " To change a field, set it on the loaded config."
         raise UnknownOptionError(f"from_pretrained has no option {name!r}.{hint}")
     return ModelFiles(name_or_folder, **hub_options)
 

@@ -3,7 +3,8 @@
 from collections.abc import Callable
 from typing import Any
 
-from paddlegen.errors import CheckpointError, OptionError, UnknownOptionError, suggestion
+from paddlegen._advice import advice
+from paddlegen.errors import CheckpointError, OptionError, UnknownOptionError
 from paddlegen.hub import ModelFiles
 
 ROLES = ("bos_token", "eos_token", "unk_token", "sep_token", "pad_token", "cls_token", "mask_token")
@@ -46,7 +47,7 @@ _FIELDS: dict[str, _Rule] = {
 def check_overrides(overrides: dict[str, Any]) -> None:
     for name, value in overrides.items():
         if name not in _OPTIONS:
-            raise UnknownOptionError(f"A tokenizer has no option {name!r}.{suggestion(name, _OPTIONS)}")
+            raise UnknownOptionError(f"A tokenizer has no option {name!r}.{advice(name, _OPTIONS)}")
         is_valid, expected = _OPTIONS[name]
         if value is not None and not is_valid(value):
             raise OptionError(f"{name} must be {expected}, not {value!r}.")

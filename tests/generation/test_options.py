@@ -11,9 +11,10 @@ import numpy as np
 import paddle
 import pytest
 
-from paddlegen import GenerationConfig, PaddlegenWarning
+from paddlegen import AutoConfig, AutoTokenizer, GenerationConfig, PaddlegenWarning
 from paddlegen.errors import OptionError, UnknownOptionError
 from paddlegen.generation.config import OPTIONS
+from tests.conftest import SMOLLM
 from tests.support.calls import PROMPTS, STRATEGIES, assert_same, slow_texts, texts, tokens
 
 
@@ -296,3 +297,16 @@ def test_a_file_that_asks_for_what_is_lacking(tmp_path, fields, cause):
 def test_the_manual_names_every_option():
     reference = (Path(__file__).parents[2] / "docs/options.md").read_text(encoding="utf-8")
     assert [name for name in OPTIONS if f"`{name}`" not in reference] == []
+
+
+def test_another_librarys_option_is_refused_with_what_to_do(one_llama, tiny, load):
+    calls = {
+        "Leave it out: the fastest way": lambda: one_llama.generate([[5]], use_fast=True),
+        "Leave it out: the checkpoint's form": lambda: load(tiny(), convert_from_torch=True),
+        r"init_parallel\(tensor=N\)": lambda: load(tiny(), tensor_parallel_degree=2),
+        "Leave it out: a name": lambda: AutoTokenizer.from_pretrained(SMOLLM, from_hf_hub=True),
+        "Leave it out: a checkpoint's own code": lambda: AutoConfig.from_pretrained(tiny(), trust_remote_code=True),
+    }
+    for advice, call in calls.items():
+        with pytest.raises(TypeError, match=advice):
+            call()
