@@ -60,6 +60,17 @@ INLINE Floats magnitude(Floats x) { return (Floats)((Words)x & 0x7fffffff); }
 // The nearest integers, with no undefined result for a NaN.
 INLINE Words rounded(Floats x) { return (Words)(x + 0x1.8p23f) - 0x4b400000; }
 
+// With AVX2, GCC would take the lanes out one by one.
+INLINE Bytes low_bytes(Words x) {
+#if WIDTH == 8
+  const __m256i halves = _mm256_shuffle_epi8((__m256i)x, _mm256_set1_epi32(0x0c080400));
+  const __m128i joined = _mm_unpacklo_epi32(_mm256_castsi256_si128(halves), _mm256_extracti128_si256(halves, 1));
+  return load<Bytes>(&joined);
+#else
+  return __builtin_convertvector(x, Bytes);
+#endif
+}
+
 // So that the inverse of a scale is finite.
 constexpr float kLeastScale = 1e-30f;
 
@@ -90,7 +101,7 @@ inline float quantize_row(const Matrix& matrix, const float* x, Int8Block* out, 
     Words total = {};
     UNROLL for (Int v = 0; v < kBlock / kWidth; ++v) {
       const Words whole = rounded(values[v] * inverse);
-      store(out->values + v * kWidth, __builtin_convertvector(whole, Bytes));
+      store(out->values + v * kWidth, low_bytes(whole));
       total += whole;
     }
     out->start = lane_sum(total) * uint32_t(-kWeightOffset);
