@@ -1,13 +1,11 @@
 """Turn a folder or a Hugging Face hub name into local files."""
 
 import contextlib
+import functools
 import json
 import logging
 import os
-import queue
 import re
-import threading
-import uuid
 from pathlib import Path
 from typing import Any
 
@@ -15,10 +13,6 @@ from paddlegen.errors import CheckpointError, ModelNotFoundError, OptionError, P
 
 _HUB_NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
 _LFS_POINTER = b"version https://git-lfs"
-
-# Seconds to wait for the hub's list of files. With a cached copy at hand, a slow answer is not worth much.
-_PATIENCE = 30.0
-_PATIENCE_WHEN_CACHED = 2.0
 
 
 def read_bytes(path: str | os.PathLike[str], refusal: type[PaddlegenError] = CheckpointError) -> bytes:
@@ -82,7 +76,6 @@ class ModelFiles:
             raise ModelNotFoundError(f"{given} is a file. Name the folder that holds the model's config.json.")
         elif isinstance(name_or_folder, str) and _HUB_NAME.fullmatch(given):
             self._repository = _Repository(given, revision or "main", cache_dir, local_files_only, token)
-            self._folder = self._repository.snapshot / self._prefix
             inside = [name[len(self._prefix) :] for name in self._repository.names if name.startswith(self._prefix)]
             self._names = sorted(name for name in inside if "/" not in name)
         else:
@@ -118,7 +111,7 @@ class ModelFiles:
 
 
 class _Repository:
-    """One commit of a hub repository: one request lists it, and cached files then need no more."""
+    """A hub repository, pinned to one commit so that its files match even if the branch moves during a load."""
 
     def __init__(
         self,
@@ -128,80 +121,62 @@ class _Repository:
         local_files_only: bool,
         token: str | bool | None,
     ) -> None:
-        from huggingface_hub import constants
+        from huggingface_hub import HfApi, constants, hf_hub_download
 
         _quiet_requests()
-        self._name = name
-        self._token = token
-        self._cache_dir = Path(os.path.expanduser(cache_dir or constants.HF_HUB_CACHE))
-        root = self._cache_dir / f"models--{name.replace('/', '--')}"
-        self._ref = root / "refs" / revision
-        cached_commit = self._ref.read_text().strip() if self._ref.is_file() else revision
-        self.snapshot = root / "snapshots" / cached_commit
-        self.names = {path.relative_to(self.snapshot).as_posix() for path in self.snapshot.rglob("*") if path.is_file()}
+        cache = os.path.expanduser(cache_dir) if cache_dir else None
+        self._name, self._revision = name, revision
+        self._download = functools.partial(hf_hub_download, name, cache_dir=cache, token=token)
+        self._cached = _cached_snapshot(name, revision, cache)
+        # Why only cached files can be used, as a clause for error messages. Empty if the hub answered.
         self.why_cached = ""
-        self._ref_is_stale = False
 
         if local_files_only or constants.HF_HUB_OFFLINE:
             self.why_cached = f"{'local_files_only' if local_files_only else 'HF_HUB_OFFLINE'} forbids downloads"
         else:
             try:
-                commit, self.names = self._list(revision, _PATIENCE_WHEN_CACHED if self.names else _PATIENCE)
-            except Exception as error:  # The hub client's errors share no base class across its versions.
+                info = HfApi().model_info(name, revision=revision, token=token, timeout=constants.HF_HUB_ETAG_TIMEOUT)
+            except Exception as error:  # huggingface_hub's errors share no base class across its versions.
                 self.why_cached = _explain(error, revision)
             else:
-                self.snapshot = root / "snapshots" / commit
-                self._ref_is_stale = commit != cached_commit
-        if self.why_cached and not self.names:
+                self._commit = info.sha
+                self._ref_is_stale = self._cached is None or self._cached.name != info.sha
+                self.names = {file.rfilename for file in info.siblings or ()}
+                return
+        self.names = _files_under(self._cached) if self._cached else set()
+        if not self.names:
             at = "" if revision == "main" else f" at revision {revision!r}"
             raise ModelNotFoundError(f"{name} is not a folder, it is not in the cache{at}, and {self.why_cached}.")
 
-    def _list(self, revision: str, seconds: float) -> tuple[str, set[str]]:
-        from huggingface_hub import HfApi
-
-        answers: queue.SimpleQueue[Any] = queue.SimpleQueue()
-
-        def ask() -> None:
-            try:
-                answers.put(HfApi().model_info(self._name, revision=revision, token=self._token, timeout=seconds))
-            except Exception as error:
-                answers.put(error)
-
-        # The client's timeout does not cover a name lookup, which is what hangs on a network with no way out.
-        threading.Thread(target=ask, daemon=True).start()
-        try:
-            answer = answers.get(timeout=seconds)
-        except queue.Empty:
-            raise TimeoutError(f"no answer in {seconds:g} s") from None
-        if isinstance(answer, Exception):
-            raise answer
-        return answer.sha, {file.rfilename for file in answer.siblings}
-
     def fetch(self, filename: str) -> Path:
-        path = self.snapshot / filename
-        if not path.is_file():
-            from huggingface_hub import hf_hub_download
-
-            commit = self.snapshot.name
-            try:
-                path = Path(
-                    hf_hub_download(self._name, filename, revision=commit, cache_dir=self._cache_dir, token=self._token)
-                )
-            except Exception as error:
-                raise ModelNotFoundError(
-                    f"{filename} of {self._name} cannot be downloaded: {_explain(error, 'main')}."
-                ) from error
+        if self.why_cached and self._cached:
+            return self._cached / filename
+        try:
+            path = self._download(filename, revision=self._commit)  # makes no request if the file is cached
+        except Exception as error:
+            raise ModelNotFoundError(
+                f"{filename} of {self._name} cannot be downloaded: {_explain(error, 'main')}."
+            ) from error
         if self._ref_is_stale:
-            # Downloading by commit keeps a model's files together, but leaves it to us to note the commit
-            # for offline use. A read-only cache still serves this run.
-            with contextlib.suppress(OSError):
-                self._ref.parent.mkdir(parents=True, exist_ok=True)
-                # In one move, since other ranks may be reading it.
-                written = self._ref.with_name(f"{self._ref.name}.{uuid.uuid4().hex}")
-                written.write_text(self.snapshot.name)
-                written.replace(self._ref)
             self._ref_is_stale = False
-        return path
+            # Offline loads look a commit up by its branch or tag, and huggingface_hub records that only when a file
+            # is requested by that name. A failure, such as a read-only cache, does not affect this load.
+            with contextlib.suppress(Exception):
+                self._download(filename, revision=self._revision)
+        return Path(path)
+
+
+def _cached_snapshot(name: str, revision: str, cache_dir: str | None) -> Path | None:
+    """The cache folder of this revision, if there is one. It holds only the files downloaded so far."""
+    from huggingface_hub import snapshot_download
+
+    try:
+        # Ignoring every file keeps huggingface_hub from rejecting a partial snapshot.
+        return Path(
+            snapshot_download(name, revision=revision, cache_dir=cache_dir, local_files_only=True, ignore_patterns="*")
+        )
+    except (OSError, ValueError):  # not cached, or not a valid hub name
+        return None
 
 
 def _quiet_requests() -> None:
@@ -216,6 +191,10 @@ def _files_in(folder: Path) -> list[str]:
         return sorted(path.name for path in folder.iterdir() if path.is_file())
     except OSError as error:
         raise ModelNotFoundError(f"The folder {folder} cannot be read: {error.strerror}.") from error
+
+
+def _files_under(folder: Path) -> set[str]:
+    return {path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_file()}
 
 
 def _explain(error: BaseException, revision: str) -> str:

@@ -4,6 +4,7 @@ import hashlib
 import http.server
 import json
 import threading
+import time
 import urllib.parse
 
 import pytest
@@ -27,6 +28,7 @@ class Handler(http.server.BaseHTTPRequestHandler):
         if NAME not in path:
             return self.reply(404, {"X-Error-Code": "RepoNotFound"})
         hub.requests.append(path)
+        hub.credentials.add(self.headers["Authorization"])
         if hub.failure:
             return self.reply(*hub.failure)
         revision, _, filename = path.partition(NAME + "/")[2].partition("/")[2].partition("/")
@@ -34,6 +36,7 @@ class Handler(http.server.BaseHTTPRequestHandler):
         if commit not in COMMITS:
             return self.reply(404, {"X-Error-Code": "RevisionNotFound"})
         if path.startswith("/api/"):
+            time.sleep(hub.listing_delay)
             listing = {"id": NAME, "sha": commit, "siblings": [{"rfilename": name} for name in COMMITS[commit]]}
             return self.reply(200, {}, json.dumps(listing).encode())
         body = COMMITS[commit][filename]
@@ -57,6 +60,7 @@ class Handler(http.server.BaseHTTPRequestHandler):
 def hub(tmp_path, monkeypatch):
     server = http.server.ThreadingHTTPServer(("127.0.0.1", 0), Handler)
     server.refs, server.requests, server.failure = {"main": OLD, "v2": NEW}, [], None
+    server.credentials, server.listing_delay = set(), 0
     server.answering = threading.Event()
     server.answering.set()
     threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
@@ -68,6 +72,7 @@ def hub(tmp_path, monkeypatch):
     monkeypatch.setattr(constants, "ENDPOINT", address)
     monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "cache"))
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
+    monkeypatch.setattr(constants, "HF_HUB_ETAG_TIMEOUT", constants.DEFAULT_ETAG_TIMEOUT)
     monkeypatch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
     # No request may leave for the real hub, whatever the client's version.
     assert HfApi().endpoint == address
@@ -120,13 +125,30 @@ def test_offline_use_makes_no_request(hub, monkeypatch):
     assert hub.requests == []
 
 
-def test_the_cache_serves_when_the_hub_fails_or_hangs(hub):
+def test_the_cache_serves_when_the_hub_fails_or_hangs(hub, monkeypatch):
     assert version() == 1
     hub.refs["main"], hub.failure = NEW, (503, {})
     assert version() == 1
     hub.failure = None
     hub.answering.clear()
+    monkeypatch.setattr(constants, "HF_HUB_ETAG_TIMEOUT", 0.5)
     assert version() == 1
+
+
+def test_a_slow_hub_completes_a_partly_cached_model(hub):
+    """A first run caches the tokenizer's files, and only then asks for the weights."""
+    assert version() == 1
+    hub.listing_delay = 2.5
+    assert ModelFiles(NAME).path("notes.txt").read_text() == "old"
+
+
+def test_a_model_cached_by_commit_becomes_available_offline_by_branch(hub):
+    assert [version(revision=OLD), version(), version(local_files_only=True)] == [1, 1, 1]
+
+
+def test_the_token_goes_with_every_request(hub):
+    assert version(token="made-up") == 1
+    assert hub.credentials == {"Bearer made-up"}
 
 
 @pytest.mark.parametrize(
