@@ -1,11 +1,13 @@
-"""Build what tokenizer.json would hold from a SentencePiece model, without the sentencepiece package."""
+"""Build what tokenizer.json would hold from a SentencePiece model."""
 
 import base64
+import functools
 import re
-import struct
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
+
+from google.protobuf import descriptor_pb2, message_factory
+from google.protobuf.message import DecodeError
 
 from paddlegen.errors import CheckpointError
 from paddlegen.hub import read_bytes
@@ -13,11 +15,28 @@ from paddlegen.text._spec import Spec, added_token, merges_of, split_on
 
 _SPACE = "▁"
 
-# Field numbers and enumerations of sentencepiece_model.proto.
-_PIECES, _TRAINER, _NORMALIZER = 1, 2, 3
-_TEXT, _SCORE, _KIND = 1, 2, 3
-_ALGORITHM, _SPACE_IS_SUFFIX, _BYTE_FALLBACK = 3, 24, 35
-_CHARACTER_MAP, _DUMMY_PREFIX, _SQUEEZE_SPACES = 2, 3, 4
+# The part of sentencepiece_model.proto that is read here: each field's name, number, type and default.
+# The sentencepiece package's generated module is no substitute: it can require a newer protobuf than is installed,
+# and it cannot be imported in the same process as PaddleNLP's copy.
+_SCHEMA: dict[str, list[tuple[str, int, str, str | None]]] = {
+    "ModelProto": [
+        ("pieces", 1, "SentencePiece", None),
+        ("trainer_spec", 2, "TrainerSpec", None),
+        ("normalizer_spec", 3, "NormalizerSpec", None),
+    ],
+    "SentencePiece": [("piece", 1, "bytes", None), ("score", 2, "float", None), ("type", 3, "int32", "1")],
+    "TrainerSpec": [
+        ("model_type", 3, "int32", "1"),
+        ("treat_whitespace_as_suffix", 24, "bool", "false"),
+        ("byte_fallback", 35, "bool", "false"),
+    ],
+    "NormalizerSpec": [
+        ("precompiled_charsmap", 2, "bytes", None),
+        ("add_dummy_prefix", 3, "bool", "true"),
+        ("remove_extra_whitespaces", 4, "bool", "true"),
+    ],
+}
+# Values of SentencePiece.type and of TrainerSpec.model_type.
 _NORMAL, _UNKNOWN, _CONTROL, _USER_DEFINED = 1, 2, 3, 4
 _UNIGRAM, _BPE = 1, 2
 
@@ -33,16 +52,16 @@ def from_sentencepiece(path: Path, appended: list[str], add_prefix_space: bool |
     pieces, trainer, rules = _read(path)
     known = {piece.text for piece in pieces}
     pieces += [_Piece(text, 0.0, _CONTROL) for text in appended if text not in known]
-    if trainer.get(_ALGORITHM, _UNIGRAM) not in (_UNIGRAM, _BPE) or trainer.get(_SPACE_IS_SUFFIX):
+    if trainer.model_type not in (_UNIGRAM, _BPE) or trainer.treat_whitespace_as_suffix:
         raise CheckpointError(f"{path} is a word, character or suffix model. Only unigram and BPE ones are supported.")
-    prefixed = rules.get(_DUMMY_PREFIX, True) and add_prefix_space is not False
+    prefixed = rules.add_dummy_prefix and add_prefix_space is not False
 
     normalizers: list[Spec] = []
     pre_tokenizers: list[Spec] = []
     decoders = [_replace(_SPACE, " ", "String"), {"type": "ByteFallback"}, {"type": "Fuse"}]
-    if character_map := rules.get(_CHARACTER_MAP):
+    if character_map := rules.precompiled_charsmap:
         normalizers.append({"type": "Precompiled", "precompiled_charsmap": base64.b64encode(character_map).decode()})
-    if rules.get(_SQUEEZE_SPACES, True):
+    if rules.remove_extra_whitespaces:
         normalizers += [_replace(" {2,}", " "), _replace(r"\A | \z", "")]
     if prefixed:
         decoders.append({"type": "Strip", "content": " ", "start": 1, "stop": 0})
@@ -72,12 +91,11 @@ def _replace(pattern: str, content: str, kind: str = "Regex") -> Spec:
     return {"type": "Replace", "pattern": {kind: pattern}, "content": content}
 
 
-def _model(pieces: list[_Piece], trainer: dict[int, Any], has_symbols: bool) -> Spec:
+def _model(pieces: list[_Piece], trainer: Any, has_symbols: bool) -> Spec:
     unknown = [piece.kind for piece in pieces].index(_UNKNOWN)
-    byte_fallback = bool(trainer.get(_BYTE_FALLBACK))
-    if trainer.get(_ALGORITHM, _UNIGRAM) == _UNIGRAM:
+    if trainer.model_type == _UNIGRAM:
         vocab = [[piece.text, piece.score] for piece in pieces]
-        return {"type": "Unigram", "vocab": vocab, "unk_id": unknown, "byte_fallback": byte_fallback}
+        return {"type": "Unigram", "vocab": vocab, "unk_id": unknown, "byte_fallback": trainer.byte_fallback}
     by_score = sorted((piece for piece in pieces if piece.kind == _NORMAL), key=lambda piece: -piece.score)
     return {
         "type": "BPE",
@@ -85,55 +103,37 @@ def _model(pieces: list[_Piece], trainer: dict[int, Any], has_symbols: bool) -> 
         "merges": merges_of([piece.text for piece in by_score]),
         "unk_token": pieces[unknown].text,
         "fuse_unk": True,
-        "byte_fallback": byte_fallback,
+        "byte_fallback": trainer.byte_fallback,
         "ignore_merges": has_symbols,  # no merges lead to a user-defined symbol
     }
 
 
-def _read(path: Path) -> tuple[list[_Piece], dict[int, Any], dict[int, Any]]:
+def _read(path: Path) -> tuple[list[_Piece], Any, Any]:
+    """The model's pieces, its TrainerSpec and its NormalizerSpec."""
     data = read_bytes(path)
     try:
-        fields = list(_fields(data))
-        entries = [dict(_fields(value)) for number, value in fields if number == _PIECES]
-        pieces = [
-            _Piece(entry[_TEXT].decode(), _float(entry.get(_SCORE, bytes(4))), entry.get(_KIND, _NORMAL))
-            for entry in entries
-        ]
-        if not any(piece.kind == _UNKNOWN for piece in pieces):
-            raise ValueError("no unknown piece")
-        # These two come last, so a file that is cut off between pieces lacks them.
-        sections = dict(fields)
-        return pieces, dict(_fields(sections[_TRAINER])), dict(_fields(sections[_NORMALIZER]))
-    except (AttributeError, LookupError, TypeError, ValueError, struct.error) as error:
+        model = _model_proto().FromString(data)
+        pieces = [_Piece(entry.piece.decode(), entry.score, entry.type) for entry in model.pieces]
+        # A file that is cut off between two pieces still parses, but lacks the two specs, which come last.
+        if not (model.HasField("trainer_spec") and model.HasField("normalizer_spec")):
+            raise DecodeError("no trainer or normalizer spec")
+        if not all(piece.text for piece in pieces) or not any(piece.kind == _UNKNOWN for piece in pieces):
+            raise DecodeError("an empty piece, or no unknown piece")
+    except (DecodeError, UnicodeDecodeError) as error:
         raise CheckpointError(f"{path} is cut off, or is not a SentencePiece model.") from error
+    return pieces, model.trainer_spec, model.normalizer_spec
 
 
-def _float(data: bytes) -> float:
-    return struct.unpack("<f", data)[0]
-
-
-def _fields(message: bytes) -> Iterator[tuple[int, Any]]:
-    """A protocol buffer's field numbers, each with its integer or its bytes."""
-    at = 0
-
-    def varint() -> int:
-        nonlocal at
-        value = 0
-        for shift in range(0, 70, 7):
-            byte = message[at]
-            at += 1
-            value |= (byte & 0x7F) << shift
-            if byte < 0x80:
-                return value
-        raise ValueError("an integer of over 64 bits")
-
-    while at < len(message):
-        number, wire_type = divmod(varint(), 8)
-        if wire_type == 0:
-            yield number, varint()
-            continue
-        size = varint() if wire_type == 2 else {1: 8, 5: 4}[wire_type]
-        if at + size > len(message):
-            raise ValueError("a field runs past the end")
-        yield number, message[at : at + size]
-        at += size
+@functools.cache
+def _model_proto() -> Any:
+    """The protobuf class for a model file. It stays out of the default descriptor pool, which other packages use."""
+    file: Any = descriptor_pb2.FileDescriptorProto(name="paddlegen_sentencepiece.proto")
+    for message, fields in _SCHEMA.items():
+        add_field = file.message_type.add(name=message).field.add
+        for name, number, kind, default in fields:
+            label = "LABEL_REPEATED" if name == "pieces" else "LABEL_OPTIONAL"
+            of_type = (
+                {"type": "TYPE_MESSAGE", "type_name": kind} if kind in _SCHEMA else {"type": f"TYPE_{kind.upper()}"}
+            )
+            add_field(name=name, number=number, label=label, default_value=default, **of_type)
+    return message_factory.GetMessages([file])["ModelProto"]

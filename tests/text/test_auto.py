@@ -1,4 +1,6 @@
 import json
+import subprocess
+import sys
 
 import pytest
 
@@ -115,3 +117,19 @@ def test_a_sentencepiece_model_that_is_cut_off_anywhere(llama_folder):
         path.write_bytes(whole[:size])
         with pytest.raises(CheckpointError, match=r"tokenizer\.model is cut off"):
             AutoTokenizer.from_pretrained(path.parent)
+
+
+def test_a_sentencepiece_model_loads_without_paddle_and_leaves_protobufs_default_pool_alone(llama_folder):
+    script = """
+import sys
+from google.protobuf import descriptor_pb2, descriptor_pool
+from paddlegen import AutoTokenizer
+
+assert AutoTokenizer.from_pretrained(sys.argv[1]).tokenize("a") == ["▁a"]
+assert "paddle" not in sys.modules
+# PaddleNLP and sentencepiece each register a schema under this name, which fails if it is taken.
+theirs = descriptor_pb2.FileDescriptorProto(name="sentencepiece_model.proto", package="sentencepiece")
+theirs.message_type.add(name="ModelProto")
+descriptor_pool.Default().AddSerializedFile(theirs.SerializeToString())
+"""
+    subprocess.run([sys.executable, "-c", script, llama_folder()], check=True, timeout=120)
