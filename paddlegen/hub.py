@@ -84,7 +84,7 @@ class ModelFiles:
             raise ModelNotFoundError(f"{given} has no files in a subfolder {subfolder!r}.")
 
     def names(self) -> list[str]:
-        """The files that `path` can give, sorted. Those in deeper folders are not listed."""
+        """The model's file names, sorted. Files in nested folders are not listed."""
         return list(self._names)
 
     def has(self, filename: str) -> bool:
@@ -93,7 +93,7 @@ class ModelFiles:
         return self._prefix + filename in self._repository.names
 
     def path(self, filename: str) -> Path:
-        """Where the file is on this machine, after downloading it if need be."""
+        """The local path of a file. A file on the hub is downloaded first, unless it is cached."""
         if not self.has(filename):
             raise self.missing(filename)
         if self._repository is None:
@@ -104,7 +104,7 @@ class ModelFiles:
         return read_json(self.path(filename))
 
     def missing(self, what: str) -> CheckpointError:
-        """The error for "this model has no `what`", which also says when only a cached copy could be seen."""
+        """The error for a model that lacks `what`. If only the cache could be searched, it says why."""
         if self._repository is not None and self._repository.why_cached:
             return CheckpointError(f"The cached copy of {self.name} has no {what}, and {self._repository.why_cached}.")
         return CheckpointError(f"{self.name} has no {what}.")
@@ -180,7 +180,7 @@ def _cached_snapshot(name: str, revision: str, cache_dir: str | None) -> Path | 
 
 
 def _quiet_requests() -> None:
-    """`import paddle` turns the root logger up, after which the hub's client would print every request."""
+    """`import paddle` sets the root logger to INFO, at which huggingface_hub's HTTP client logs every request."""
     for logger in map(logging.getLogger, ("httpx", "httpx2")):
         if logger.level == logging.NOTSET and logger.getEffectiveLevel() == logging.INFO:
             logger.setLevel(logging.WARNING)
@@ -198,10 +198,10 @@ def _files_under(folder: Path) -> set[str]:
 
 
 def _explain(error: BaseException, revision: str) -> str:
-    """Why a request to the hub failed, as a clause."""
+    """Why a request to the hub failed, as a clause for an error message."""
     from huggingface_hub.errors import GatedRepoError, HFValidationError, LocalEntryNotFoundError, RevisionNotFoundError
 
-    # A download wraps what went wrong in "not in the cache".
+    # hf_hub_download wraps the real cause in a "not in the cache" error.
     if isinstance(error, LocalEntryNotFoundError) and error.__cause__:
         error = error.__cause__
     status = getattr(getattr(error, "response", None), "status_code", None)

@@ -1,1 +1,1 @@
-"""Weights on disk, in the forms that Hugging Face's and Paddle's libraries save."""
+"""Read and write model weights, in the formats of transformers, PaddleNLP and PaddleFormers."""

@@ -25,12 +25,12 @@ _UNREADABLE = {
 class StoredWeights(NamedTuple):
     name: str
     entries: dict[str, Entry]
-    paddle_layout: bool  # linear weights are [inputs, outputs]
+    paddle_layout: bool  # whether linear weights are stored as [in_features, out_features]
 
 
 def read_weights(files: ModelFiles) -> StoredWeights:
     for form in _FORMS:
-        # The index first: beside it may lie a stray single file.
+        # A shard index takes precedence, since a stale unsharded file may be left beside it.
         if files.has(form + _INDEX):
             return _read_shards(files, form + _INDEX)
         if files.has(form):
@@ -74,7 +74,7 @@ def _read_file(path: Path) -> StoredWeights:
 
 @contextlib.contextmanager
 def staged(folder: str | os.PathLike[str]) -> Iterator[Path]:
-    """A place to write files, which move into `folder` only once all of them are written."""
+    """Yields a temporary folder whose files move into `folder` on success, so a failed save keeps the old files."""
     folder = Path(folder).expanduser()
     if folder.exists() and not folder.is_dir():
         raise NotADirectoryError(f"{folder} is a file, not a folder to save into.")
@@ -92,7 +92,7 @@ def staged(folder: str | os.PathLike[str]) -> Iterator[Path]:
 
 
 def remove_shards(folder: str | os.PathLike[str]) -> None:
-    """After a save: an earlier index would outrank the new file."""
+    """Deletes the shards and index of an earlier save, which would be loaded instead of the new single file."""
     folder = Path(folder).expanduser()
     (folder / (WEIGHTS + _INDEX)).unlink(missing_ok=True)
     for shard in folder.glob("model-[0-9]*-of-[0-9]*.safetensors"):

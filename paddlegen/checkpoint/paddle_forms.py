@@ -1,4 +1,4 @@
-"""PaddleNLP's and PaddleFormers' configs and tensor names, put into Hugging Face's terms."""
+"""Translate PaddleNLP's and PaddleFormers' config fields and tensor names to Hugging Face's."""
 
 import re
 from collections.abc import Sequence
@@ -18,7 +18,7 @@ _GPT_FIELDS = {
     "hidden_activation": "activation_function",
     "hidden_act": "activation_function",
 }
-# These would be wrong in a folder that is saved again in Hugging Face's layout.
+# Config fields that describe Paddle's weight layout. They are dropped, since models are saved in Hugging Face's.
 _LAYOUT_FIELDS = ("paddlenlp_version", "paddleformers_version", "fuse_attention_qkv", "fuse_attention_ffn")
 
 _RENAMES = [
@@ -46,7 +46,7 @@ def translate_config(fields: dict[str, Any], file: str) -> dict[str, Any]:
     if fields.get("rope_scaling_type") and not fields.get("rope_scaling"):
         factor = fields.pop("rope_scaling_factor", 1.0)
         fields["rope_scaling"] = {"rope_type": fields.pop("rope_scaling_type"), "factor": factor}
-    # PaddleNLP writes this into every config, quantized or not.
+    # PaddleNLP writes quantization_config into every config, quantized or not.
     quantization = fields.get("quantization_config")
     if from_paddle and isinstance(quantization, dict) and not quantization.get("weight_quantize_algo"):
         del fields["quantization_config"]
@@ -54,23 +54,26 @@ def translate_config(fields: dict[str, Any], file: str) -> dict[str, Any]:
         if fields.pop("normalize_before", True) is not True:
             raise CheckpointError(f"{file} sets normalize_before to false, which is not supported.")
         fields = {_GPT_FIELDS.get(name, name): value for name, value in fields.items()}
-        # PaddleNLP ties the head and uses this epsilon whatever the config says, and its "gelu" is the tanh form.
+        # Whatever the config says, PaddleNLP ties the LM head, uses this epsilon, and approximates "gelu" with tanh.
         fields.update(model_type="gpt2", tie_word_embeddings=True, layer_norm_epsilon=1e-5)
         if fields.get("activation_function") == "gelu":
             fields["activation_function"] = "gelu_new"
     if fields.get("model_type") == "t5" and by_paddlenlp:
-        # PaddleNLP stores this field, but never reads it.
+        # PaddleNLP saves this field but ignores it, and always uses 128.
         fields["relative_attention_max_distance"] = 128
     return fields
 
 
 def turned_kinds(fields: dict[str, Any]) -> tuple[Kind, ...]:
-    """Those that lie as [inputs, outputs] in Paddle's layout. Only a square head depends on this for its own."""
+    """The kinds of weight that a Paddle checkpoint stores transposed, as [in_features, out_features].
+
+    "head" matters only for a square LM head. Otherwise the head's shape shows whether it is transposed.
+    """
     return ("linear",) if "paddleformers_version" in fields else ("linear", "head")
 
 
 def translate_entries(entries: dict[str, Entry], heads: int, kv_heads: int, paddle_layout: bool) -> dict[str, Entry]:
-    """Renames the tensors and takes fused ones apart, into parts that lie as the folder's other weights do."""
+    """Renames tensors, and splits fused QKV and gate/up weights into parts laid out like the other linear weights."""
     renamed = {}
     for name, entry in entries.items():
         for pattern, replacement in _RENAMES:
@@ -83,10 +86,10 @@ def translate_entries(entries: dict[str, Entry], heads: int, kv_heads: int, padd
         else:
             renamed[name] = entry
             continue
-        # A fused weight is [inputs, outputs] even where PaddleFormers turns all the others round.
+        # Fused weights are [in_features, out_features] even when PaddleFormers saves the rest in Hugging Face's layout.
         for part, piece in parts.items():
             renamed[name.replace(fused[0], part)] = piece if paddle_layout else piece.transposed()
-    # GPT-2 has the three in one tensor.
+    # Hugging Face's GPT-2 keeps Q, K and V in one tensor, c_attn.
     for name in [name for name in renamed if re.match(r"transformer\.h\.\d+\.attn\.q_proj", name)]:
         names = [name.replace("q_proj", part) for part in ("q_proj", "k_proj", "v_proj")]
         if all(part in renamed for part in names):
@@ -95,7 +98,7 @@ def translate_entries(entries: dict[str, Entry], heads: int, kv_heads: int, padd
 
 
 def _split(entry: Entry, groups: int, shares: Sequence[int]) -> list[Entry]:
-    """Each of `groups` runs along the last axis holds a share of every part."""
+    """Splits a fused tensor whose last axis has `groups` blocks, each holding every part in the ratio `shares`."""
     if not entry.shape or 0 in entry.shape or entry.shape[-1] % (groups * sum(shares)):
         raise CheckpointError(
             f"{entry.name} in {entry.file} has the shape {list(entry.shape)}, which its parts do not fit."

@@ -1,4 +1,4 @@
-"""One .pdparams file: a pickle of NumPy arrays, read without letting it run anything."""
+"""Read a .pdparams file, a pickle of NumPy arrays, without running any code from it."""
 
 import os
 import pickle
@@ -13,7 +13,7 @@ from paddlegen.errors import CheckpointError
 
 
 class _Recipe:
-    """Stands in for an array or a dtype, since NumPy trusts a pickle's sizes and flags."""
+    """Records a pickled array or dtype for `_array` to validate, since NumPy would trust its sizes and flags."""
 
     state: Any = None
 
@@ -33,7 +33,11 @@ _GLOBALS = {
 
 
 class _ArraysOnly(pickle._Unpickler):
-    """The unpickler in C allocates whatever a damaged file asks for, and so does this one for a bytearray."""
+    """An unpickler that accepts only NumPy arrays.
+
+    It extends the pure-Python unpickler, because the C one allocates whatever size a damaged file declares.
+    The BYTEARRAY8 opcode is removed because it does the same in Python.
+    """
 
     dispatch = {  # noqa: RUF012
         code: load for code, load in pickle._Unpickler.dispatch.items() if code != pickle.BYTEARRAY8[0]
@@ -43,12 +47,12 @@ class _ArraysOnly(pickle._Unpickler):
         if (module, name) not in _GLOBALS:
             wanted = f"{module}.{name}"
             raise CheckpointError(f"it asks for the global {wanted!r:.100}, and only NumPy arrays are allowed")
-        # Not the class itself, whose attributes a pickle could set.
+        # Return a new function, since a pickle could set attributes on the _Recipe class itself.
         return lambda *arguments: _Recipe(*arguments)
 
 
 class _Bounded:
-    """A file that allocates no more than it holds, however much is asked of it."""
+    """Caps each read at the file's size, so that a damaged length field cannot cause a huge allocation."""
 
     def __init__(self, file: BinaryIO) -> None:
         self._file, self._size, self.readline = file, os.fstat(file.fileno()).st_size, file.readline

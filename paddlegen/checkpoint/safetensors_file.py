@@ -1,4 +1,4 @@
-"""One .safetensors file. Tensors are mapped and written one at a time, which the library's own calls cannot do."""
+"""Memory-map and write .safetensors files one tensor at a time, which the safetensors library cannot do."""
 
 import functools
 import json
@@ -16,12 +16,12 @@ from paddlegen.ops.arrays import DTYPES
 
 _ARRAY_TYPES: dict[str, Any] = {**DTYPES, "float64": np.dtype(np.float64)}
 _CODES = {"float32": "F32", "float16": "F16", "bfloat16": "BF16", "float64": "F64"}
-# Paddle's libraries save bfloat16 as its bits.
+# PaddleNLP and PaddleFormers save bfloat16 as uint16 bit patterns.
 _DTYPES = {**{code: dtype for dtype, code in _CODES.items()}, "U16": "bfloat16"}
 
 
 def read(path: Path) -> tuple[dict[str, Entry], dict[str, str]]:
-    """The file's tensors, not yet read, and its metadata."""
+    """The file's tensors, which are read lazily, and its metadata."""
     try:
         with safe_open(str(path), "np"):  # checks the header, and that the tensors fill the file exactly
             pass
@@ -46,7 +46,7 @@ def _map(path: Path, dtype: str, offset: int, shape: tuple[int, ...]) -> np.ndar
 
 def write(path: Path, entries: Mapping[str, Entry]) -> None:
     header: dict[str, object] = {"__metadata__": {"format": "pt"}}
-    # The widest first, so that every tensor is aligned.
+    # Write the widest dtypes first, so that every tensor is aligned to its element size.
     names = sorted(entries, key=lambda name: -_ARRAY_TYPES[entries[name].dtype].itemsize)
     end = 0
     for name in names:

@@ -1,4 +1,4 @@
-"""Where a model's weights come from. Names and layouts are always Hugging Face's."""
+"""Sources of weights: a checkpoint, a state dict or random values. All give Hugging Face's names and layouts."""
 
 import re
 import zlib
@@ -11,20 +11,21 @@ import numpy as np
 from paddlegen.errors import CheckpointError
 from paddlegen.ops.arrays import DTYPES, convert
 
-# "linear" and "head" are [outputs, inputs]. A "table" lies the same way in every library.
+# A weight's role. "linear" and "head" (the LM head) are [out_features, in_features], which Paddle may transpose.
+# A "table" is an embedding matrix, whose layout is the same in every library.
 Kind = Literal["linear", "head", "table", "norm", "bias"]
 
-# Buffers that older libraries saved, and a T5 weight that no version uses.
+# Tensors that may go unused without an error: buffers that older libraries saved, and a T5 weight that nothing reads.
 _LEFTOVERS = re.compile(
     r"(\.attn\.(masked_)?bias|rotary_emb\.inv_freq|coder\.version|EncDecAttention\.relative_attention_bias\.weight)$"
 )
 
 
 class Entry(NamedTuple):
-    """One stored tensor. Reading may map a file, so an array is kept no longer than it is needed."""
+    """One stored tensor, read lazily. `read` may memory-map a file, so callers should drop the array after use."""
 
     file: str
-    name: str  # as the file has it
+    name: str  # the name in the file, before any renaming
     shape: tuple[int, ...]
     dtype: str
     read: Callable[[], np.ndarray]
@@ -41,21 +42,21 @@ class Entry(NamedTuple):
 class Source(ABC):
     @abstractmethod
     def entry(self, name: str, shape: tuple[int, ...], kind: Kind) -> Entry:
-        """The tensor, known to have this shape and a floating dtype."""
+        """The tensor called `name`, checked to have this shape and a floating-point dtype."""
 
     def has(self, name: str) -> bool:
         return True
 
     def tie(self, name: str, owner: str) -> str:
-        """Which of the two to read for a tensor that the config ties to `owner`."""
+        """The name to load for a weight that the config ties to `owner`: `owner`, unless `name` has its own values."""
         return owner
 
     def check_all_used(self) -> None:  # noqa: B027
-        """Comes after the model has asked for all its tensors."""
+        """Raises if a stored tensor was never requested. Call it once the model is built."""
 
 
 class RandomSource(Source):
-    """Fresh weights, for a model that is built from a config."""
+    """Randomly initialized weights, for a model that is built from a config."""
 
     def __init__(self, seed: int, deviation: float) -> None:
         self._seed, self._deviation = seed, deviation
@@ -73,7 +74,8 @@ class RandomSource(Source):
 class StoredSource(Source):
     """A checkpoint's tensors, or a state dict's.
 
-    `transposed` names the kinds that lie as [inputs, outputs]. Names may lack the model's base prefix.
+    `transposed` lists the kinds of weight that are stored as [in_features, out_features]. Stored names may lack
+    `prefix`, the model's base_model_prefix.
     """
 
     def __init__(self, name: str, entries: dict[str, Entry], prefix: str = "", transposed: Iterable[Kind] = ()) -> None:
@@ -99,7 +101,7 @@ class StoredSource(Source):
             )
         stored = shape[::-1] if kind in self._transposed else shape
         if kind == "head" and entry.shape == stored[::-1] and self._transposed:
-            # Paddle's libraries turn a head round or not, by version and by whether it was once tied.
+            # Whether Paddle's libraries transpose the LM head depends on their version and on tying, so go by shape.
             stored = entry.shape
         if entry.shape != stored:
             raise CheckpointError(
@@ -133,7 +135,7 @@ class StoredSource(Source):
             or not {copy.dtype, owner.dtype} <= set(DTYPES)
         ):
             return False
-        # In pieces, each mapped anew, since both tensors whole can be most of a small model.
+        # Compare in chunks, each mapped anew, to limit peak memory: the two tensors can be most of a small model.
         pieces = (slice(start, start + 4096) for start in range(0, copy.shape[0], 4096))
         return all(
             np.array_equal(convert(copy.read()[piece], "float32"), convert(owner.read()[piece], "float32"))

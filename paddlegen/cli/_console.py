@@ -1,4 +1,4 @@
-"""Results go to stdout, and everything else to stderr."""
+"""The command line's input and output. Results go to stdout; progress and messages go to stderr."""
 
 import os
 import sys
@@ -8,7 +8,7 @@ INTERRUPTED = 130  # the exit status after Ctrl-C
 
 
 def is_first_rank() -> bool:
-    """Only that one reads input, prints and writes files."""
+    """Whether this process is rank 0, the only one that reads input, prints and writes files."""
     return os.environ.get("PADDLE_TRAINER_ID", "0") == "0"
 
 
@@ -29,14 +29,14 @@ def progress(total: int, unit: str) -> Any:
 
     # A log file needs far fewer updates than a terminal.
     look: dict[str, Any] = {"mininterval": 0.1 if sys.stderr.isatty() else 10}
-    # A container's terminal may give no size, and tqdm would then show nothing.
+    # A container's terminal may report a size of 0, at which tqdm draws nothing.
     if sys.stderr.isatty() and not all(os.get_terminal_size(sys.stderr.fileno())):
         look |= {"ncols": 79, "nrows": 24}
     return tqdm(total=total, unit=unit, file=sys.stderr, disable=not is_first_rank(), **look)
 
 
 def read_input(path: str) -> tuple[str, str]:
-    """The text of a file, or of stdin for "-", and what to call it in messages."""
+    """The text of a file, or of stdin for "-", and its name for error messages."""
     from paddlegen.text._files import decode_text, read_text
 
     if path == "-":

@@ -1,1 +1,1 @@
-"""Between text and token ids. Nothing here needs Paddle, unless tensors are asked for."""
+"""Tokenizers, chat templates and streaming detokenization. Only `return_tensors="pd"` imports Paddle."""

@@ -1,4 +1,4 @@
-"""Pad rows of token ids, and hand them over as lists, arrays or tensors."""
+"""Pad rows of token ids, and return them as lists, NumPy arrays or Paddle tensors."""
 
 from typing import Any
 

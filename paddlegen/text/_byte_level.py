@@ -1,4 +1,4 @@
-"""Build what tokenizer.json would hold from a byte-level vocabulary: vocab.json with merges.txt, or tiktoken ranks."""
+"""Convert a byte-level BPE vocabulary (vocab.json with merges.txt, or a tiktoken file) to the tokenizer.json format."""
 
 import base64
 from collections.abc import Iterable
@@ -48,7 +48,7 @@ def _llama3_specials() -> Iterable[str]:
 
 
 def _letters_of_bytes() -> list[str]:
-    """The character that stands for each byte: itself where it is visible, else the next one from U+0100."""
+    """GPT-2's byte-to-character table: a visible byte maps to itself, and the others to U+0100 onwards."""
     spare = iter(range(256, 512))
     return [chr(byte if chr(byte).isprintable() and byte != 32 else next(spare)) for byte in range(256)]
 

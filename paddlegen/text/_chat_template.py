@@ -22,12 +22,12 @@ Templates = str | dict[str, str] | None
 
 FILES = ("chat_template.jinja", "chat_template.json")
 _PADDLENLP_PARTS = {"system", "conversation", "query"}
-# From the private use area, so that no template treats it specially.
+# Marks where the last message ends, for continue_final_message. No template treats a private-use character specially.
 _END_MARK = "\U000f7a31"
 
 
 def read_chat_template(files: ModelFiles, in_config: Any) -> Templates:
-    """One template, or several by name. Files of their own outrank the field in tokenizer_config.json."""
+    """The chat template, or several by name. A template file overrides `in_config`, tokenizer_config.json's field."""
     if files.has("chat_template.jinja"):
         default = read_text(files.path("chat_template.jinja"), CheckpointError)
         for_tools = "additional_chat_templates/tool_use.jinja"
@@ -58,7 +58,7 @@ def _as_templates(value: Any) -> Templates:
 
 
 def _from_paddlenlp(parts: dict[str, Any]) -> str:
-    """PaddleNLP's older form has small templates for the start, for a past round and for the open question."""
+    """Joins PaddleNLP's legacy templates into one: `system`, `conversation` (a past round) and `query` (the last)."""
     past = "".join(parts.get("conversation") or ["{{ raise_exception('it has no form for past rounds') }}"])
     # The empty expressions keep Jinja from trimming the parts' spaces and line breaks next to our own tags.
     system, past, query = (
@@ -76,7 +76,7 @@ def _from_paddlenlp(parts: dict[str, Any]) -> str:
 
 
 def choose(templates: Templates, wanted: str | None, has_tools: bool, source: str) -> str:
-    """`wanted` is a template's name, or a template."""
+    """The template to render. `wanted` is a template's name, its Jinja source, or None for the default."""
     named = templates if isinstance(templates, dict) else {"default": templates} if templates else {}
     if wanted is not None and "{" in wanted:
         return wanted
@@ -89,7 +89,7 @@ def choose(templates: Templates, wanted: str | None, has_tools: bool, source: st
 
 
 def check_variables(template: str, variables: Mapping[str, Any]) -> None:
-    """Warns of a keyword that nothing reads, which is most often a misspelt option."""
+    """Warns about a keyword argument that the template never mentions, since it is usually a misspelt option."""
     for name in variables:
         if name not in template:
             hint = suggestion(name, ["add_generation_prompt", "continue_final_message", "return_tensors", "tokenize"])
@@ -114,7 +114,8 @@ def render(template: str, messages: Sequence[Message], continue_final_message: b
     *earlier, last = messages
     if not isinstance(last.get("content"), str):
         raise InputError("continue_final_message needs a last message whose content is text.")
-    # The space shows whether the template trims messages.
+    # Render with a mark after the content, and cut there. If the space behind the mark is gone, the template trims
+    # messages, so the content's own trailing whitespace is trimmed too.
     text = _render(template, [*earlier, {**last, "content": last["content"] + _END_MARK + " "}], variables)
     before, mark, after = text.rpartition(_END_MARK)
     if not mark:
@@ -138,7 +139,7 @@ def _render(template: str, messages: Sequence[Message], variables: dict[str, Any
 
 
 class _GenerationTag(jinja2.ext.Extension):
-    """Templates mark the assistant's text with {% generation %} for training. It renders as it is."""
+    """The {% generation %} tag, which marks the assistant's text for training. Its body is rendered unchanged."""
 
     tags = {"generation"}  # noqa: RUF012
 

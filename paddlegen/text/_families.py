@@ -1,4 +1,4 @@
-"""What a tokenizer's class in transformers or PaddleNLP implies, and its files therefore leave out."""
+"""Defaults that transformers and PaddleNLP hard-code in each tokenizer class, so saved files leave them out."""
 
 from dataclasses import dataclass, field
 from typing import Any
@@ -11,11 +11,11 @@ _WORDS = (
 
 @dataclass(frozen=True)
 class Family:
-    # The fields of tokenizer_config.json, with the values that hold where it is silent.
+    # Defaults for the fields that tokenizer_config.json omits.
     settings: dict[str, Any] = field(default_factory=dict)
-    # How a byte-level vocabulary splits text into words. None is GPT-2's way.
+    # The pre-tokenizer's regex for byte-level BPE. None means GPT-2's.
     word_pattern: str | None = None
-    composes_accents: bool = False
+    composes_accents: bool = False  # whether text is normalized to Unicode NFC
 
 
 def _tokens(**tokens: str) -> dict[str, Any]:
@@ -46,7 +46,7 @@ _OTHER_NAMES = {"gpt": "gpt2", "qwen3": "qwen2", "roberta": "bart", "mistral": "
 
 
 def family_name(class_or_model_type: str) -> str | None:
-    """The key in FAMILIES for "GPT2TokenizerFast" or "gpt2", or None where there is none."""
+    """The FAMILIES key for a tokenizer class ("GPT2TokenizerFast") or a model type ("gpt2"). None if unknown."""
     name = class_or_model_type.lower().removesuffix("fast").removesuffix("tokenizer").rstrip("_")
     name = _OTHER_NAMES.get(name, name)
     return name if name in FAMILIES else None

@@ -1,4 +1,4 @@
-"""Build what tokenizer.json would hold from a SentencePiece model."""
+"""Convert a SentencePiece model to the tokenizer.json format."""
 
 import base64
 import functools
@@ -48,7 +48,11 @@ class _Piece(NamedTuple):
 
 
 def from_sentencepiece(path: Path, appended: list[str], add_prefix_space: bool | None, prefix_only_first: bool) -> Spec:
-    """`appended` are more special tokens. With `prefix_only_first`, text after a special token gets no space."""
+    """The spec for a model file, with the special tokens `appended` at the end of its vocabulary.
+
+    SentencePiece puts a space (the "dummy prefix") before the text. With `prefix_only_first`, which is transformers'
+    `legacy=False`, it is not repeated after each special token.
+    """
     pieces, trainer, rules = _read(path)
     known = {piece.text for piece in pieces}
     pieces += [_Piece(text, 0.0, _CONTROL) for text in appended if text not in known]
@@ -72,7 +76,7 @@ def from_sentencepiece(path: Path, appended: list[str], add_prefix_space: bool |
         else:
             normalizers.append({"type": "Prepend", "prepend": _SPACE})
     normalizers.append(_replace(" ", _SPACE, "String"))
-    # As added tokens, these would each be followed by a dummy prefix.
+    # The pre-tokenizer splits off user-defined symbols. As added tokens, each would be followed by a dummy prefix.
     if symbols := sorted((piece.text for piece in pieces if piece.kind == _USER_DEFINED), key=len, reverse=True):
         pre_tokenizers.append(split_on("|".join(re.sub(r"[\\.^$|?*+()\[\]{}]", r"\\\g<0>", text) for text in symbols)))
 
@@ -104,7 +108,7 @@ def _model(pieces: list[_Piece], trainer: Any, has_symbols: bool) -> Spec:
         "unk_token": pieces[unknown].text,
         "fuse_unk": True,
         "byte_fallback": trainer.byte_fallback,
-        "ignore_merges": has_symbols,  # no merges lead to a user-defined symbol
+        "ignore_merges": has_symbols,  # look words up whole first, since no merge yields a user-defined symbol
     }
 
 

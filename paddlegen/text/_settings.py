@@ -1,4 +1,4 @@
-"""Read and check tokenizer_config.json and the small files beside it."""
+"""Read and validate tokenizer_config.json, special_tokens_map.json and added_tokens.json."""
 
 from collections.abc import Callable
 from typing import Any
@@ -58,7 +58,7 @@ def read_settings(files: ModelFiles) -> dict[str, Any]:
     older = _read(files, "special_tokens_map.json")
     if settings.get("added_tokens_decoder") is not None:
         return older | settings
-    # Before added_tokens_decoder existed, the two side files had the last word.
+    # In the legacy format, without added_tokens_decoder, the other two files override tokenizer_config.json.
     added = files.read_json("added_tokens.json") if files.has("added_tokens.json") else {}
     if not all(type(index) is int for index in added.values()):
         raise CheckpointError(f"{files.path('added_tokens.json')} must map tokens to their ids.")

@@ -1,4 +1,4 @@
-"""Parts of the tokenizer.json format, which is the one interface that all versions of `tokenizers` share."""
+"""Helpers for a "spec", the content of a tokenizer.json. Unlike the Python API, it suits every `tokenizers` version."""
 
 import json
 from collections.abc import Sequence
@@ -10,32 +10,32 @@ Spec = dict[str, Any]
 
 
 def spec_json(spec: Spec) -> str:
-    """Padding and truncation belong to a call, so those that the file was saved with are left out."""
+    """The spec as JSON, without the padding and truncation that it was saved with, since each call sets its own."""
     return json.dumps({"version": "1.0", **spec, "padding": None, "truncation": None})
 
 
 def compile_spec(text: str) -> Any:
-    """An object with `encode`, `decode` and the vocabulary look-ups."""
+    """The `tokenizers` object for a spec's JSON, with `encode`, `decode` and the vocabulary look-ups."""
     pipeline = tokenizers.Tokenizer.from_str(text)
-    # From tokenizers 1.0 on, a Tokenizer only describes the pipeline.
+    # From tokenizers 1.0 on, a Tokenizer must be compiled before it can encode.
     return pipeline.compile() if hasattr(pipeline, "compile") else pipeline
 
 
 def added_token(content: str, index: int, special: bool = True, **flags: Any) -> Spec:
-    """A token that is matched in the text as a whole."""
+    """An entry of `added_tokens`: a token that is matched whole, before the rest of the text is split."""
     defaults = {"single_word": False, "lstrip": False, "rstrip": False, "normalized": not special}
     chosen = {name: default if flags.get(name) is None else bool(flags[name]) for name, default in defaults.items()}
     return {"id": index, "content": content, "special": special, **chosen}
 
 
 def vocabulary_of(spec: Spec) -> dict[str, int]:
-    """Without the added tokens."""
+    """The base vocabulary as token to id, without the added tokens."""
     vocab = spec["model"]["vocab"]
     return dict(vocab) if isinstance(vocab, dict) else {piece: index for index, (piece, _) in enumerate(vocab)}
 
 
 def merges_of(tokens: Sequence[str]) -> list[list[str]]:
-    """Every way to make a token from two others. The tokens come in the order in which they are to be merged."""
+    """Derives BPE merges: every split of a token into two other tokens. `tokens` must be in merge priority order."""
     known = set(tokens)
     halves = ([token[:cut], token[cut:]] for token in tokens for cut in range(1, len(token)))
     return [pair for pair in halves if pair[0] in known and pair[1] in known]

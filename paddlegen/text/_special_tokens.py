@@ -1,4 +1,4 @@
-"""Bring the tokens that a tokenizer's settings name into its pipeline."""
+"""Add the special and added tokens of tokenizer_config.json to a tokenizer.json spec."""
 
 from typing import Any
 
@@ -10,9 +10,12 @@ _FLAGS = ("single_word", "lstrip", "rstrip", "normalized")
 
 
 def add_tokens(spec: Spec, stated: dict[str, Any], defaults: dict[str, Any], source: str) -> dict[str, Any]:
-    """Completes the spec's added tokens. Returns all settings, with each special token as a plain string."""
+    """Adds the settings' tokens to `spec` in place. Returns the merged settings, with special tokens as strings.
+
+    `stated` holds the settings from the files and the caller, and `defaults` those of the tokenizer's family.
+    """
     added = _AddedTokens(spec, source)
-    # A null says that there is no such token. In other fields it leaves the default in force.
+    # A null special token, such as `"bos_token": null`, removes that token. Any other null keeps the default.
     stated = {name: value for name, value in stated.items() if value is not None or name in ROLES}
     settings = defaults | stated
 
@@ -21,7 +24,7 @@ def add_tokens(spec: Spec, stated: dict[str, Any], defaults: dict[str, Any], sou
         added.add(token, special=isinstance(token, dict) and bool(token.get("special")), index=index)
 
     extra = stated.get("extra_special_tokens") or stated.get("additional_special_tokens") or sentinels
-    # A default that the vocabulary lacks would be a token that the model has never seen.
+    # Skip a default special token that the vocabulary lacks: the model was never trained on it.
     roles = {role: settings.get(role) for role in ROLES if role in stated or defaults.get(role) in added.ids}
     named = {name: token for name, token in (roles | (extra if isinstance(extra, dict) else {})).items() if token}
     listed = [] if isinstance(extra, dict) else extra
@@ -36,12 +39,12 @@ def add_tokens(spec: Spec, stated: dict[str, Any], defaults: dict[str, Any], sou
 
 
 def sentinels_of(settings: dict[str, Any]) -> list[str]:
-    """T5's, whose ids count down from the end of the vocabulary."""
+    """T5's sentinel tokens, <extra_id_0> onwards. Their ids count down from the end of the vocabulary."""
     return [f"<extra_id_{number}>" for number in range(int(settings.get("extra_ids") or 0))]
 
 
 def frame_texts(spec: Spec, settings: dict[str, Any]) -> None:
-    """Makes the pipeline add the tokens that add_bos_token and add_eos_token ask for."""
+    """Sets the spec's post-processor to add BOS and EOS, as add_bos_token and add_eos_token ask."""
     ids = {entry["content"]: entry["id"] for entry in spec["added_tokens"]}
 
     def wanted(role: str) -> dict[str, int]:

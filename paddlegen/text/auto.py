@@ -75,7 +75,7 @@ def _load(files: ModelFiles, source: Path, stated: dict[str, Any], reframe: bool
     if complete:
         spec = files.read_json(source.name)
         if name == "t5":
-            # Flan-T5's file turns spaces at a text's end into a token, which SentencePiece never did in training.
+            # Flan-T5's tokenizer.json makes a token of trailing spaces, which SentencePiece dropped in training.
             spec["pre_tokenizer"] = _after_whitespace_split(spec["pre_tokenizer"])
     elif name:
         spec = _convert(files, source, name, stated)
@@ -85,12 +85,13 @@ def _load(files: ModelFiles, source: Path, stated: dict[str, Any], reframe: bool
     settings = add_tokens(spec, stated, FAMILIES[name].settings if name else {}, files.name)
     if source.name in _MODEL_FILES:
         for token in spec["added_tokens"]:
-            token["normalized"] = False  # or it would match only behind SentencePiece's dummy prefix
+            # Normalizing would prepend SentencePiece's dummy prefix, so the token would match only after a space.
+            token["normalized"] = False
     if reframe or not complete:
         frame_texts(spec, settings)
     tokenizer = Tokenizer(spec, settings, files.name)
     for token in spec["added_tokens"]:
-        # `tokenizers` numbers added tokens by itself, and closes any gap.
+        # `tokenizers` renumbers added tokens consecutively, so a gap in the file's ids would silently shift them.
         if (found := tokenizer.convert_tokens_to_ids(token["content"])) != token["id"]:
             raise CheckpointError(
                 f"{source} gives the added token {token['content']!r} the id {token['id']}, but its place among "
@@ -107,7 +108,7 @@ def _convert(files: ModelFiles, source: Path, family: str, stated: dict[str, Any
         return _byte_level.from_merges(source, files.path("merges.txt"), FAMILIES[family], bool(add_prefix_space))
     if family == "llama3":
         return _byte_level.from_llama3_ranks(source, FAMILIES[family])
-    # PaddleNLP, which gives the file another name, keeps `legacy` in its config but pays it no heed.
+    # `legacy` applies only to transformers' tokenizer.model. PaddleNLP, whose file has another name, ignores it.
     prefix_only_first = source.name == "tokenizer.model" and stated.get("legacy") is False
     sentinels = sentinels_of(FAMILIES[family].settings | stated)
     return from_sentencepiece(source, sentinels[::-1], add_prefix_space, prefix_only_first)

@@ -1,4 +1,4 @@
-"""Turn tokens into text as they arrive."""
+"""Incremental detokenization: turn tokens into text as they are generated."""
 
 import inspect
 import re
@@ -6,22 +6,22 @@ from collections.abc import Iterable
 from typing import Any, Protocol
 
 _BROKEN = "\ufffd"
-# An ending that the clean-up of spaces may still rewrite, as " n" becomes "n't".
+# A suffix that clean_up_tokenization_spaces may still rewrite: " n" loses its space if "'t" follows.
 _UNSETTLED = re.compile(r"[ '][ 'nvr]*\Z")
 _LONGEST_CONTEXT_SEARCH = 16
 
 
 class Decodes(Protocol):
-    """Our tokenizer, PaddleNLP's or transformers'."""
+    """Any tokenizer with `decode`: paddlegen's, PaddleNLP's or transformers'."""
 
     def decode(self, *args: Any, **kwargs: Any) -> str: ...
 
 
 class IncrementalDecoder:
-    """Gives the text that each new token adds to the prompt's, and never half a character.
+    """Returns the text that each new token adds after the prompt, and holds back incomplete UTF-8 characters.
 
-    A token's text depends on what stands before it (a first word loses its space), so new tokens are decoded behind
-    a few old ones. The work for a token does not grow with the text. `copy.copy` gives an independent fork.
+    A token's text depends on the tokens before it (a first word loses its leading space), so new tokens are decoded
+    after a few context tokens. The cost per token does not grow with the text. `copy.copy` gives an independent copy.
     """
 
     def __init__(
@@ -36,10 +36,10 @@ class IncrementalDecoder:
         self._cleans_up = _cleans_up(tokenizer, decode_options)
         self._context, self._context_text = self._ending_of(tuple(map(int, prompt_ids)))
         self._pending: tuple[int, ...] = ()
-        self._shown = 0  # characters of the pending tokens' text
+        self._shown = 0  # how many characters of the pending tokens' text were already returned
 
     def push(self, ids: Iterable[int]) -> str:
-        """The text that is certain now and was not before."""
+        """Adds tokens, and returns the new text that later tokens can no longer change."""
         self._pending += tuple(map(int, ids))
         text = self._pending_text()
         certain = text.rstrip(_BROKEN)
@@ -52,7 +52,7 @@ class IncrementalDecoder:
         return new
 
     def flush(self) -> str:
-        """What was held back, for when no more tokens come."""
+        """Returns the text that was held back. Call it after the last token."""
         if not self._pending:
             return ""
         rest = self._pending_text()[self._shown :]
@@ -63,7 +63,7 @@ class IncrementalDecoder:
         return self._tokenizer.decode(list(ids), **self._options) if ids else ""
 
     def _ending_of(self, prompt: tuple[int, ...]) -> tuple[tuple[int, ...], str]:
-        """The last few tokens that begin with a whole character, and their text."""
+        """The first context: a short suffix of the prompt that starts on a character boundary, and its text."""
         for count in range(1, min(len(prompt), _LONGEST_CONTEXT_SEARCH)):
             text = self._decode(prompt[-count:])
             if text and not text.startswith(_BROKEN):
@@ -80,7 +80,8 @@ class IncrementalDecoder:
             whole = max((self._decode(ids).rstrip(_BROKEN) for ids in starts), key=len)
             if text.startswith(whole):
                 return text[len(whole) :]
-        # SentencePiece's byte fallback spoils a whole run of bytes, shown ones too, while its end is incomplete.
+        # Byte fallback decodes a whole run of byte tokens as U+FFFD while its last character is incomplete. That
+        # garbles the context's text too, so decode without the context.
         return self._decode(self._pending)
 
     def _settle(self) -> None:
@@ -92,7 +93,7 @@ class IncrementalDecoder:
 
 
 def _cleans_up(tokenizer: Decodes, options: dict[str, Any]) -> bool:
-    """Whether `decode` takes the spaces from before punctuation."""
+    """Whether `decode` applies clean_up_tokenization_spaces, which removes spaces before punctuation."""
     name = "clean_up_tokenization_spaces"
     if options.get(name) is not None:
         return bool(options[name])

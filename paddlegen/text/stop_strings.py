@@ -8,8 +8,8 @@ from paddlegen.errors import OptionError
 class StopStrings:
     """Passes text on up to the first stop string, and holds back what may be the start of one.
 
-    The first is the one that is complete first, so it makes no difference how the text is split into pieces.
-    `copy.copy` gives an independent fork.
+    If several stop strings match, the one that ends first wins, so the result does not depend on how the text is
+    chunked. `copy.copy` gives an independent copy.
     """
 
     def __init__(self, strings: str | Iterable[str] | None) -> None:
@@ -21,7 +21,7 @@ class StopStrings:
         self.stopped = False
 
     def push(self, text: str) -> str:
-        """The text that is safe to show now. After a stop string there is none."""
+        """Adds a chunk, and returns the text that cannot be part of a stop string. Once stopped, it returns nothing."""
         if self.stopped:
             return ""
         text = self._held + text
@@ -34,12 +34,12 @@ class StopStrings:
         return text[:safe]
 
     def flush(self) -> str:
-        """What was held back, for when no more text comes."""
+        """Returns the text that was held back. Call it after the last chunk."""
         held, self._held = self._held, ""
         return held
 
 
 def _start_of_partial(text: str, string: str) -> int:
-    """Where the longest ending of `text` that `string` begins with starts."""
+    """The start of the longest suffix of `text` that is a prefix of `string`, or `len(text)` if there is none."""
     starts = range(max(0, len(text) - len(string) + 1), len(text))
     return next((start for start in starts if string.startswith(text[start:])), len(text))

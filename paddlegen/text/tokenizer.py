@@ -1,4 +1,4 @@
-"""Text to token ids and back, with the calls that transformers and PaddleNLP users know."""
+"""The tokenizer: text to token ids and back, with the API of transformers and PaddleNLP."""
 
 import json
 import operator
@@ -63,7 +63,7 @@ class Tokenizer:
         self.model_max_length = int(settings.get("model_max_length", _UNLIMITED))
         self.padding_side: str = settings.get("padding_side", "right")
         self.truncation_side: str = settings.get("truncation_side", "right")
-        # BPE keeps every space, so there the clean-up could only damage the text.
+        # BPE decodes spaces exactly, so clean_up_tokenization_spaces could only damage its text.
         lossless = "merges" in spec["model"]
         self.clean_up_tokenization_spaces = bool(settings.get("clean_up_tokenization_spaces")) and not lossless
 
@@ -155,7 +155,7 @@ class Tokenizer:
         return BatchEncoding({name: values[0] if isinstance(text, str) else values for name, values in fields.items()})
 
     def encode(self, text: str, add_special_tokens: bool = True, **options: Any) -> Any:
-        """The `input_ids` of a call with these options."""
+        """The `input_ids` of `tokenizer(text, **options)`."""
         return self(text, add_special_tokens=add_special_tokens, **options)["input_ids"]
 
     def decode(
@@ -163,7 +163,7 @@ class Tokenizer:
     ) -> Any:
         """The text of an id or a row of ids, or a list of texts for several rows.
 
-        Ids beyond the vocabulary have no text: many models have more logits than their tokenizer has tokens.
+        Ids beyond the vocabulary decode to nothing, since many models have more logits than their tokenizer has tokens.
         """
         ids = _plain(token_ids)
         if isinstance(ids, list | tuple) and ids and isinstance(_plain(ids[0]), list | tuple):
@@ -222,7 +222,7 @@ class Tokenizer:
         text = [render(messages) for messages in conversation] if several else render(conversation)
         if not tokenize:
             return text
-        # The template writes the special tokens that it wants, the BOS among them.
+        # The template writes its own special tokens, including BOS, so none are added here.
         batch = self(
             text,
             add_special_tokens=False,
@@ -251,7 +251,7 @@ class Tokenizer:
         texts = {"tokenizer.json": self._spec_json, "tokenizer_config.json": json.dumps(config, indent=2)}
         Path(folder).mkdir(parents=True, exist_ok=True)
         for name, text in texts.items():
-            # Replacing, unlike writing in place, leaves no half file and does not follow a link into the hub's cache.
+            # Write, then rename: writing in place could leave a partial file, or follow a symlink into the hub cache.
             draft = Path(folder, f"{name}.partial")
             draft.write_text(text, encoding="utf-8")
             draft.replace(Path(folder, name))
@@ -281,7 +281,7 @@ class Tokenizer:
         return whole[:start], body, whole[start + len(body) :]
 
     def _filler(self) -> int:
-        # The mask hides padding, so a tokenizer with no token for it (GPT-2's) can use another.
+        # The attention mask hides padding, so a tokenizer without a pad token (GPT-2's) can pad with EOS.
         for index in (self.pad_token_id, self.eos_token_id):
             if index is not None:
                 return index

@@ -1,4 +1,4 @@
-"""What the tests ask of a tokenizer. tools/record_tokenizers.py asks the same of transformers and PaddleNLP."""
+"""Tokenizer test cases. tools/record_tokenizers.py runs the same cases on transformers and PaddleNLP."""
 
 import json
 import shutil
@@ -124,7 +124,7 @@ def recorded(library):
 
 
 def fill(folder, files):
-    """Writes files: an object is JSON, text is itself, and [name or folder, file] is a copy of that file."""
+    """Writes files into a folder: a dict as JSON, a string as text, and [source, file name] as a copy of that file."""
     folder.mkdir(parents=True, exist_ok=True)
     for name, content in files.items():
         if isinstance(content, list):

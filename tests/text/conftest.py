@@ -22,7 +22,7 @@ def llama_folder(tmp_path):
 
 @pytest.fixture(scope="session")
 def tokenizer_named(tmp_path_factory):
-    """Shared among tests, so leave it as it is."""
+    """`tokenizer_named(name)`: a tokenizer that is shared among tests, so do not modify it."""
 
     @functools.cache
     def tokenizer_named(name):

@@ -15,7 +15,7 @@ def assert_answers_as_transformers(source, name):
     for question, answer in TRANSFORMERS[name].items():
         if question != "calls":
             assert getattr(cases, question)(tokenizer) == answer
-    # This one changes the tokenizer, so it goes last.
+    # `cases.calls` modifies the tokenizer, so it runs last.
     assert cases.calls(tokenizer) == TRANSFORMERS[name]["calls"]
 
 
