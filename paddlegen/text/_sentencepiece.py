@@ -116,7 +116,7 @@ def _read(path: Path) -> tuple[list[_Piece], Any, Any]:
     """The model's pieces, its TrainerSpec and its NormalizerSpec."""
     data = read_bytes(path)
     try:
-        model = _model_proto().FromString(data)
+        model = _message_classes()["ModelProto"].FromString(data)
         pieces = [_Piece(entry.piece.decode(), entry.score, entry.type) for entry in model.pieces]
         # A file that is cut off between two pieces still parses, but lacks the two specs, which come last.
         if not (model.HasField("trainer_spec") and model.HasField("normalizer_spec")):
@@ -129,8 +129,8 @@ def _read(path: Path) -> tuple[list[_Piece], Any, Any]:
 
 
 @functools.cache
-def _model_proto() -> Any:
-    """The protobuf class for a model file. It stays out of the default descriptor pool, which other packages use."""
+def _message_classes() -> dict[str, Any]:
+    """The protobuf classes of _SCHEMA. They stay out of the default descriptor pool, which other packages use."""
     file: Any = descriptor_pb2.FileDescriptorProto(name="paddlegen_sentencepiece.proto")
     for message, fields in _SCHEMA.items():
         add_field = file.message_type.add(name=message).field.add
@@ -140,4 +140,5 @@ def _model_proto() -> Any:
                 {"type": "TYPE_MESSAGE", "type_name": kind} if kind in _SCHEMA else {"type": f"TYPE_{kind.upper()}"}
             )
             add_field(name=name, number=number, label=label, default_value=default, **of_type)
-    return message_factory.GetMessages([file])["ModelProto"]
+    # Keep all the classes: protobuf 4.22 crashes if those of nested messages are garbage-collected.
+    return message_factory.GetMessages([file])
