@@ -1,7 +1,7 @@
 PYTHON ?= python3
 VENV ?= .venv
 NLP_VENV ?= .venv-paddlenlp
-BUILD_INPUTS := pyproject.toml setup.py $(wildcard paddlegen/ops/csrc/*)
+BUILD_INPUTS := pyproject.toml setup.py $(wildcard paddlegen/backends/native/csrc/*)
 
 .PHONY: demo test test-paddlenlp test-install sanitize lint benchmark
 

@@ -8,7 +8,7 @@ from typing import Any
 from setuptools import Extension, setup
 from setuptools.command.build_ext import build_ext
 
-SOURCES = Path("paddlegen/ops/csrc")
+SOURCES = Path("paddlegen/backends/native/csrc")
 LEVEL = ["-O1", "-g1"] if os.environ.get("PADDLEGEN_DEBUG_BUILD") else ["-O3", "-g0"]
 
 
@@ -30,7 +30,7 @@ setup(
     cmdclass={"build_ext": BuildInParallel},
     ext_modules=[
         Extension(
-            "paddlegen.ops._kernels",
+            "paddlegen.backends.native._kernels",
             sources=sorted(path.as_posix() for path in SOURCES.glob("*.cpp")),
             depends=sorted(path.as_posix() for path in SOURCES.glob("*.h")),
             # Fusing a product and a sum in one loop but not in its twin would make results depend on the batch.

@@ -6,13 +6,13 @@ from typing import Any
 
 from paddlegen import _paddle
 
-_WITHOUT_PADDLE = ("text.auto", "text.tokenizer", "errors", "streamers", "generation.streamers")
+_WITHOUT_PADDLE = ("text.auto", "text.tokenizer", "errors", "generation.streamers")
 
 
 def exports(
     package: str, modules: dict[str, list[str]]
 ) -> tuple[list[str], Callable[[str], Any], Callable[[], list[str]]]:
-    """A package's `__all__`, `__getattr__` and `__dir__`, from the names that each of its modules gives."""
+    """A package's `__all__`, `__getattr__` and `__dir__`, from the names that each module of paddlegen gives it."""
     homes = {name: module for module, names in modules.items() for name in names}
 
     def find(name: str) -> Any:
@@ -20,7 +20,7 @@ def exports(
             raise AttributeError(f"module {package!r} has no attribute {name!r}")
         if homes[name] not in _WITHOUT_PADDLE:
             _paddle.require()
-        module = importlib.import_module(f"{package}.{homes[name]}")
+        module = importlib.import_module(f"paddlegen.{homes[name]}")
         return module if name == homes[name] else getattr(module, name)
 
     return sorted(homes), find, lambda: sorted(homes)

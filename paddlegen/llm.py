@@ -7,18 +7,18 @@ from collections.abc import Generator, Iterable, Mapping, Sequence
 from numbers import Integral
 from typing import Any
 
+from paddlegen.decoding.config import checks
+from paddlegen.decoding.config.generation_config import HUB_OPTIONS
 from paddlegen.engine import loops
-from paddlegen.engine.core import Engine
-from paddlegen.engine.orders import make_orders, naming, read_options
-from paddlegen.engine.prompts import encode_chat, encode_text
-from paddlegen.engine.task import Order
-from paddlegen.engine.transcript import Completion, Delta, Transcript
+from paddlegen.engine.request import EngineRequest
 from paddlegen.errors import InputError, OptionError
-from paddlegen.generation import checks
-from paddlegen.generation.config import HUB_OPTIONS
+from paddlegen.generation import intake
+from paddlegen.generation.text_requests import TextIntake, describe, naming
+from paddlegen.generation.transcript import Completion, Delta, Transcript
 from paddlegen.loading.auto import load_model
-from paddlegen.models.base import Model
+from paddlegen.modeling.base import Model
 from paddlegen.text.auto import AutoTokenizer
+from paddlegen.text.prompts import encode_chat, encode_text
 
 __all__ = ["LLM", "Completion"]
 
@@ -29,8 +29,8 @@ class LLM:
     model: a folder, a hub name, or a loaded model.
     tokenizer: by default the model's own.
     cache_bytes: the most memory for keys and values, on each rank.
-    batch_size: the most sequences that run at once. Each beam and each sample is one.
-    assistant_model: a smaller model, or its name, that guesses ahead for this one.
+    batch_size: the most sequences in one step. Each beam and each sample is one.
+    assistant_model: a smaller model, or its name, that drafts tokens for this one.
     load_options: those of `from_pretrained`.
     """
 
@@ -58,8 +58,9 @@ class LLM:
         if isinstance(assistant_model, str | os.PathLike):
             assistant_model = load_model(assistant_model, **_for_assistant(load_options))
         self.model, self.tokenizer = model, tokenizer
-        self._engine = Engine(model, tokenizer, *sizes, assistant_model)
-        self._use(loops.Lockstep if self._engine.mesh.world.size > 1 else loops.Background)
+        self._intake = TextIntake(model, tokenizer, *sizes, assistant_model)
+        self._engine, self._mesh = self._intake.engine, model._mesh
+        self._start_loop(lockstep=self._mesh.world.size > 1)
 
     def generate(self, prompts: Any, **options: Any) -> Any:
         """Continues a prompt, which is a text or a list of ids, or each prompt of a list.
@@ -69,53 +70,57 @@ class LLM:
         """
         prompts = _listed(prompts)
         alone = not isinstance(prompts, list) or (bool(prompts) and isinstance(prompts[0], Integral))
-        return self._complete(self._orders([prompts] if alone else prompts, False, options), alone)
+        return self._complete([prompts] if alone else prompts, False, options, alone)
 
     def chat(self, messages: Any, **options: Any) -> Any:
         """Answers a list of messages, or each of several lists. `chat_template_kwargs` go to the chat template."""
         messages = _listed(messages)
         alone = not (isinstance(messages, list) and messages and isinstance(messages[0], list | tuple))
-        return self._complete(self._orders([messages] if alone else messages, True, options), alone)
+        return self._complete([messages] if alone else messages, True, options, alone)
 
     def stream(self, prompt: Any, **options: Any) -> Generator[str, None, None]:
         """Yields the text for one prompt or list of messages as it is made. Closing the generator stops it."""
         prompt = _listed(prompt)
         chat = isinstance(prompt, list) and bool(prompt) and isinstance(prompt[0], Mapping)
-        orders = self._orders([prompt], chat, options, streamed=True)
-        if orders[0].options.config.num_return_sequences > 1:
+        requests = self._requests([prompt], chat, options, streamed=True)
+        if requests[0].plan.config.num_return_sequences > 1:
             raise OptionError("stream yields one text, so it does not go with num_return_sequences above 1.")
-        return (delta.text for _, deltas, _ in self._run(orders) for delta in deltas if delta.text)
+        return (delta.text for _, deltas, _ in self._run(requests, [chat]) for delta in deltas if delta.text)
 
     def close(self) -> None:
         """Ends the engine's thread, and with it all requests. That also happens when the LLM is collected."""
         self._finalizer()
 
-    def _use(self, kind: type[loops.Loop]) -> None:
-        self._loop = kind(self._engine)
+    def _start_loop(self, lockstep: bool) -> None:
+        engine, mesh = self._engine, self._mesh
+        self._loop = loops.LockstepLoop(engine, mesh) if lockstep else loops.BackgroundLoop(engine, mesh, describe)
         # At exit too: a thread that is inside Paddle while the interpreter shuts down aborts the process.
         self._finalizer = weakref.finalize(self, self._loop.close)
 
     def _lead(self) -> None:
         """From now on only this rank, the first, makes calls. The others must be in `_follow`."""
-        if self._engine.mesh.world.size > 1:
-            self._use(loops.Background)
+        if self._mesh.world.size > 1:
+            self._start_loop(lockstep=False)
 
     def _follow(self) -> None:
         """Returns when the first rank closes its LLM."""
-        loops.follow(self._engine)
+        loops.follow(self._engine, self._mesh, self._intake.rebuild)
 
-    def _orders(self, prompts: Sequence[Any], chat: bool, given: dict[str, Any], streamed: bool = False) -> list[Order]:
-        def make() -> list[Order]:
+    def _requests(
+        self, prompts: Sequence[Any], chat: bool, given: dict[str, Any], streamed: bool = False
+    ) -> list[EngineRequest]:
+        def make() -> tuple[intake.GenerateCall, list[EngineRequest]]:
             variables = given.pop("chat_template_kwargs", None)
             if variables is not None and not (chat and isinstance(variables, Mapping)):
                 raise OptionError("chat_template_kwargs must be a dict, and goes only with messages.")
-            options, rows = read_options(self._engine, given), []
+            options, rows = self._intake.options(given), []
             for index, prompt in enumerate(map(_listed, prompts)):
                 with naming(index, len(prompts)):
                     rows.append(encode_chat(self.tokenizer, prompt, variables) if chat else self._ids_of(prompt))
-            return make_orders(self._engine, options, rows, [chat] * len(rows), streamed)
+            requests = self._intake.requests(options, rows, streamed)
+            return intake.GenerateCall(options.plan, [request.prompt for request in requests]), requests
 
-        return self._loop.prepare(make)
+        return self._loop.prepare(make, lambda made: intake.agree_on_call(self._mesh, made[0]))[1]
 
     def _ids_of(self, prompt: Any) -> list[int]:
         if isinstance(prompt, str):
@@ -124,20 +129,24 @@ class LLM:
             raise InputError(f"A prompt is a text or a list of ids, not {prompt!r:.60}. Messages go to `chat`.")
         return prompt
 
-    def _run(self, orders: Sequence[Order]) -> Generator[tuple[int, list[Delta], list[Completion]], None, None]:
-        """At each event: its order's place, the new text, and the completions if the order has ended."""
+    def _run(
+        self, requests: Sequence[EngineRequest], chats: Sequence[bool]
+    ) -> Generator[tuple[int, list[Delta], list[Completion]], None, None]:
+        """At each event: its request's index, the new text, and the completions if the request has ended."""
         transcripts: dict[int, Transcript] = {}
-        with contextlib.closing(self._loop.run(orders)) as events:
-            for place, event in events:
-                transcript = transcripts.pop(place, None) or Transcript(orders[place], self.tokenizer)
+        with contextlib.closing(self._loop.run(requests)) as events:
+            for index, event in events:
+                prompt, config = requests[index].prompt, requests[index].plan.config
+                transcript = transcripts.pop(index, None) or Transcript(prompt, config, chats[index], self.tokenizer)
                 deltas = transcript.read(event)
                 if not transcript.completions:
-                    transcripts[place] = transcript
-                yield place, deltas, transcript.completions
+                    transcripts[index] = transcript
+                yield index, deltas, transcript.completions
 
-    def _complete(self, orders: Sequence[Order], alone: bool) -> Any:
-        finished = {place: completions for place, _, completions in self._run(orders)}
-        results = [completion for place in range(len(orders)) for completion in finished[place]]
+    def _complete(self, prompts: Sequence[Any], chat: bool, options: dict[str, Any], alone: bool) -> Any:
+        events = self._run(self._requests(prompts, chat, options), [chat] * len(prompts))
+        finished = {index: completions for index, _, completions in events}
+        results = [completion for index in range(len(prompts)) for completion in finished[index]]
         return results[0] if alone and len(results) == 1 else results
 
 

@@ -12,7 +12,7 @@ import tempfile
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
-SOURCES = "paddlegen/ops/csrc"
+SOURCES = "paddlegen/backends/native/csrc"
 COMPILER = "g++"
 # The first builds without a compiler, and the second only runs a large model through the same kernels.
 LEFT_OUT = "not without_a_compiler and not smollm"
@@ -29,7 +29,7 @@ def library(name: str) -> str:
 
 
 def check_threads(folder: Path) -> None:
-    sources = ["tests/ops/thread_pool_stress.cpp", f"{SOURCES}/threads.cpp"]
+    sources = ["tests/backends/thread_pool_stress.cpp", f"{SOURCES}/threads.cpp"]
     flags = ["-std=c++17", "-O1", "-g", "-fsanitize=thread", "-pthread", f"-I{SOURCES}"]
     run(folder, COMPILER, *flags, *sources, "-o", "stress")
     run(folder, "./stress", TSAN_OPTIONS="halt_on_error=1")
@@ -40,11 +40,11 @@ def check_memory(folder: Path) -> None:
     flags = "-fsanitize=address,undefined -fno-sanitize-recover=all -fno-wrapv"
     build = {"CC": "gcc", "CXX": COMPILER, "CFLAGS": flags, "CXXFLAGS": flags, "LDFLAGS": flags}
     run(folder, sys.executable, "setup.py", "--quiet", "build_ext", "--inplace", **build, PADDLEGEN_DEBUG_BUILD="1")
-    if not list(folder.glob("paddlegen/ops/_kernels*.so")):
+    if not list(folder.glob("paddlegen/backends/native/_kernels*.so")):
         sys.exit("The extension did not build.")
     run(
         folder,
-        *(sys.executable, "-m", "pytest", "--quiet", "--capture=sys", "tests/ops", "tests/cache", "-k", LEFT_OUT),
+        *(sys.executable, "-m", "pytest", "--quiet", "--capture=sys", "tests/backends", "tests/cache", "-k", LEFT_OUT),
         # The sanitizer must find the C++ library at start-up, or the first exception ends the process.
         LD_PRELOAD=f"{library('libasan.so')} {library('libstdc++.so')}",
         # Under the sanitizer's dlopen, Paddle no longer finds its own libraries.

@@ -1,54 +1,61 @@
-"""A pool of counted blocks. A row is a list of blocks, so sharing, reordering and undoing edit only small lists."""
+"""A pool of reference-counted blocks.
+
+A sequence's cache is a list of block numbers, so sharing a prompt, reordering beams and taking tokens back all edit
+small lists. A shared block that is not full is copied before it is written.
+"""
 
 import sys
-from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any
 
 import numpy as np
 
-from paddlegen.cache.step import Step
+from paddlegen.backends.attention import CacheStorage, PagedSequence
 from paddlegen.errors import InputError
 
-
-class CacheShape(NamedTuple):
-    layers: int
-    kv_heads: int
-    head_dim: int
+NO_BLOCK = -1
 
 
-class CacheRow:
-    """The keys and values of one sequence."""
+class BlockTable:
+    """The blocks of one sequence in one pool. The first `freed` entries are NO_BLOCK."""
 
-    __slots__ = ("blocks", "length", "pool")
+    __slots__ = ("blocks", "freed", "length", "pool")
 
-    def __init__(self, pool: "BlockPool", blocks: Sequence[int] = (), length: int = 0) -> None:
-        self.pool, self.blocks, self.length = pool, list(blocks), length
-        for block in blocks:
+    def __init__(self, pool: "BlockPool", blocks: Sequence[int] = (), length: int = 0, freed: int = 0) -> None:
+        self.pool, self.blocks, self.length, self.freed = pool, list(blocks), length, freed
+        for block in self.held():
             pool.counts[block] += 1
 
-    def fork(self) -> "CacheRow":
-        return CacheRow(self.pool, self.blocks, self.length)
+    def held(self) -> list[int]:
+        return self.blocks[self.freed :]
+
+    def fork(self) -> "BlockTable":
+        return BlockTable(self.pool, self.blocks, self.length, self.freed)
 
     def truncate(self, length: int) -> None:
-        """Forgets the tokens from `length` on. At 0 the row holds no blocks."""
+        """Forgets the tokens from `length` on. At 0 the table holds no blocks."""
         self.length = min(length, self.length)
-        while len(self.blocks) > self.pool.blocks_for(self.length):
-            self.pool.release(self.blocks.pop())
+        kept = self.pool.blocks_for(self.length)
+        for block in reversed(self.blocks[max(kept, self.freed) :]):
+            self.pool.release(block)
+        del self.blocks[kept:]
+        self.freed = min(self.freed, kept)
+
+    def slide(self, position: int) -> None:
+        """Frees the blocks that no query from this position on can see through the pool's sliding window."""
+        for index in range(self.freed, self.pool.blocks_behind(position)):
+            self.pool.release(self.blocks[index])
+            self.blocks[index], self.freed = NO_BLOCK, index + 1
 
 
-class BlockPool(ABC):
-    """Grows with use. A block holds `block_size` tokens of every layer."""
+class BlockPool:
+    """Takes memory from its storage as it is needed."""
 
-    block_bytes: int
-
-    def __init__(self, shape: CacheShape, block_size: int) -> None:
-        if min(*shape, block_size) < 1:
-            raise InputError(f"A cache cannot have the shape {shape} with blocks of {block_size} tokens.")
-        self.shape, self.block_size = shape, block_size
-        self.counts: list[int] = []
-        self.limit = sys.maxsize  # of blocks; whoever lowers it must see that rows need no more
+    def __init__(self, storage: CacheStorage, window: int = 0) -> None:
+        self.storage, self.block_size, self.window = storage, storage.block_size, window
+        self.counts: list[int] = []  # each block's holders
+        self.limit = sys.maxsize  # of blocks; whoever lowers it must see that sequences need no more
         self._free: list[int] = []
 
     @property
@@ -58,68 +65,69 @@ class BlockPool(ABC):
     def blocks_for(self, tokens: int) -> int:
         return -(-tokens // self.block_size)
 
+    def blocks_behind(self, position: int) -> int:
+        """How many leading blocks lie outside the window of the query at this position."""
+        return max(position + 1 - self.window, 0) // self.block_size if self.window else 0
+
     def release(self, block: int) -> None:
         self.counts[block] -= 1
         if not self.counts[block]:
             self._free.append(block)
 
-    def needed(self, rows: Sequence[CacheRow], counts: Sequence[int]) -> int:
+    def needed(self, tables: Sequence[BlockTable], counts: Sequence[int]) -> int:
         """How many blocks `extend` would take."""
-        added = sum(self.blocks_for(row.length + n) - len(row.blocks) for row, n in zip(rows, counts, strict=True))
-        shared = [row.blocks[-1] for row in rows if row.length % self.block_size and self.counts[row.blocks[-1]] > 1]
+        added = sum(self.blocks_for(each.length + n) - len(each.blocks) for each, n in zip(tables, counts, strict=True))
+        shared = [each.blocks[-1] for each in tables if self._must_copy(each)]
         if shared:
             # The last holder of a block writes into it without a copy.
             added += sum(min(writers, self.counts[block] - 1) for block, writers in Counter(shared).items())
         return added
 
-    def extend(self, rows: Sequence[CacheRow], counts: Sequence[int], positions: np.ndarray | None = None) -> Step:
-        """Makes room for `counts[i]` more tokens in each row. By default a token's position is its place in its row."""
-        self._check(rows, counts)
-        size = self.block_size
-        for row, count in zip(rows, counts, strict=True):
-            if row.length % size and self.counts[row.blocks[-1]] > 1:
-                shared, row.blocks[-1] = row.blocks[-1], self._take()
-                self._copy(shared, row.blocks[-1])
+    def extend(self, tables: Sequence[BlockTable], counts: Sequence[int], positions: np.ndarray) -> Any:
+        """Makes room for `counts[i]` more tokens in each table, and gives the backend's batch for attending."""
+        self._check(tables, counts, positions)
+        for table, count in zip(tables, counts, strict=True):
+            if self._must_copy(table):
+                shared, table.blocks[-1] = table.blocks[-1], self._take()
+                self.storage.copy(shared, table.blocks[-1])
                 self.release(shared)
-            while len(row.blocks) * size < row.length + count:
-                row.blocks.append(self._take())
-            row.length += count
-        places = [
-            place for row, count in zip(rows, counts, strict=True) for place in range(row.length - count, row.length)
+            table.length += count
+            while len(table.blocks) * self.block_size < table.length:
+                table.blocks.append(self._take())
+        return self._batch(tables, counts, positions, writable=True)
+
+    def read(self, tables: Sequence[BlockTable], counts: Sequence[int], positions: np.ndarray) -> Any:
+        """The batch for cross-attention, in which `counts[i]` queries only read each table."""
+        self._check(tables, counts, positions)
+        if not all(table.length for table in tables):
+            raise InputError("An empty cache cannot be read.")
+        return self._batch(tables, counts, positions, writable=False)
+
+    def _batch(self, tables: Sequence[BlockTable], counts: Sequence[int], positions: np.ndarray, writable: bool) -> Any:
+        sequences = [
+            PagedSequence(each.blocks, each.freed, each.length, n) for each, n in zip(tables, counts, strict=True)
         ]
-        if positions is not None and np.shape(positions) != (len(places),):
-            raise InputError(f"{len(places)} tokens cannot have positions of shape {np.shape(positions)}.")
-        return self._step(rows, counts, np.array(places if positions is None else positions, np.int64), writable=True)
+        return self.storage.batch(sequences, positions, writable)
 
-    def visit(self, rows: Sequence[CacheRow], counts: Sequence[int]) -> Step:
-        """A step in which `counts[i]` queries only read each row."""
-        self._check(rows, counts)
-        if not all(row.length for row in rows):
-            raise InputError("An empty row of the cache cannot be read.")
-        return self._step(rows, counts, np.zeros(sum(counts), np.int64), writable=False)
+    def _must_copy(self, table: BlockTable) -> bool:
+        return table.length % self.block_size > 0 and self.counts[table.blocks[-1]] > 1
 
-    def _check(self, rows: Sequence[CacheRow], counts: Sequence[int]) -> None:
-        if not rows or len(rows) != len(counts) or min(counts) < 1 or any(row.pool is not self for row in rows):
-            raise InputError("A step needs rows of this pool, and at least one token for each.")
+    def _check(self, tables: Sequence[BlockTable], counts: Sequence[int], positions: np.ndarray) -> None:
+        if not tables or len(tables) != len(counts) or min(counts) < 1 or {table.pool for table in tables} != {self}:
+            raise InputError("A step needs block tables of this pool, and at least one token for each.")
+        if positions.shape != (sum(counts),) or positions.dtype != np.int64:
+            raise InputError(
+                f"{sum(counts)} tokens cannot have {positions.dtype} positions of shape {positions.shape}."
+            )
 
     def _take(self) -> int:
         if not self._free:
             known = len(self.counts)
             if known >= self.limit:
                 raise MemoryError(f"All {known} blocks of the cache are in use.")
-            added = self._grow(min(max(known, 4), self.limit - known))
+            added = self.storage.grow(min(max(known, 4), self.limit - known))
             self.counts += [0] * added
             self._free += reversed(range(known, known + added))
         block = self._free.pop()
         self.counts[block] = 1
         return block
-
-    @abstractmethod
-    def _grow(self, wanted: int) -> int:
-        """Adds between one and `wanted` blocks, and says how many."""
-
-    @abstractmethod
-    def _copy(self, source: int, target: int) -> None: ...
-
-    @abstractmethod
-    def _step(self, rows: Sequence[CacheRow], counts: Sequence[int], positions: np.ndarray, writable: bool) -> Step: ...

@@ -8,8 +8,8 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
+from paddlegen.backends.arrays import DTYPES, convert
 from paddlegen.errors import CheckpointError
-from paddlegen.ops.arrays import DTYPES, convert
 
 # A weight's role. "linear" and "head" (the LM head) are [out_features, in_features], which Paddle may transpose.
 # A "table" is an embedding matrix, whose layout is the same in every library.
@@ -89,6 +89,13 @@ class StoredSource(Source):
     def has(self, name: str) -> bool:
         return self._key(name) in self._entries
 
+    def any_entry(self, name: str, shape: tuple[int, ...]) -> Entry:
+        """A tensor of any dtype, as it is stored."""
+        self._used.add(self._key(name))
+        entry = self._entries[self._key(name)]
+        _check_shape(entry, shape)
+        return entry
+
     def entry(self, name: str, shape: tuple[int, ...], kind: Kind) -> Entry:
         if not self.has(name):
             raise CheckpointError(f"{self._name} has no tensor {name}, which the model's config calls for.")
@@ -103,11 +110,7 @@ class StoredSource(Source):
         if kind == "head" and entry.shape == stored[::-1] and self._transposed:
             # Whether Paddle's libraries transpose the LM head depends on their version and on tying, so go by shape.
             stored = entry.shape
-        if entry.shape != stored:
-            raise CheckpointError(
-                f"{entry.name} in {entry.file} has the shape {list(entry.shape)}, "
-                f"but the model's config calls for {list(stored)}."
-            )
+        _check_shape(entry, stored)
         turned = stored != shape or (kind in self._transposed and len(set(shape)) == 1)
         if entry.dtype == "float64":
             wide = entry.read
@@ -150,3 +153,11 @@ class StoredSource(Source):
                 f"{unused[0].file} holds an unexpected tensor {unused[0].name!r}{more}, "
                 "for which the model's config has no place."
             )
+
+
+def _check_shape(entry: Entry, shape: tuple[int, ...]) -> None:
+    if entry.shape != shape:
+        raise CheckpointError(
+            f"{entry.name} in {entry.file} has the shape {list(entry.shape)}, "
+            f"but the model's config calls for {list(shape)}."
+        )

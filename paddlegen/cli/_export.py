@@ -28,7 +28,7 @@ def export(
     """
     network = load_model(model, loading, spread(parallel))
 
-    from paddlegen.engine.orders import default_strategy, default_tokens
+    from paddlegen.generation.text_requests import default_strategy, default_tokens
 
     # With these the export writes what `paddlegen generate MODEL` does. A model may well have no tokenizer.
     defaults = default_strategy(generation)

@@ -40,40 +40,39 @@ def open_export(path: str, flags: dict[str, Any], layout: dict[str, Any]) -> Any
 def follow_export(exported: Any) -> None:
     """For the ranks other than the first, which make the calls that it makes."""
     for call in exported._mesh.world.broadcast_object(None):
-        exported.generate(**call)
+        exported._run(exported._read_call(**call))
 
 
 class ExportWriter(Writer):
     def __init__(self, exported: Any, flags: dict[str, Any], batch_size: int | None) -> None:
-        from paddlegen.engine.orders import default_length, default_strategy
+        from paddlegen.generation.text_requests import default_length, default_strategy
 
         super().__init__(flags)
         self._exported, self._batch_size = exported, batch_size or _BATCH_SIZE
         self._keywords = default_length(flags, exported._config) | default_strategy(flags) | flags
-        self._keywords |= {"return_dict_in_generate": True, "trunc_input": True}
 
     def start(self, requests: list[Request], streamed: bool = False) -> Outputs:
-        from paddlegen.engine.task import Options, Order
-
-        orders = []
         for request in requests:
             try:
-                read = self._exported._read_request([request.ids], [[1] * len(request.ids)], None, dict(self._keywords))
+                self._exported._read_call(**self._arguments([request]))
             except InputError as error:
                 raise request.prompt.refusal(error) from error
-            options = Options(self._keywords, read.rules.config, direct=True)
-            orders.append(Order(read.prompts[0], options, continues=not request.is_chat and read.source is None))
-        return self._run(orders)
+        return self._run(requests)
 
-    def _run(self, orders: list[Any]) -> Outputs:
-        from paddlegen.engine.direct import inputs_of, outcomes
-        from paddlegen.engine.transcript import Transcript
+    def _arguments(self, requests: list[Request]) -> dict[str, Any]:
+        # With a mask, since a prompt may hold the padding id.
+        ids, mask = [each.ids for each in requests], [[1] * len(each.ids) for each in requests]
+        return {"input_ids": ids, "mask": mask, "generation_config": None, "keywords": dict(self._keywords)}
 
-        starts = range(0, len(orders), self._batch_size)
-        calls = [inputs_of(orders[start : start + self._batch_size]) | self._keywords for start in starts]
-        self._exported._mesh.world.broadcast_object(calls)
-        for start, call in zip(starts, calls, strict=True):
-            for place, done in enumerate(outcomes(self._exported.generate(**call), len(call["input_ids"])), start):
-                transcript = Transcript(orders[place], self._exported.tokenizer)
+    def _run(self, requests: list[Request]) -> Outputs:
+        from paddlegen.generation.transcript import Transcript
+
+        exported, starts = self._exported, range(0, len(requests), self._batch_size)
+        batches = [self._arguments(requests[start : start + self._batch_size]) for start in starts]
+        exported._mesh.world.broadcast_object(batches)
+        for start, arguments in zip(starts, batches, strict=True):
+            call = exported._read_call(**arguments)
+            for index, (prompt, done) in enumerate(zip(call.prompts, exported._run(call), strict=True), start):
+                transcript = Transcript(prompt, call.plan.config, requests[index].is_chat, exported.tokenizer)
                 transcript.read(done)
-                yield place, transcript.completions[0].text, list(map(Result.of, transcript.completions))
+                yield index, transcript.completions[0].text, list(map(Result.of, transcript.completions))

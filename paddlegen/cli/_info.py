@@ -18,9 +18,9 @@ def info() -> None:
     _print({"paddlegen": paddlegen.__version__, "python": platform.python_version(), **libraries})
     paddle = start_paddle()
 
-    from paddlegen import ops
+    from paddlegen import backends
 
-    _print({"paddle": paddle.__version__, "device": paddle.get_device(), **ops.describe()})
+    _print({"paddle": paddle.__version__, "device": paddle.get_device(), **backends.describe()})
 
 
 def _print(facts: dict[str, str]) -> None:

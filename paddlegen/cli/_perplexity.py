@@ -41,7 +41,7 @@ def perplexity(
     tokenizer = load_tokenizer(model, loading)
     ids = _read_ids(file, tokenizer) if is_first_rank() else []
     network = load_model(model, loading, layout)
-    ids = network._built.mesh.world.broadcast_object(ids)
+    ids = network._network.mesh.world.broadcast_object(ids)
     if network.config.is_encoder_decoder:
         raise OptionError(f"{model} is an encoder-decoder model. Perplexity needs one that continues a text.")
     context = network.context_length or math.inf

@@ -25,8 +25,8 @@ class Prompt:
 
     def encode(self, tokenizer: Any, chat: bool, system: str | None) -> "Request":
         """`chat` makes plain text a user's message. `system` opens each conversation that has no such message."""
-        from paddlegen.engine.prompts import encode_chat, encode_text
         from paddlegen.text._chat_template import check_messages
+        from paddlegen.text.prompts import encode_chat, encode_text
 
         try:
             if self.fields.get("prompt") == "" or not self.is_chat(chat):

@@ -53,23 +53,18 @@ class Writer(ABC):
 
 class LiveWriter(Writer):
     def __init__(self, llm: "LLM", flags: dict[str, Any]) -> None:
-        from paddlegen.engine.orders import read_options
-
         super().__init__(flags)
-        self._llm, self._options = llm, read_options(llm._engine, flags)
-        self._options.rules(llm.tokenizer)  # a bad schema shows before anyone has typed
+        self._llm, self._options = llm, llm._intake.options(flags)  # a bad schema shows before anyone has typed
 
     def has_room_to_answer(self, request: Request) -> bool:
         context = self._llm.model.context_length or math.inf
-        return len(request.ids) + min(self._options.config.max_new_tokens, context / 4) <= context
+        return len(request.ids) + min(self._options.plan.config.max_new_tokens, context / 4) <= context
 
     def start(self, requests: list[Request], streamed: bool = False) -> Outputs:
-        from paddlegen.engine.orders import make_orders
-
         rows, chats = [request.ids for request in requests], [request.is_chat for request in requests]
         names = [request.prompt.where for request in requests]
-        orders = make_orders(self._llm._engine, self._options, rows, chats, streamed, names)
+        submitted = self._llm._intake.requests(self._options, rows, streamed, names)
         return (
             (place, "".join(delta.text for delta in deltas if not delta.sample), list(map(Result.of, completions)))
-            for place, deltas, completions in self._llm._run(orders)
+            for place, deltas, completions in self._llm._run(submitted, chats)
         )

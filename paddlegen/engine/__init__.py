@@ -1,1 +1,1 @@
-"""Continuous batching: many requests, each with its own search, share every pass through the model."""
+"""The engine: one step (schedule, forward, sample, update) under `generate`, `LLM` and the server."""

@@ -1,19 +1,23 @@
-"""The engine itself. One thread at a time may use it, and all ranks must make the same calls."""
+"""The engine's step. One thread at a time may use an engine, and all ranks must make the same calls."""
 
 import itertools
-from collections.abc import Sequence
+from collections import defaultdict, deque
 from typing import Any, NamedTuple
 
-import paddle
+from paddlegen.decoding.batching import run_together
+from paddlegen.decoding.logits.vocabulary import Logits
+from paddlegen.decoding.results import Done, Result
+from paddlegen.decoding.search.base import StepOutput
+from paddlegen.decoding.sequence import Runner
+from paddlegen.decoding.speculative.proposers import DraftRequest, Proposer
+from paddlegen.engine.kv_cache import KVCache
+from paddlegen.engine.request import EngineRequest, Event, RequestState
+from paddlegen.engine.scheduler import ScheduledRequest, Scheduler
+from paddlegen.parallel.links import portable
+from paddlegen.parallel.mesh import Mesh
 
-from paddlegen.engine import direct
-from paddlegen.engine.scheduler import Scheduler, Share
-from paddlegen.engine.slot import Slot
-from paddlegen.engine.task import Done, Event, Order, Sample, Task
-from paddlegen.generation.decoder import Row
-from paddlegen.generation.job import quick_turns
-from paddlegen.models.runner import Runner
-from paddlegen.ops.arrays import rows_of
+# For each request that sampled in a step, what its search decided or raised.
+_Outputs = list[StepOutput | Exception]
 
 
 class Load(NamedTuple):
@@ -26,118 +30,151 @@ class Load(NamedTuple):
 
 
 class Engine:
-    def __init__(self, model: Any, tokenizer: Any, cache_bytes: int, batch_size: int, assistant: Any = None) -> None:
-        self.model, self.tokenizer, self.assistant = model, tokenizer, assistant
-        self.mesh = model._built.mesh
-        self._cache_bytes, self._batch_size = cache_bytes, batch_size
-        self._slots: dict[int, Slot] = {}
-        self._direct: dict[int, Task] = {}
-        self._interruption: Exception | None = None
-        self._start_afresh()
+    """`limits` are the scheduler's cache and batch size."""
 
-    def _start_afresh(self) -> None:
-        self._runner = Runner(self.model._built)
-        # Shards differ in size, but all ranks must plan alike.
-        block_bytes = max(self.mesh.world.gather_objects(self._runner.pools["decoder"].block_bytes))
-        self.scheduler = Scheduler(self._runner, self._cache_bytes // block_bytes, self._batch_size)
+    def __init__(self, mesh: Mesh, *limits: Any) -> None:
+        self.mesh, self.scheduler = mesh, Scheduler(mesh.pipeline.size, *limits)
+        self._requests: dict[int, EngineRequest] = {}  # of all data replicas
+        self._states: dict[int, RequestState] = {}  # of this replica
+        self._replicas = itertools.cycle(range(mesh.data.size))
+        self._in_flight: deque[tuple[list[RequestState], _Outputs]] = deque()
+        self._events: list[tuple[int, Event]] = []
 
     @property
     def busy(self) -> bool:
-        return bool(self._slots or self._direct)
+        return bool(self._requests or self._in_flight)
 
     @property
     def load(self) -> Load:
         """Any thread may ask."""
-        s = self.scheduler
-        waiting = len(s.waiting) + len(self._direct)
-        return Load(len(s.running), waiting, s.pool.used, len(s.prefixes), s.pool.limit, s.preemptions)
+        running, cache = len(self.scheduler.running), self.scheduler.cache
+        assert isinstance(cache, KVCache)
+        used = sum(pool.used for pool in cache.pools.values())
+        cached = sum(len(prefixes.blocks) for prefixes in cache.prefixes.values())
+        waiting, blocks = max(len(self._states) - running, 0), cache.blocks * len(cache.pools)
+        return Load(running, waiting, used, cached, blocks, self.scheduler.preemptions)
 
-    def check(self, order: Order) -> None:
-        """Refuses an order that can never fit. Any thread may ask."""
-        self.scheduler.check(order.prompt, order.options.width)
+    def add(self, request: EngineRequest) -> None:
+        if not request.prompt.limit:
+            request.deliver(Done([Result([], "length", 0.0)] * request.plan.config.num_return_sequences, {}))
+            return
+        self._requests[request.id] = request
+        if next(self._replicas) == self.mesh.data.rank:
+            self._states[request.id] = RequestState(request)
+            self.scheduler.add(self._states[request.id])
 
-    def add(self, task: Task) -> None:
-        options = task.order.options
-        if not task.order.prompt.limit:
-            task.deliver(Done([Sample([], "length", 0.0)] * options.config.num_return_sequences))
-        elif options.direct:
-            self._direct[task.ticket] = task
-        else:
-            if not self._slots and self._runner.built is not self.model._built:
-                self._start_afresh()  # the model has new weights
-            self._slots[task.ticket] = Slot(task, self._runner, self.tokenizer)
-            self.scheduler.waiting.append(self._slots[task.ticket])
-
-    def cancel(self, ticket: int) -> None:
-        """Does nothing if the task has ended."""
-        self._direct.pop(ticket, None)
-        if ticket in self._slots:
-            if self._slots[ticket] in self.scheduler.running:
-                self.scheduler.keep(self._slots[ticket])
-            self.scheduler.remove(self._slots.pop(ticket))
-
-    def interrupt(self, error: Exception) -> None:
-        """Ends a call of `model.generate`, which is one long step, with this error. Any thread may call it."""
-        self._interruption = error
-        for task in list(self._direct.values()):
-            task.cancelled = True
+    def cancel(self, request_id: int) -> None:
+        """Does nothing if the request has ended."""
+        self._requests.pop(request_id, None)
+        if request_id in self._states:
+            self.scheduler.remove(self._states.pop(request_id))
 
     def fail(self, error: Exception) -> None:
-        """Ends every task with this error, and trusts no block that was being written."""
-        tasks = [slot.task for slot in self._slots.values()] + list(self._direct.values())
-        self._slots, self._direct = {}, {}
-        self._runner = Runner(self.model._built)
-        self.scheduler = Scheduler(self._runner, self.scheduler.blocks, self._batch_size)
-        for task in tasks:
-            task.deliver(error)
+        """Ends every request with this error."""
+        self._in_flight.clear()
+        self._events.clear()
+        for request in list(self._requests.values()):
+            self.cancel(request.id)
+            request.deliver(error)
 
-    @paddle.no_grad()
     def step(self) -> None:
-        """One pass through the model, and then one whole batch of the tasks that need `model.generate`."""
-        if shares := self.scheduler.plan():
-            self._run(shares)
-        if self._direct:
-            first = next(iter(self._direct.values())).order.options
-            fellows = itertools.takewhile(lambda task: task.order.options is first, self._direct.values())
-            tasks = list(itertools.islice(fellows, max(1, self._batch_size // first.width)))
-            for task, event in zip(tasks, direct.run(self.model, self.tokenizer, self.assistant, tasks), strict=True):
-                del self._direct[task.ticket]
-                task.deliver(self._interruption or event)
+        """Schedule, forward, sample, update.
 
-    def _run(self, shares: Sequence[Share]) -> None:
-        deciding = [share.slot for share in shares if share.decides]
-        rows, wanted = [], []
-        for _, pieces, decides in shares:
-            # The runner reads a row to its end, so a part of a row goes as a shorter row on the same cache.
-            rows += [row if decides else Row(row.prompt, row.tokens[:stop], row.state) for row, _, stop in pieces]
-            wanted += [int(decides or not deciding)] * len(pieces)
-        hidden = self._runner.hidden(rows, wanted)
-        for slot in (share.slot for share in shares if not share.slot.job.steps):
-            self.scheduler.keep(slot)
-        if deciding:
-            logits = self._runner.logits(hidden)
-            parts = [logits] * len(deciding)
-            if logits is not None and len(deciding) > 1:
-                jobs = [slot.job for slot in deciding]
-                spans = itertools.pairwise(itertools.accumulate((len(job.rows) for job in jobs), initial=0))
-                turns = zip(quick_turns(jobs, logits), spans, strict=True)
-                parts = [turn or rows_of(logits, list(range(*span))) for turn, span in turns]
-            for slot, part in zip(deciding, parts, strict=True):
-                self._advance(slot, part)
+        In a pipeline the update of a step waits until as many steps are in flight as there are stages. Every rank
+        waits equally long, so all of them schedule alike.
+        """
+        if scheduled := self.scheduler.schedule():
+            self._in_flight.append(self._execute(scheduled))
+        if self._in_flight and (not scheduled or len(self._in_flight) == self.mesh.pipeline.size):
+            self._update(*self._in_flight.popleft())
+        self._deliver()
 
-    def _advance(self, slot: Slot, logits: Any) -> None:
-        try:
-            turn = slot.job.settle(logits)
-        except Exception as error:
-            self._end(slot, error)
-            return
-        slot.report(turn)
-        if any(turn.reasons):
-            self.scheduler.keep(slot)
-        slot.job.follow(turn)
-        if not slot.job.rows:
-            self._end(slot, slot.outcome())
+    def drain(self) -> None:
+        """Finishes the steps that are in flight."""
+        while self._in_flight:
+            self._update(*self._in_flight.popleft())
+            self._deliver()
 
-    def _end(self, slot: Slot, event: Event) -> None:
-        self.scheduler.remove(self._slots.pop(slot.task.ticket))
-        slot.task.deliver(event)
+    def _execute(self, scheduled: list[ScheduledRequest]) -> tuple[list[RequestState], _Outputs]:
+        # There is one runner, unless some requests began before the model got new weights, or use a user's Layer.
+        by_runner = defaultdict(list)
+        for each in scheduled:
+            by_runner[each.state.request.runner].append(each)
+        states: list[RequestState] = []
+        outputs: _Outputs = []
+        for runner, own in by_runner.items():
+            try:
+                outputs += self._forward_and_sample(runner, own)
+                states += [each.state for each in own if each.samples]
+            except Exception as error:
+                if self.mesh.world.size > 1:
+                    raise  # the ranks are out of step
+                states += [each.state for each in own]
+                outputs += [error] * len(own)
+        for state in states:
+            state.awaiting_update = True
+        if states and self.mesh.pipeline.size > 1 and self.mesh.is_last_stage:
+            self.mesh.from_last_stage([_portable(output) for output in outputs])
+        return states, outputs
+
+    def _forward_and_sample(self, runner: Runner, scheduled: list[ScheduledRequest]) -> _Outputs:
+        hidden, values = runner.forward([span for each in scheduled for span in each.spans])
+        if values is None:
+            return []
+        logits, steps, first = Logits(values, runner.vocabulary, hidden), [], 0
+        for state, spans, samples in scheduled:
+            if samples:
+                steps.append(state.group.search_step(logits, first))
+                first += sum([span.outputs for span in spans])
+        return run_together(steps)
+
+    def _update(self, states: list[RequestState], outputs: _Outputs) -> None:
+        if states and not self.mesh.is_last_stage:
+            outputs = self.mesh.from_last_stage(None)
+        drafting: dict[Proposer, list[DraftRequest]] = defaultdict(list)
+        for state, output in zip(states, outputs, strict=True):
+            request, state.awaiting_update = state.request, False
+            if request.id not in self._states:
+                continue  # cancelled in flight
+            if isinstance(output, Exception):
+                self._finish(state, output)
+                continue
+            if request.streamed:
+                self._events += [(request.id, event) for event in output.progress]
+            if output.done is not None:
+                self._finish(state, output.done._replace(cached_tokens=state.cached_tokens))
+                continue
+            state.group.follow(output.continuations)
+            state.steps += 1
+            if request.proposer is not None and state in self.scheduler.running:
+                drafting[request.proposer] += state.group.draft_requests()
+        for proposer, requests in drafting.items():
+            self._add_drafts(proposer, requests)
+
+    def _add_drafts(self, proposer: Proposer, requests: list[DraftRequest]) -> None:
+        # One rank drafts for its replica, since a draft model's last bits may differ between machines.
+        stage, pipeline = self.mesh.stage, self.mesh.pipeline
+        drafts = None if stage.rank or pipeline.rank else proposer.propose(requests)
+        drafts = pipeline.broadcast_object(stage.broadcast_object(drafts, topic="drafts"), topic="drafts")
+        for request, draft in zip(requests, drafts, strict=True):
+            request.sequence.tokens += draft
+            request.sequence.tentative, request.sequence.outputs = len(draft), 1 + len(draft)
+
+    def _finish(self, state: RequestState, event: Event) -> None:
+        self.scheduler.remove(self._states.pop(state.request.id))
+        self._events.append((state.request.id, event))
+
+    def _deliver(self) -> None:
+        events, self._events = self._events, []
+        if self.mesh.data.size > 1:
+            replicas = self.mesh.data.gather_objects([(each, _portable(event)) for each, event in events])
+            events = [event for own in replicas for event in own]
+        for request_id, event in events:
+            request = self._requests[request_id]
+            if isinstance(event, Done | Exception):
+                del self._requests[request_id]
+            request.deliver(event)
+
+
+def _portable(value: Any) -> Any:
+    return portable(value) if isinstance(value, Exception) else value

@@ -1,4 +1,4 @@
-"""Who steps the engine: a thread of its own, or every rank's caller in lockstep."""
+"""Who steps a long-lived engine: a thread of its own, or every rank's caller in lockstep."""
 
 import itertools
 import os
@@ -6,116 +6,119 @@ import queue
 import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Generator, Sequence
+from typing import Any
 
 import paddle
 
+from paddlegen.backends import modes
+from paddlegen.decoding.results import Done, Progress
 from paddlegen.engine.core import Engine
-from paddlegen.engine.task import Done, Event, Order, Progress, Task
+from paddlegen.engine.request import EngineRequest, Event
 from paddlegen.errors import GenerationError
-from paddlegen.generation.request import digest
-from paddlegen.ops import modes
+from paddlegen.parallel.mesh import Mesh
 
 Events = queue.SimpleQueue[tuple[int, Event]]
-# New tasks, the ticket of one to cancel, or None to end the loop.
-_Command = Sequence[Task] | int | None
+# The requests of a new call, or the id of one to cancel. None in its place ends a loop.
+_Command = Sequence[EngineRequest] | int
 
 
-class Loop(ABC):
-    def __init__(self, engine: Engine) -> None:
-        self.engine = engine
-        self.failure: Exception | None = None  # why it takes no more tasks
-        self._tickets = itertools.count(1)
+class EngineLoop(ABC):
+    """`mesh` has all ranks that run the model."""
+
+    def __init__(self, engine: Engine, mesh: Mesh) -> None:
+        self.engine, self.mesh = engine, mesh
+        self.failure: Exception | None = None  # why it takes no more requests
+        self._ids = itertools.count(1)
 
     @abstractmethod
-    def prepare(self, make: Callable[[], list[Order]]) -> list[Order]:
-        """The orders that `make` gives, fit to run."""
+    def prepare(self, make: Callable[[], Any], agree: Callable[[Any], None]) -> Any:
+        """What `make` gives. `agree` compares that between ranks, if each rank has made its own."""
 
-    def run(self, orders: Sequence[Order]) -> Generator[tuple[int, Progress | Done], None, None]:
-        """Each event, with its order's place. An error, or closing the generator, cancels what is left."""
+    def run(self, requests: Sequence[EngineRequest]) -> Generator[tuple[int, Progress | Done], None, None]:
+        """Each event, with its request's index. An error, or closing the generator, cancels what is left."""
         events: Events = queue.SimpleQueue()
-        tasks = {
-            place: Task(order, lambda event, place=place: events.put((place, event)))  # type: ignore[misc]
-            for place, order in enumerate(orders)
-        }
+        unfinished = dict(enumerate(requests))
         try:
-            self.submit(list(tasks.values()))
-            while tasks:
-                place, event = self._next(events)
+            self.submit(requests, lambda index, event: events.put((index, event)))
+            while unfinished:
+                index, event = self._next(events)
                 if isinstance(event, Exception):
                     raise event
                 if isinstance(event, Done):
-                    del tasks[place]
-                yield place, event
+                    del unfinished[index]
+                yield index, event
         finally:
-            for task in tasks.values():
-                self.cancel(task)
+            for request in unfinished.values():
+                self.cancel(request)
 
-    def submit(self, tasks: Sequence[Task]) -> None:
-        for task in tasks:
-            task.ticket = next(self._tickets)
-        self._take(tasks)
+    def submit(self, requests: Sequence[EngineRequest], deliver: Callable[[int, Event], None]) -> None:
+        """`deliver` gets each event with its request's index."""
+        for index, request in enumerate(requests):
+            request.id, request.deliver = next(self._ids), lambda event, index=index: deliver(index, event)  # type: ignore[misc]
+        if requests:
+            self._take(requests)
 
-    def cancel(self, task: Task) -> None:
-        task.cancelled = True
-        self._take(task.ticket)
+    def cancel(self, request: EngineRequest) -> None:
+        self._take(request.id)
 
     def close(self) -> None:  # noqa: B027
-        """Ends what still runs."""
+        """Ends the requests that still run."""
 
     @abstractmethod
-    def _take(self, command: Sequence[Task] | int) -> None: ...
+    def _take(self, command: _Command) -> None: ...
 
     @abstractmethod
     def _next(self, events: Events) -> tuple[int, Event]: ...
 
 
-def _obey(engine: Engine, command: Sequence[Task] | int) -> None:
+def _obey(engine: Engine, command: _Command) -> None:
     if isinstance(command, int):
         engine.cancel(command)
     else:
-        for task in command:
-            engine.add(task)
+        for request in command:
+            engine.add(request)
 
 
 def _cut_short(cause: BaseException) -> GenerationError:
     return GenerationError(f"A step was cut short by {cause!r}.")
 
 
-class Background(Loop):
-    """Takes tasks from any thread. On several ranks, rank 0 has this loop and the others run `follow`."""
+class BackgroundLoop(EngineLoop):
+    """Takes requests from any thread. On several ranks, rank 0 has this loop and the others run `follow`.
 
-    def __init__(self, engine: Engine) -> None:
-        super().__init__(engine)
-        self._inbox: queue.SimpleQueue[_Command] = queue.SimpleQueue()
-        self._lock = threading.RLock()
+    `describe` turns a call's requests into what those ranks need to make their own.
+    """
+
+    def __init__(self, engine: Engine, mesh: Mesh, describe: Callable[[Any], Any]) -> None:
+        super().__init__(engine, mesh)
+        self._inbox: queue.SimpleQueue[_Command | None] = queue.SimpleQueue()
+        self._lock, self._describe, self._process = threading.RLock(), describe, os.getpid()
         self._thread = threading.Thread(target=self._work, args=[paddle.get_device()], name="paddlegen", daemon=True)
         self._thread.start()
-        self._process = os.getpid()
 
-    def prepare(self, make: Callable[[], list[Order]]) -> list[Order]:
+    def prepare(self, make: Callable[[], Any], agree: Callable[[Any], None]) -> Any:
         self._check_caller()
         with modes.eager():
             return make()
-
-    def _check_caller(self) -> None:
-        """Refuses one that would wait for ever."""
-        if os.getpid() != self._process:
-            raise GenerationError("An LLM does not survive a fork. Make one in each process, or share it by threads.")
-        if threading.current_thread() is self._thread:
-            raise GenerationError("A logits processor or stopping criterion cannot call the LLM that runs it.")
 
     def close(self) -> None:
         self._refuse_more(GenerationError("The model has been closed."))
         if self._thread is not threading.current_thread():
             self._thread.join()
 
+    def _check_caller(self) -> None:
+        """Refuses a caller that would wait for ever."""
+        if os.getpid() != self._process:
+            raise GenerationError("An LLM does not survive a fork. Make one in each process, or share it by threads.")
+        if threading.current_thread() is self._thread:
+            raise GenerationError("A logits processor or stopping criterion cannot call the LLM that runs it.")
+
     def _refuse_more(self, failure: Exception) -> None:
         with self._lock:
             self.failure = self.failure or failure
             self._inbox.put(None)
-        self.engine.interrupt(self.failure)
 
-    def _take(self, command: Sequence[Task] | int) -> None:
+    def _take(self, command: _Command) -> None:
         with self._lock:
             if self.failure is None:
                 self._inbox.put(command)
@@ -128,18 +131,19 @@ class Background(Loop):
 
     def _work(self, device: str) -> None:
         paddle.set_device(device)
-        engine, going, connected = self.engine, True, self.engine.mesh.world.size > 1
+        engine, going, connected = self.engine, True, self.mesh.world.size > 1
         while going:
             commands = [] if engine.busy else [self._inbox.get()]
             while not self._inbox.empty():
                 commands.append(self._inbox.get())
             going = None not in commands
             try:
-                with modes.eager():
+                with modes.eager(), paddle.no_grad():
                     for command in (command for command in commands if command is not None):
                         _obey(engine, command)
                     if connected:
-                        engine.mesh.world.broadcast_object([_portable(command) for command in commands])
+                        described = [self._describe(each) if isinstance(each, Sequence) else each for each in commands]
+                        self.mesh.world.broadcast_object(described)
                     if self.failure is None or (connected and going):
                         engine.step()
             except BaseException as cause:  # callers wait for this thread, even if a processor calls sys.exit
@@ -152,48 +156,39 @@ class Background(Loop):
         engine.fail(self.failure or GenerationError())
 
 
-def _portable(command: _Command) -> _Command:
-    if command is None or isinstance(command, int):
-        return command
-    return [Task(task.order, ticket=task.ticket) for task in command]
-
-
-def follow(engine: Engine) -> None:
-    """Mirrors the `Background` loop of rank 0 until that is closed."""
-    while None not in (commands := engine.mesh.world.broadcast_object(None)):
+@paddle.no_grad()
+def follow(engine: Engine, mesh: Mesh, rebuild: Callable[[Any], Sequence[EngineRequest]]) -> None:
+    """Mirrors the `BackgroundLoop` of rank 0 until that is closed. `rebuild` is the inverse of its `describe`."""
+    while None not in (commands := mesh.world.broadcast_object(None)):
         for command in commands:
-            _obey(engine, command)
+            _obey(engine, command if isinstance(command, int) else rebuild(command))
         engine.step()
 
 
-class Lockstep(Loop):
+class LockstepLoop(EngineLoop):
     """For ranks that all make the same calls. Each caller steps its own engine, so no thread races its collectives."""
 
-    def __init__(self, engine: Engine) -> None:
-        super().__init__(engine)
+    def __init__(self, engine: Engine, mesh: Mesh) -> None:
+        super().__init__(engine, mesh)
         self._lock = threading.RLock()
 
-    def prepare(self, make: Callable[[], list[Order]]) -> list[Order]:
-        mesh = self.engine.mesh
-        with self._lock, mesh.together():
-            orders = make()
-            prompts, options = [order.prompt for order in orders], vars(orders[0].options.config) if orders else {}
-            mesh.agree(lambda: {"the prompts": digest(prompts), **options})
-            # Unseeded, each rank has drawn seeds of its own.
-            for prompt, seed in zip(prompts, mesh.world.broadcast_object([p.seed for p in prompts]), strict=True):
-                prompt.seed = seed
-        return orders
+    def prepare(self, make: Callable[[], Any], agree: Callable[[Any], None]) -> Any:
+        with self._lock, self.mesh.together():
+            agree(made := make())
+        return made
 
-    def _take(self, command: Sequence[Task] | int) -> None:
+    def _take(self, command: _Command) -> None:
         with self._lock:
             _obey(self.engine, command)
 
     def _next(self, events: Events) -> tuple[int, Event]:
-        with self._lock:
+        with self._lock, paddle.no_grad():
             while events.empty():
                 try:
                     self.engine.step()
                 except BaseException as error:
                     self.engine.fail(_cut_short(error))
                     raise
+            # The caller may now make other collective calls, across which no message of a pipeline can wait.
+            self.engine.drain()
         return events.get()

@@ -1,151 +1,234 @@
-"""Decides which tokens go into each pass, within a fixed number of blocks. It touches no tensor."""
+"""Decides which tokens go into each step, within the cache's blocks. It touches no tensor.
 
-from collections import deque
-from typing import NamedTuple
+Three rules keep it fair:
+- Running requests take turns. When they do not all fit one step, those that were served longest ago go first.
+- Each call has a queue of its own, and the shortest waiting request is admitted first, with credit for its wait.
+- When the cache is full, a request that is much longer makes way for a short one, and is recomputed later.
+"""
 
-from paddlegen.cache import CacheRow
-from paddlegen.engine.prefixes import PrefixCache
-from paddlegen.engine.slot import Slot
+import itertools
+import sys
+from collections import Counter, deque
+from collections.abc import Hashable
+from typing import Any, NamedTuple
+
+from paddlegen.decoding.sequence import TokenSpan
+from paddlegen.engine.kv_cache import KVCache
+from paddlegen.engine.request import EngineRequest, RequestState
 from paddlegen.errors import InputError
-from paddlegen.generation.decoder import Prompt, Row
-from paddlegen.models.runner import Piece, Runner
 
 STEP_TOKENS = 256  # enough to keep the processor busy, and few enough that streams flow while a prompt is read
+_MUCH_LONGER = 4  # times the tokens that are left to compute
+_LEAST_STEPS = 16  # that a request takes before it makes way again, so that it too comes to an end
 
 
-class Share(NamedTuple):
-    """A slot's part of one pass."""
+class ScheduledRequest(NamedTuple):
+    """A request's part of one step."""
 
-    slot: Slot
-    pieces: list[Piece]
-    decides: bool  # all its rows reach their ends, so its search takes a step
+    state: RequestState
+    spans: list[TokenSpan]
+    samples: bool  # all its sequences reach their ends, so its search takes a step
 
 
 class Scheduler:
-    """The oldest slot always goes on, if need be at the cost of the youngest, so every request ends."""
+    """Without a cache to share out, as in `generate`, every request runs at once and is read whole."""
 
-    def __init__(self, runner: Runner, blocks: int, most_rows: int) -> None:
-        self._runner, self.blocks, self._most_rows = runner, blocks, most_rows
-        self.pool, self._memory = runner.pools["decoder"], runner.pools.get("memory")
-        self.pool.limit = blocks
-        if self._memory is not None:
-            self.pool.limit = self._memory.limit = blocks // 2
-        self.prefixes = PrefixCache(self.pool)
-        self.running: list[Slot] = []
-        self.waiting: deque[Slot] = deque()
-        self.preemptions = 0
+    def __init__(self, stages: int, cache: KVCache | None = None, batch_size: int = sys.maxsize) -> None:
+        self.cache, self.batch_size, self._stages = cache, batch_size, stages
+        self.running: dict[RequestState, None] = {}  # in the order of their turns
+        self.waiting: dict[Hashable, deque[RequestState]] = {}
+        self.preemptions = self._clock = 0
+        self._admissions = itertools.count()
+        self._pools = {} if cache is None else cache.pools
+        self._step_tokens = sys.maxsize if cache is None else STEP_TOKENS
+        # A pass holds blocks for all of its tokens, so reading more than a window at once would undo the window.
+        self._longest_span = min(self._step_tokens, (cache and cache.window) or sys.maxsize)
 
-    def check(self, prompt: Prompt, width: int) -> None:
-        """Refuses a request that would not fit even alone."""
-        source = len(prompt.source.ids) if prompt.source else 0
-        blocks = max(self._blocks(prompt, len(prompt.ids) + prompt.limit - 1, width), self.pool.blocks_for(source))
-        if prompt.limit and blocks > self.pool.limit:
-            size = self.pool.block_size
+    def check(self, request: EngineRequest) -> None:
+        """Refuses a request that would not fit even alone. Any thread may call it."""
+        prompt, width = request.prompt, request.plan.width
+        if self.cache is None or request.runner.cache is None or not prompt.limit:
+            return
+        length = len(prompt.ids) + prompt.limit - 1 + (request.plan.plugin.lookahead if request.plan.plugin else 0)
+        blocks = max((self._most_blocks(spec, request, length, width) for spec in self._pools), default=0)
+        if blocks > self.cache.blocks:
             raise InputError(
-                f"A prompt of {source or len(prompt.ids)} tokens with {width} x {prompt.limit} new ones needs a cache "
-                f"of {blocks * size} tokens, but this one holds {self.pool.limit * size}. Lower max_new_tokens, or "
-                "raise cache_bytes."
+                f"A prompt of {len((prompt.source or prompt).ids)} tokens with {width} x {prompt.limit} new ones needs "
+                f"a cache of {blocks * self.cache.block_size} tokens, but this one holds "
+                f"{self.cache.blocks * self.cache.block_size}. Lower max_new_tokens, or raise cache_bytes."
             )
 
-    def plan(self) -> list[Share]:
-        shares: list[Share] = []
-        tokens, blocks, place, preemptions = STEP_TOKENS, 0, 0, self.preemptions
-        while place < len(self.running) or (tokens > 0 and preemptions == self.preemptions and self._admit(blocks)):
-            slot = self.running[place]
-            place += 1
-            share = self._share(slot, tokens)
-            if not share.pieces:
-                continue
-            counts = [stop - start for _, start, stop in share.pieces]
-            blocks += self.pool.needed([piece.row.state.cache for piece in share.pieces], counts)
-            while not self.prefixes.make_room(blocks):
-                if self.running[-1] is slot:
-                    return shares
-                self._preempt()
-            shares.append(share)
-            tokens -= sum(counts) + self._unread_source(slot)
-        return shares
-
-    def keep(self, slot: Slot) -> None:
-        """Offers what the slot has computed to later requests."""
-        # A decoder's keys depend on its encoder's input too.
-        for row in slot.job.rows if self._memory is None else ():
-            self.prefixes.keep(row.tokens, row.state.cache)
-
-    def remove(self, slot: Slot) -> None:
-        if slot in self.running:
-            self.running.remove(slot)
-            slot.job.close()
+    def add(self, state: RequestState) -> None:
+        state.queued_at = self._clock
+        if self.cache is None:
+            self.running[state] = None
         else:
-            self.waiting.remove(slot)
+            self.waiting.setdefault(state.request.call, deque()).append(state)
 
-    def _blocks(self, prompt: Prompt, length: int, width: int) -> int:
-        """The most that rows of this length hold, which share the prompt's full blocks."""
-        shared = len(prompt.ids) // self.pool.block_size
-        return shared + width * (self.pool.blocks_for(length) - shared)
+    def remove(self, state: RequestState) -> None:
+        if state in self.running:
+            del self.running[state]
+            state.group.release()
+        else:
+            self._dequeue(state)
 
-    def _unread_source(self, slot: Slot) -> int:
-        row = slot.job.rows[0]
-        return len(row.prompt.source.ids) if row.prompt.source and not row.state.memory.length else 0
+    def schedule(self) -> list[ScheduledRequest]:
+        self._clock += 1
+        if self.waiting:
+            self._admit()
+        # A pipeline has a micro-batch in flight for each stage, so that all stages work at once.
+        rows = min(self.batch_size, -(-sum([state.width for state in self.running]) // self._stages))
+        tokens, scheduled = self._step_tokens, []
+        promised: Counter[Any] = Counter()
+        for state in list(self.running):
+            if state.awaiting_update or state not in self.running:
+                continue
+            if state.request.runner.cache is None:
+                # A user's Layer runs its prompts in lockstep, in a forward pass of their own.
+                spans = [TokenSpan(sequence, len(sequence.tokens), 1) for sequence in state.group.sequences]
+                scheduled.append(ScheduledRequest(state, spans, True))
+            elif state.width <= rows or not scheduled:
+                spans, samples = self._spans(state, min(tokens, self._longest_span))
+                if spans and self._reserve(state, spans, promised, scheduled):
+                    scheduled.append(ScheduledRequest(state, spans, samples))
+                    count = sum([span.stop - span.sequence.computed for span in spans])
+                    rows, tokens = rows - state.width, tokens - count - self._unread_source(state)
+                    # A prompt that one more step will finish keeps its turn.
+                    if samples or state.unread - count > self._step_tokens:
+                        self.running[state] = self.running.pop(state)
+        return scheduled
 
-    def _admit(self, promised: int) -> bool:
-        """Starts the first waiting slot if there is room for it, and for each row to grow by a block."""
-        if not self.waiting:
-            return False
-        slot = self.waiting[0]
-        if self.running:
-            rows = slot.width + sum(other.width for other in self.running)
-            if rows > self._most_rows:
+    def _spans(self, state: RequestState, budget: int) -> tuple[list[TokenSpan], bool]:
+        """As many uncomputed tokens as the budget allows, and whether that is all. Plain decoding is always allowed."""
+        group = state.group
+        first, *others = sequences = group.sequences
+        end = len(first.tokens) - first.outputs
+        # Sequences that have no cache, as after a preemption, compute their prompt once, and then part.
+        sharing = bool(others) and end > 0 and not (others[0].computed or group.plan.records_layers)
+        if sharing:
+            end = min(len(group.prompt.ids), *(len(each.tokens) - each.outputs for each in sequences))
+        if (sharing or not others) and first.computed < end and group.plan.config.use_cache:
+            skipped = group.runner.reuse_prefix(first, end)
+            state.cached_tokens += 0 if state.steps or state.preempted else skipped
+        if sharing:
+            if first.computed < end:
+                return [TokenSpan(first, min(end, first.computed + budget), 0)] if budget > 0 else [], False
+            for other in others:
+                group.runner.release(other, reusable=False)
+                other.cache, other.computed = group.runner.fork(first).cache, first.computed
+
+        lacking = sum([len(each.tokens) - each.computed for each in sequences])
+        if lacking <= budget or lacking == sum([each.outputs for each in sequences]):
+            return [TokenSpan(each, len(each.tokens), each.outputs) for each in sequences], True
+        spans = []
+        for each in sequences:
+            # The outputs wait for the step in which all sequences end together.
+            if (count := min(len(each.tokens) - each.outputs - each.computed, budget)) > 0:
+                spans.append(TokenSpan(each, each.computed + count, 0))
+                budget -= count
+        return spans, False
+
+    def _reserve(self, state: RequestState, spans: list[TokenSpan], promised: Any, scheduled: list[Any]) -> bool:
+        """Finds blocks for the spans, if need be at the cost of younger requests. So the oldest always goes on."""
+        if self.cache is None:
+            return True
+        needed = {spec: self.cache.needed(spec, spans) for spec in self._pools}
+        while not all(self.cache.make_room(spec, promised[spec] + blocks) for spec, blocks in needed.items()):
+            younger = [other for other in self.running if other.admission > state.admission]
+            younger = [other for other in younger if all(other is not each.state for each in scheduled)]
+            if not younger:
                 return False
-            first = slot.job.rows[0]
-            held = {block for other in self.running for row in other.job.rows for block in row.state.cache.blocks}
-            shared = held.intersection(self.prefixes.find(first.prompt.ids))
-            wanted = self._blocks(first.prompt, len(first.tokens), len(slot.job.rows)) - len(shared)
-            if len(held) + promised + wanted + rows > self.pool.limit:
-                return False
-            if self._memory is not None:
-                unread = sum(self._memory.blocks_for(self._unread_source(other)) for other in [*self.running, slot])
-                if self._memory.used + unread > self._memory.limit:
-                    return False
-        self.running.append(self.waiting.popleft())
+            self._preempt(max(younger, key=lambda other: other.admission))
+        promised.update(needed)
         return True
 
-    def _preempt(self) -> None:
-        slot = self.running.pop()
-        self.keep(slot)
-        for row in slot.job.rows:
-            self._runner.close(row)
-        self.waiting.appendleft(slot)
+    def _admit(self) -> None:
+        rows: Counter[Hashable] = Counter()
+        for state in self.running:
+            rows[state.request.call] += state.width
+        room = None
+        while heads := [
+            queue[0]
+            for call, queue in self.waiting.items()
+            if not rows[call] or rows[call] + queue[0].width <= self.batch_size
+        ]:
+            state = min(heads, key=lambda state: state.queued_at + state.work_left)
+            request = state.request
+            if request.runner.cache is None:
+                admitted = [each for each in self.waiting[request.call] if each.request.runner is request.runner]
+            else:
+                admitted, room = [state], room or _Room(self)
+                if not room.take(state) and self.running:
+                    if not self._make_way(state):
+                        return
+                    room = None
+                    continue
+            for each in admitted:
+                self._dequeue(each)
+                each.admission, each.steps_at_admission = next(self._admissions), each.steps
+                self.running[each] = None
+                rows[request.call] += each.width
+
+    def _make_way(self, short: RequestState) -> bool:
+        """Preempts the longest running request of another call, if that is much longer than this one."""
+        others = [
+            state
+            for state in self.running
+            if state.request.call is not short.request.call and state.steps - state.steps_at_admission >= _LEAST_STEPS
+        ]
+        longest = max(others, key=lambda state: state.work_left, default=None)
+        if longest is None or longest.work_left < _MUCH_LONGER * short.work_left:
+            return False
+        self._preempt(longest)
+        return True
+
+    def _preempt(self, state: RequestState) -> None:
+        self.remove(state)
+        state.queued_at, state.preempted = self._clock, True
+        self.waiting.setdefault(state.request.call, deque()).appendleft(state)
         self.preemptions += 1
 
-    def _share(self, slot: Slot, tokens: int) -> Share:
-        """As much as `tokens` allows of what the slot's rows lack. A plain decoding step is always allowed."""
-        first, *others = rows = slot.job.rows
-        # Rows that were preempted read their prompt once, as they did at first.
-        parted = bool(others) and not others[0].state.cache.length
-        end = len(first.prompt.ids) if parted else len(first.tokens) - 1
-        if (parted or not others) and end - first.state.cache.length >= self.pool.block_size:
-            self._reuse(slot, first, end)
-        if parted:
-            if (start := first.state.cache.length) < end:
-                return Share(slot, [Piece(first, start, min(end, start + tokens))] if tokens > 0 else [], False)
-            for row in others:
-                row.state = self._runner.fork(first).state
-        lacking = [Piece(row, row.state.cache.length, len(row.tokens)) for row in rows]
-        if sum(stop - start for _, start, stop in lacking) <= max(tokens, len(rows)):
-            return Share(slot, lacking, True)
-        pieces = []
-        for row, start, stop in lacking:
-            # The last token waits for the pass in which all rows end together.
-            if (count := min(stop - 1 - start, tokens)) > 0:
-                pieces.append(Piece(row, start, start + count))
-                tokens -= count
-        return Share(slot, pieces, False)
+    def _dequeue(self, state: RequestState) -> None:
+        queue = self.waiting[state.request.call]
+        queue.remove(state)
+        if queue:
+            queue[0].queued_at = self._clock
+        else:
+            del self.waiting[state.request.call]
 
-    def _reuse(self, slot: Slot, row: Row, end: int) -> None:
-        blocks = self.prefixes.find(row.tokens[:end])
-        own, length = row.state.cache, len(blocks) * self.pool.block_size
-        if length > own.length:
-            slot.cached_tokens += 0 if slot.job.steps or slot.cached_tokens else length - own.length
-            row.state.cache = CacheRow(self.pool, blocks, length)
-            own.truncate(0)
+    def _most_blocks(self, spec: Any, request: EngineRequest, length: int, width: int) -> int:
+        assert self.cache is not None
+        plugin, proposer = request.plan.plugin, request.proposer
+        tentative = plugin.lookahead if plugin else min(proposer.most, request.prompt.limit) if proposer else 0
+        return self.cache.most_blocks(spec, request.prompt, length, width, self._longest_span + 2 * tentative)
+
+    def _unread_source(self, state: RequestState) -> int:
+        source = state.request.prompt.source
+        return len(source.ids) if source and not state.group.sequences[0].computed else 0
+
+
+class _Room:
+    """The blocks of each pool that running requests neither hold, nor need for their present tokens and one more."""
+
+    def __init__(self, scheduler: Scheduler) -> None:
+        self._scheduler, self._cache = scheduler, scheduler.cache
+        self._held: dict[Any, set[int]] = {spec: set() for spec in scheduler._pools}
+        self._free = {spec: pool.limit for spec, pool in scheduler._pools.items()}
+        for state in scheduler.running:
+            for spec, held in self._held.items():
+                own = {block for each in state.group.sequences for block in each.cache[spec].held()}
+                self._free[spec] -= len(own - held) + max(self._wanted(spec, state) - len(own), state.width)
+                held |= own
+
+    def take(self, state: RequestState) -> bool:
+        """Counts a waiting request in, and says whether it fits."""
+        runner: Any = state.request.runner
+        _, known = runner.cache.find(state.request.prompt.ids, runner.network.version)
+        for spec, held in self._held.items():
+            self._free[spec] -= self._wanted(spec, state) - len(held.intersection(known.get(spec, ())))
+        return all(free >= 0 for free in self._free.values())
+
+    def _wanted(self, spec: Any, state: RequestState) -> int:
+        sequences = state.group.sequences
+        length = max(len(each.tokens) for each in sequences)
+        return self._scheduler._most_blocks(spec, state.request, length, len(sequences)) + state.width

@@ -1,4 +1,4 @@
-"""Holds a new export to the model that it came from."""
+"""Checks that a new export gives the tokens of the model that it came from."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -8,7 +8,7 @@ import numpy as np
 from paddlegen.errors import GenerationError
 from paddlegen.export.manifest import Manifest
 from paddlegen.export.runner import ExportedModel
-from paddlegen.export.settings import Settings
+from paddlegen.export.settings import ExportSettings
 
 # A near-tie may fall differently in a right program, but not for several sets of prompts in a row.
 _ATTEMPTS = 3
@@ -22,7 +22,7 @@ def probes(vocabulary: int | None, context: int | None, attempt: int = 0) -> dic
     return {"input_ids": ids, "attention_mask": [[1] * len(row) for row in ids]}
 
 
-def check(model: Any, exported: ExportedModel, manifest: Manifest, settings: Settings, dtype: str) -> None:
+def check(model: Any, exported: ExportedModel, manifest: Manifest, settings: ExportSettings, dtype: str) -> None:
     for attempt in range(_ATTEMPTS):
         prompts = probes(manifest.vocab_size, manifest.context_length, attempt)
         difference = next(_differences(model, exported, prompts, settings, dtype), None)
@@ -35,7 +35,7 @@ def check(model: Any, exported: ExportedModel, manifest: Manifest, settings: Set
 
 
 def _differences(
-    model: Any, exported: ExportedModel, prompts: dict[str, Any], settings: Settings, dtype: str
+    model: Any, exported: ExportedModel, prompts: dict[str, Any], settings: ExportSettings, dtype: str
 ) -> Iterator[str]:
     config = settings.config
     steps, tolerance = (4, 2e-3) if dtype == "float32" else (2, 0.1)

@@ -7,22 +7,22 @@ from typing import Any
 import paddle
 from paddle import Tensor
 
+from paddlegen.backends.arrays import pick
+from paddlegen.backends.static_graph import cause, rewritten, size
 from paddlegen.errors import OptionError
 from paddlegen.export.loop import GraphDecoder
-from paddlegen.generation.hook_inputs import group_prompts
-from paddlegen.generation.hooks import CACHE_KEYS, logits_of, map_tensors, overrides, parameters
-from paddlegen.generation.request import Request
-from paddlegen.ops.stock import pick
-from paddlegen.ops.tracing import cause, rewritten, size
+from paddlegen.generation.custom_layer.hooks import CACHE_KEYS, logits_of, map_tensors, overrides, parameters
+from paddlegen.generation.custom_layer.inputs import group_prompts
+from paddlegen.generation.intake import GenerateCall
 
 
 class HookedDecoder(GraphDecoder):
-    """`probe` is a request whose prompts differ in length. The loop carries the tensors in the model's keywords."""
+    """`probe` is a call whose prompts differ in length. The loop carries the tensors in the model's keywords."""
 
-    def __init__(self, model: Any, probe: Request, context: int | None) -> None:
+    def __init__(self, model: Any, probe: GenerateCall, context: int | None) -> None:
         self.takes_padding = len(group_prompts(model, probe)) == 1
-        self._model, self._context, self._seq2seq = model, context, probe.source is not None
-        self._use_cache = probe.rules.config.use_cache
+        self._model, self._context, self._seq2seq = model, context, probe.prompts[0].source is not None
+        self._use_cache = probe.plan.config.use_cache
         self._form: dict[str, Any] = {}
 
     def start(self, tokens: Tensor, source: Tensor | None, width: int) -> tuple[Tensor, list[Tensor]]:

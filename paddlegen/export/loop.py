@@ -1,4 +1,4 @@
-"""The driver of an exported program. It drops no rows: those that have ended run on, and are masked at the end."""
+"""The decoding loop of an exported program. Rows that have ended run on, and are masked at the end."""
 
 import math
 from abc import ABC, abstractmethod
@@ -7,12 +7,12 @@ from typing import Any, NamedTuple
 import paddle
 from paddle import Tensor
 
-from paddlegen.generation.beam import BeamSearch
-from paddlegen.generation.history import NO_TOKEN, History, repeat_rows
-from paddlegen.generation.search import Search
-from paddlegen.generation.stops import Reason, coded
-from paddlegen.ops.stock import pick
-from paddlegen.ops.tracing import growing, loop, size
+from paddlegen.backends.arrays import pick
+from paddlegen.backends.static_graph import growing, loop, repeat_rows, size
+from paddlegen.decoding.results import FinishReason
+from paddlegen.export.beam import GraphBeamSearch
+from paddlegen.export.history import FAILED, NO_TOKEN, History, coded
+from paddlegen.export.sampling import GraphSampling
 
 
 class GraphDecoder(ABC):
@@ -29,7 +29,7 @@ class GraphDecoder(ABC):
         """Each row has one more token than the row `parents` [rows] had, or with None, than it had itself."""
 
 
-class _Progress(NamedTuple):
+class _LoopState(NamedTuple):
     search: Any
     cache: list[Tensor]
     tokens: Tensor
@@ -38,9 +38,9 @@ class _Progress(NamedTuple):
     lengths: Tensor  # [rows, 1]: its steps until then
 
 
-class Loop(NamedTuple):
+class GraphLoop(NamedTuple):
     decoder: GraphDecoder
-    search: Search
+    search: GraphSampling | GraphBeamSearch
     context: int | None
     start: int | None  # an encoder-decoder's first token
     pad: int
@@ -48,11 +48,11 @@ class Loop(NamedTuple):
     def __call__(self, ids: Tensor, mask: Tensor, limits: Tensor, seeds: Tensor) -> tuple[Tensor, Tensor]:
         """New ids and scores. `limits` and `seeds` have one entry, or one for each prompt."""
         zeros = paddle.zeros([size(ids, 0), 1], "int64")
-        run = self._together if self.decoder.takes_padding else self._in_turn
+        run = self._batched if self.decoder.takes_padding else self._one_by_one
         tokens, scores = run(_pack(ids, mask), limits.unsqueeze(1) + zeros, seeds.unsqueeze(1) + zeros)
         return tokens.masked_fill(tokens == NO_TOKEN, self.pad)[:, : _counts(tokens).max()], scores
 
-    def _together(self, tokens: Tensor, limits: Tensor, seeds: Tensor) -> tuple[Tensor, Tensor]:
+    def _batched(self, tokens: Tensor, limits: Tensor, seeds: Tensor) -> tuple[Tensor, Tensor]:
         """The ids are padded on the right with NO_TOKEN."""
         search, source, counts = self.search, None, _counts(tokens)
         tokens = tokens[:, -paddle.clip(counts.max(), min=1) :]
@@ -63,31 +63,34 @@ class Loop(NamedTuple):
             limits = paddle.minimum(limits, self.context - counts)
         numbers = paddle.arange(size(tokens, 0), dtype="int64").unsqueeze(1)
         state = search.start(History(tokens, numbers, counts, limits, paddle.zeros([1], "int64")), seeds)
-        reasons = paddle.maximum(coded(limits < 1, Reason.LENGTH), coded(unfit, Reason.FAILED))
+        reasons = paddle.maximum(coded(limits < 1, FinishReason.LENGTH), coded(unfit, FAILED))
         reasons = repeat_rows(reasons, search.width)
 
-        def decide(before: _Progress, logits: Tensor, cache: list[Tensor]) -> _Progress:
-            state, move = search.step(before.search, logits)
-            parents = None if move.parents is None else move.parents.reshape([-1])
+        def decide(before: _LoopState, logits: Tensor, cache: list[Tensor]) -> _LoopState:
+            state, stepped = search.step(before.search, logits)
+            parents = None if stepped.parents is None else stepped.parents.reshape([-1])
             rows = before.tokens if parents is None else paddle.gather(before.tokens, parents)
             going = before.reasons == 0
-            reasons, lengths = paddle.where(going, move.reasons, before.reasons), before.lengths + going.astype("int64")
-            return _Progress(state, cache, paddle.concat([rows, move.tokens], 1), parents, reasons, lengths)
+            reasons, lengths = (
+                paddle.where(going, stepped.reasons, before.reasons),
+                before.lengths + going.astype("int64"),
+            )
+            return _LoopState(state, cache, paddle.concat([rows, stepped.tokens], 1), parents, reasons, lengths)
 
-        first = _Progress(state, [], repeat_rows(tokens, search.width), None, reasons, paddle.zeros_like(reasons))
+        first = _LoopState(state, [], repeat_rows(tokens, search.width), None, reasons, paddle.zeros_like(reasons))
         last = loop(
             lambda now: (now.reasons == 0).any(),
             lambda now: decide(now, *self.decoder.step(now.tokens, now.cache, now.parents)),
             decide(first, *self.decoder.start(tokens, source, search.width)),
         )
-        return _best_beams(search, last) if isinstance(search, BeamSearch) else _samples(last)
+        return _best_beams(search, last) if isinstance(search, GraphBeamSearch) else _samples(last)
 
-    def _in_turn(self, tokens: Tensor, limits: Tensor, seeds: Tensor) -> tuple[Tensor, Tensor]:
-        """As `_together`, but one prompt at a time, so that the model sees no padding."""
+    def _one_by_one(self, tokens: Tensor, limits: Tensor, seeds: Tensor) -> tuple[Tensor, Tensor]:
+        """As `_batched`, but one prompt at a time, so that the model sees no padding."""
 
         def add(done: tuple[Tensor, Tensor, Tensor]) -> tuple[Tensor, Tensor, Tensor]:
             row, ids, scores = done
-            own, score = self._together(*(growing(paddle.gather(x, row), 0) for x in (tokens, limits, seeds)))
+            own, score = self._batched(*(growing(paddle.gather(x, row), 0) for x in (tokens, limits, seeds)))
             width = paddle.maximum(size(ids, 1), size(own, 1))
             return row + 1, paddle.concat([_widen(ids, width), _widen(own, width)]), paddle.concat([scores, score])
 
@@ -112,25 +115,25 @@ def _widen(tokens: Tensor, width: Tensor) -> Tensor:
     return paddle.concat([tokens, paddle.full([size(tokens, 0), width], NO_TOKEN, "int64")], 1)[:, :width]
 
 
-def _spoil(scores: Tensor, where: Tensor) -> Tensor:
+def _nan_where(scores: Tensor, where: Tensor) -> Tensor:
     """NaN in these places. It is computed, since Paddle cannot load a program that holds it as a constant."""
     return scores + paddle.sqrt(-where.astype("float32"))
 
 
-def _samples(last: _Progress) -> tuple[Tensor, Tensor]:
+def _samples(last: _LoopState) -> tuple[Tensor, Tensor]:
     logprobs = last.search.logprobs[:, 1:]
     steps = size(logprobs, 1)
     past_end = paddle.arange(steps, dtype="int64").unsqueeze(0) >= last.lengths
     sums = logprobs.masked_fill(past_end, 0.0).astype("float64").sum(1, keepdim=True)
     scores = (sums / paddle.clip(last.lengths, min=1).astype("float64")).astype("float32")
-    failed = last.reasons == int(Reason.FAILED)
-    return last.tokens[:, -steps:].masked_fill(past_end, NO_TOKEN), _spoil(scores, failed)
+    failed = last.reasons == FAILED
+    return last.tokens[:, -steps:].masked_fill(past_end, NO_TOKEN), _nan_where(scores, failed)
 
 
-def _best_beams(search: BeamSearch, last: _Progress) -> tuple[Tensor, Tensor]:
-    scores, _, paths = search.best(last.search)
+def _best_beams(search: GraphBeamSearch, last: _LoopState) -> tuple[Tensor, Tensor]:
+    scores, tokens = search.best(last.search)
     reasons, lengths = (x.reshape([-1, search.width])[:, : search.returned] for x in (last.reasons, last.lengths))
-    tokens = paths[:, :, 0].astype("int64").masked_fill((scores == -math.inf).reshape([-1, 1]), NO_TOKEN)
+    tokens = tokens.masked_fill((scores == -math.inf).reshape([-1, 1]), NO_TOKEN)
     scores = scores.masked_fill(lengths == 0, 0.0)
-    failed = (reasons == int(Reason.FAILED)) | (scores[:, :1] == -math.inf)
-    return tokens, _spoil(scores, failed).reshape([-1, 1])
+    failed = (reasons == FAILED) | (scores[:, :1] == -math.inf)
+    return tokens, _nan_where(scores, failed).reshape([-1, 1])

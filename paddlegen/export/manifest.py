@@ -5,10 +5,10 @@ import zlib
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from paddlegen.decoding.config import checks
+from paddlegen.decoding.config.generation_config import GenerationConfig
 from paddlegen.errors import CheckpointError, OptionError
 from paddlegen.export.files import MANIFEST, PROGRAM, WEIGHTS, file_of
-from paddlegen.generation import checks
-from paddlegen.generation.config import GenerationConfig
 from paddlegen.hub import read_json
 
 FORMAT = 1

@@ -1,16 +1,17 @@
-"""One of our models in a graph."""
+"""One of our models in a graph: its program, on Paddle's operators and a dense cache."""
 
 from collections.abc import Callable
-from typing import Any
 
 import paddle
 from paddle import Tensor
 
-from paddlegen.cache.dense import DenseStep
+from paddlegen.backends.attention import CacheSpec, ForwardBatch
+from paddlegen.backends.paddle.dense_cache import DenseBatch
+from paddlegen.backends.static_graph import repeat_rows, size
+from paddlegen.decoding.logits.vocabulary import vocabulary_of
 from paddlegen.export.loop import GraphDecoder
-from paddlegen.generation.history import repeat_rows
-from paddlegen.layers import Context, Stack
-from paddlegen.ops.tracing import size
+from paddlegen.layers.loaded import LoadedNetwork
+from paddlegen.layers.stack import ProgramForm
 
 
 def _places(tokens: Tensor) -> Tensor:
@@ -18,52 +19,71 @@ def _places(tokens: Tensor) -> Tensor:
     return (tokens >= 0).astype("int64").cumsum(1) - 1
 
 
-class NetworkDecoder(GraphDecoder):
-    """`built` is what the model's `_rebuilt` gives."""
+def _ids(tokens: Tensor) -> Tensor:
+    return paddle.clip(tokens, min=0).reshape([-1])
 
+
+class NetworkDecoder(GraphDecoder):
     def __init__(
-        self, built: Any, context: int | None, use_cache: bool, adjust: Callable[[Tensor], Tensor] | None
+        self, network: LoadedNetwork, context: int | None, use_cache: bool, adjust: Callable[[Tensor], Tensor] | None
     ) -> None:
-        self._built, self._context, self._use_cache, self._adjust = built, context, use_cache, adjust
-        self._memory: list[Tensor] = []  # a prompt's rows all have the same, so the loop need not carry it
-        self._memory_places: Tensor | None = None
+        self._network, self._context, self._use_cache, self._adjust = network, context, use_cache, adjust
+        self._form = ProgramForm(network.mesh.sharding())
+        # The cross-attention cache is the same for a prompt's rows at every step, so the loop need not carry it.
+        self._cross: list[Tensor] = []
+        self._source_places: Tensor | None = None
 
     def start(self, tokens: Tensor, source: Tensor | None, width: int) -> tuple[Tensor, list[Tensor]]:
         if source is not None:
-            self._remember(source)
+            self._encode(source)
         logits, cache = self._decode(tokens, [])
-        if self._memory_places is not None:
-            self._memory = [repeat_rows(x, width) for x in self._memory]
-            self._memory_places = repeat_rows(self._memory_places, width)
+        if self._source_places is not None:
+            self._cross = [repeat_rows(x, width) for x in self._cross]
+            self._source_places = repeat_rows(self._source_places, width)
         return repeat_rows(logits, width), [repeat_rows(x, width) for x in cache]
 
     def step(self, tokens: Tensor, cache: list[Tensor], parents: Tensor | None) -> tuple[Tensor, list[Tensor]]:
         return self._decode(tokens, cache if parents is None else [paddle.gather(x, parents) for x in cache])
 
-    def _remember(self, source: Tensor) -> None:
-        stack, places = self._built.network.encoder, _places(source)
-        encoded = stack.head(self._run(stack, source, self._step(places, places, []), None))
-        memory = self._step(places, places, [])
-        for remember in self._built.readers:
-            remember(encoded, memory)
-        self._memory, self._memory_places = memory.tensors, places
+    def _encode(self, source: Tensor) -> None:
+        network, places = self._network, _places(source)
+        assert network.encoder is not None
+        caches = self._batches("encoder", places, places, [])
+        encoded = network.encoder.run(
+            self._form, ForwardBatch(None, caches), _ids(source), self._positions(places)
+        ).head
+        caches = self._batches("cross", places, places, [])
+        for layer in network.cross_attentions:
+            layer.store_encoder_output(encoded, ForwardBatch(None, caches))
+        self._cross, self._source_places = _tensors(caches), places
 
     def _decode(self, tokens: Tensor, cache: list[Tensor]) -> tuple[Tensor, list[Tensor]]:
-        built, keys = self._built, _places(tokens)
+        network, keys, last = self._network, _places(tokens), None
         new, queries = (x[:, -1].unsqueeze(1) if cache else x for x in (tokens, keys))
-        step = self._step(queries, keys, cache)
-        memory = None if self._memory_places is None else self._step(queries, self._memory_places, self._memory)
-        x = self._run(built.network.decoder, new, step, memory)
-        logits = built.network.decoder.head(x if cache else x.reshape([size(new, 0), -1, built.width])[:, -1])
-        ranks = built.mesh.tensor
-        logits = ranks.gather(logits, [len(ranks.share(built.vocab_size, rank)) for rank in range(ranks.size)], 1)
+        if not cache:
+            last = (paddle.arange(size(new, 0), dtype="int64") + 1) * size(new, 1) - 1
+        caches = self._batches("decoder", queries, keys, cache)
+        batch = ForwardBatch(None, caches | self._batches("cross", queries, self._source_places, self._cross))
+        form = self._form._replace(selects=not cache)
+        logits = network.decoder.run(form, batch, _ids(new), self._positions(queries), last).head
+        logits = vocabulary_of(network).gather(logits)
         if self._adjust is not None:
             logits = self._adjust(logits).astype("float32")
-        return logits.reshape([-1, built.vocab_size]), step.tensors if self._use_cache else []
+        return logits.reshape([-1, network.vocab_size]), _tensors(caches) if self._use_cache else []
 
-    def _step(self, queries: Tensor, keys: Tensor, cache: list[Tensor]) -> DenseStep:
-        return DenseStep(queries, keys, self._built.backend.dtype, cache, self._context)
+    def _positions(self, places: Tensor) -> Tensor:
+        # Padding lies before the context, and a row that has ended may be carried past it.
+        return paddle.clip(places, 0, None if self._context is None else self._context - 1).reshape([-1])
 
-    def _run(self, stack: Stack, tokens: Tensor, step: DenseStep, memory: DenseStep | None) -> Tensor:
-        x = stack.embedding(stack.embedding.lookup(paddle.clip(tokens, min=0).reshape([-1])), step.positions)
-        return stack(x, Context(step, self._built.mesh.flow(None), memory))
+    def _batches(self, role: str, queries: Tensor, keys: Tensor, tensors: list[Tensor]) -> dict[CacheSpec, DenseBatch]:
+        """`tensors` are the keys and values of all caches with this role, end to end."""
+        batches, at = {}, 0
+        for spec, shape in self._network.caches.items():
+            if spec.role == role:
+                own = tensors[at : (at := at + 2 * shape.layers)]
+                batches[spec] = DenseBatch(self._positions(queries), queries, keys, self._network.backend.dtype, own)
+        return batches
+
+
+def _tensors(caches: dict[CacheSpec, DenseBatch]) -> list[Tensor]:
+    return [tensor for batch in caches.values() for tensor in batch.tensors]

@@ -8,10 +8,10 @@ from pathlib import Path
 import numpy as np
 import paddle
 
+from paddlegen.backends.choice import cpu_threads
+from paddlegen.backends.static_graph import cause
 from paddlegen.errors import CheckpointError, GenerationError
 from paddlegen.export.files import PROGRAM, WEIGHTS, file_of
-from paddlegen.ops import runtime
-from paddlegen.ops.tracing import cause
 
 _GARBAGE = "FLAGS_eager_delete_tensor_gb"
 
@@ -38,7 +38,7 @@ class Predictor:
         config.disable_glog_info()
         # With oneDNN the loop runs at under half the speed.
         config.disable_onednn()
-        config.set_cpu_math_library_num_threads(runtime.threads or runtime.default_threads())
+        config.set_cpu_math_library_num_threads(cpu_threads())
         device, _, number = paddle.get_device().partition(":")
         if device == "gpu":
             config.enable_use_gpu(256, int(number))

@@ -1,7 +1,6 @@
 """Traces the loop, and saves it as a Paddle program."""
 
 import contextlib
-import copy
 import os
 import sys
 import warnings
@@ -13,11 +12,10 @@ import paddle
 from paddle import Tensor
 from paddle.static import InputSpec
 
-from paddlegen.export.loop import GraphDecoder, Loop
-from paddlegen.generation.request import Rules
-from paddlegen.generation.vocabulary import Vocabulary
-from paddlegen.ops import Draw
-from paddlegen.ops.stock import StockBackend
+from paddlegen.decoding.plan import SearchPlan
+from paddlegen.export.beam import GraphBeamSearch
+from paddlegen.export.loop import GraphDecoder, GraphLoop
+from paddlegen.export.sampling import GraphSampling
 
 _INPUTS = {
     "input_ids": ([None, None], "int64"),
@@ -69,7 +67,7 @@ def _short_stacks() -> Iterator[None]:
             sys.tracebacklimit = before
 
 
-def _spend_warning() -> None:
+def _silence_one_time_warning() -> None:
     """Paddle's C++ side warns once, of nothing, at the first operator that has an `out`. No setting stops it."""
     stderr = os.dup(2)
     try:
@@ -81,31 +79,31 @@ def _spend_warning() -> None:
         os.close(stderr)
 
 
-def save_program(prefix: Path, decoder: GraphDecoder, rules: Rules, context: int | None, start: int | None) -> None:
+def save_program(prefix: Path, decoder: GraphDecoder, plan: SearchPlan, context: int | None, start: int | None) -> None:
     """Writes the program and its weights. `start` is an encoder-decoder's first token."""
     failures: list[Exception] = []
     # So that even a Layer without weights has the file of them, which the predictor needs.
     zero = paddle.zeros([1], "int64")
 
     def generate(ids: Tensor, mask: Tensor, limits: Tensor, *sampling: Tensor) -> tuple[Tensor, Tensor]:
-        traced, seeds = copy.copy(rules), paddle.zeros([1], "int64")
+        search: Any = GraphBeamSearch(plan)
+        seeds = paddle.zeros([1], "int64")
         if sampling:
             top_k, top_p, temperature, seeds = sampling
-            traced.draw = Draw(temperature, top_k, top_p, rules.config.min_p)
-        search = traced.search(Vocabulary(StockBackend("float32")))
-        return Loop(decoder, search, context, start, rules.pad_token_id)(ids, mask, limits + zero, seeds)
+            search = GraphSampling(plan, temperature, top_k, top_p)
+        return GraphLoop(decoder, search, context, start, plan.pad_token_id)(ids, mask, limits + zero, seeds)
 
     # Our own code needs none of Paddle's rewriting of Python.
     @paddle.jit.not_to_static
     def trace(*inputs: Tensor) -> tuple[Tensor, Tensor]:
-        _spend_warning()
+        _silence_one_time_warning()
         try:
             return generate(*inputs)
         except Exception as error:
             failures.append(error)
             raise
 
-    inputs = _INPUTS if rules.beams else _INPUTS | _SAMPLING_INPUTS
+    inputs = _INPUTS if plan.beams else _INPUTS | _SAMPLING_INPUTS
     specs = [InputSpec(shape, dtype, name, stop_gradient=True) for name, (shape, dtype) in inputs.items()]
     with warnings.catch_warnings(), paddle.no_grad(), _weights_as_operands(), _short_stacks():
         warnings.filterwarnings("ignore", module=r"paddle\.")

@@ -4,24 +4,25 @@ import functools
 import math
 import os
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
 
-from paddlegen.errors import GenerationError, ModelNotFoundError, OptionError, UnknownOptionError, suggestion
+from paddlegen.decoding.config import checks
+from paddlegen.decoding.config.generation_config import OPTIONS, GenerationConfig
+from paddlegen.decoding.output import GenerateOutput
+from paddlegen.decoding.results import Done, Result, Token
+from paddlegen.decoding.sequence import Prompt
+from paddlegen.errors import GenerationError, ModelNotFoundError, OptionError
 from paddlegen.export import files
 from paddlegen.export.manifest import Manifest
 from paddlegen.export.predictor import Predictor
 from paddlegen.export.ranks import join_ranks
 from paddlegen.export.settings import refuse_callbacks, refuse_changes
 from paddlegen.export.tokenizer import read_tokenizer
-from paddlegen.generation import checks, options
-from paddlegen.generation.config import ALIASES, OPTIONS, GenerationConfig
-from paddlegen.generation.decoder import Prompt
-from paddlegen.generation.outputs import GenerateOutput, assemble
-from paddlegen.generation.request import ENCODER_KEYWORDS, INPUT_KEYWORDS, Request, Rules, read_causal, read_seq2seq
-from paddlegen.generation.search import Result
-from paddlegen.generation.stops import Reason
+from paddlegen.generation import intake
+from paddlegen.generation.outputs import assemble
 from paddlegen.parallel.mesh import SINGLE, Mesh
 from paddlegen.text.tokenizer import Tokenizer
 
@@ -65,62 +66,62 @@ class ExportedModel:
     ) -> Any:
         """As the model's `generate`. An option that was fixed at export is refused, unless it has that value."""
         with self._mesh.together():
-            request = self._read_request(input_ids, attention_mask, generation_config, keywords)
-            self._mesh.agree(request.facts)
-            inputs = _program_inputs(request)
-            # Unseeded, each rank has drawn seeds of its own.
-            inputs["seed"] = self._mesh.world.broadcast_object(inputs["seed"])
-            ids, scores = self._predictor(inputs)
-        config = request.rules.config
-        results = [
-            _result(request.prompts[row // config.num_return_sequences], row, tokens, score, config)
-            for row, (tokens, (score,)) in enumerate(zip(ids.tolist(), scores.tolist(), strict=True))
-        ]
-        output = assemble(request, results, {})
+            call = self._read_call(input_ids, attention_mask, generation_config, keywords)
+            output = assemble(call, self._run(call))
         if isinstance(output, GenerateOutput):
             output.token_logprobs = output.beam_indices = None
         return output
 
-    def _read_request(self, input_ids: Any, mask: Any, generation_config: Any, keywords: dict[str, Any]) -> Request:
-        chosen = {name: keywords.pop(name) for name in list(keywords) if name in OPTIONS or name in ALIASES}
-        keywords.pop("tokenizer", None)  # it serves only options that are refused below
+    def _read_call(
+        self, input_ids: Any, mask: Any, generation_config: Any, keywords: dict[str, Any]
+    ) -> intake.GenerateCall:
         refuse_callbacks(keywords)
-        for name in (name for name, value in keywords.items() if value is not None):
-            if name in (*INPUT_KEYWORDS, *ENCODER_KEYWORDS):
-                raise OptionError(f"An exported program takes only input_ids and attention_mask, not {name}.")
-            raise UnknownOptionError(f"generate has no option {name!r}.{suggestion(name, [*OPTIONS, *INPUT_KEYWORDS])}")
-        config = options.resolve(self._config, generation_config, chosen)
-        refuse_changes(self._config, config)
-        read = read_seq2seq if self._manifest.encoder_decoder else read_causal
-        request = read(Rules(config), input_ids, {"attention_mask": mask}, self._manifest.vocab_size)
-        request.rules.admit(request.prompts, self._manifest.context_length)
-        return request
+        keywords = {name: value for name, value in keywords.items() if value is not None or name in OPTIONS}
+        for name in keywords.keys() & {*intake.INPUT_KEYWORDS, *intake.ENCODER_KEYWORDS}:
+            raise OptionError(f"An exported program takes only input_ids and attention_mask, not {name}.")
+        manifest = self._manifest
+        config = SimpleNamespace(vocab_size=manifest.vocab_size, is_encoder_decoder=manifest.encoder_decoder)
+        model = SimpleNamespace(config=config, generation_config=self._config, context_length=manifest.context_length)
+        plan = intake.read_plan(model, generation_config, keywords, (), functools.partial(refuse_changes, self._config))
+        return intake.read_call(model, plan, input_ids, {"attention_mask": mask})
+
+    def _run(self, call: intake.GenerateCall) -> list[Done]:
+        with self._mesh.together():
+            intake.draw_seeds(call.plan, call.prompts)
+            intake.agree_on_call(self._mesh, call)
+            ids, scores = self._predictor(_program_inputs(call))
+        config, rows = call.plan.config, zip(ids.tolist(), scores.ravel().tolist(), strict=True)
+        return [
+            Done([_result(prompt, *next(rows), config) for _ in range(config.num_return_sequences)], {})
+            for prompt in call.prompts
+        ]
 
 
-def _program_inputs(request: Request) -> dict[str, np.ndarray]:
-    batch, draw = request.source or request.batch, request.rules.draw
+def _program_inputs(call: intake.GenerateCall) -> dict[str, np.ndarray]:
+    batch, sampling = call.batch, call.plan.sampling
+    assert batch is not None
     return {
         "input_ids": batch.ids,
         "attention_mask": batch.real.astype(np.int64),
-        "max_new_tokens": np.array([prompt.limit for prompt in request.prompts], np.int64),
-        "seed": np.array([prompt.seed for prompt in request.prompts], np.int64),
-        "top_k": np.array([draw.top_k], np.int64),
-        "top_p": np.array([draw.top_p], np.float32),
-        "temperature": np.array([draw.temperature], np.float32),
+        "max_new_tokens": np.array([prompt.limit for prompt in call.prompts], np.int64),
+        "seed": np.array([prompt.seed for prompt in call.prompts], np.int64),
+        "top_k": np.array([sampling.top_k], np.int64),
+        "top_p": np.array([sampling.top_p], np.float32),
+        "temperature": np.array([sampling.temperature], np.float32),
     }
 
 
-def _result(prompt: Prompt, row: int, tokens: list[int], score: float, config: GenerationConfig) -> Result:
+def _result(prompt: Prompt, tokens: list[int], score: float, config: GenerationConfig) -> Result:
     """The program gives no lengths, but a row ends at its first end token or at its limit."""
     if math.isnan(score):
         raise GenerationError(
             f"Prompt {prompt.index} has no token to go on with: every token is banned, or the logits hold NaN or "
             "infinity (exporting with remove_invalid_values=True mends those)."
         )
-    tokens, reason = ([], Reason.STOP) if score == -math.inf else (tokens[: prompt.limit], Reason.LENGTH)
-    ends = [checks.as_list(ids) for ids in checks.as_list(config.eos_token_id)]
+    tokens, reason = ([], "stop") if score == -math.inf else (tokens[: prompt.limit], "length")
+    ends = checks.as_lists(config.eos_token_id)
     for length in range(1, len(tokens) + 1):
         if any(tokens[max(length - len(end), 0) : length] == end for end in ends):
-            tokens, reason = tokens[:length], Reason.EOS
+            tokens, reason = tokens[:length], "eos"
             break
-    return Result(prompt.index, row % config.num_return_sequences, tokens, [], score, reason, [])
+    return Result([Token(token, math.nan, {}) for token in tokens], reason, score)

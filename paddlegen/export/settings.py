@@ -3,12 +3,14 @@
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
+from paddlegen.backends.arrays import DTYPES
+from paddlegen.decoding.config import checks, precedence
+from paddlegen.decoding.config.generation_config import OPTIONS, STRATEGY, GenerationConfig
+from paddlegen.decoding.logits import chain
+from paddlegen.decoding.logits.processors import PrefixConstrainedLogitsProcessor
+from paddlegen.decoding.plan import SearchPlan
+from paddlegen.decoding.quiet_star import PLUGIN_KEYWORDS
 from paddlegen.errors import OptionError
-from paddlegen.generation import chain, checks, options
-from paddlegen.generation.config import OPTIONS, STRATEGY, GenerationConfig
-from paddlegen.generation.processors import PrefixConstrainedLogitsProcessor
-from paddlegen.generation.request import Rules
-from paddlegen.ops.arrays import DTYPES
 
 _AT_EACH_CALL = (
     *("max_new_tokens", "max_length", "max_total_length", "fast_ptq_sampling"),
@@ -20,22 +22,22 @@ _IMPOSSIBLE = (
     *("stop_strings", "max_time", "json_schema", "regex", "choices", "prompt_lookup_num_tokens"),
     *("output_scores", "output_attentions", "output_hidden_states", "top_logprobs"),
 )
-_CALLBACKS = ("stopping_criteria", "prefix_allowed_tokens_fn", "streamer", "assistant_model", "thoughts")
+_CALLBACKS = ("stopping_criteria", "prefix_allowed_tokens_fn", "streamer", "assistant_model")
 _PROCESSORS = ("logits_processors", "logits_processor")
 
 
-class Settings(NamedTuple):
+class ExportSettings(NamedTuple):
     config: GenerationConfig
     processors: list[Any]  # the user's own
     dtype: str | None
     keywords: dict[str, Any]  # with which the model's `generate` does the same
 
 
-def read_settings(model: Any, given: Any) -> Settings:
+def read_settings(model: Any, given: Any) -> ExportSettings:
     """From the `config` of `to_static`, over the model's own options."""
     keywords = dict(given) if isinstance(given, Mapping) else {}
     keywords.pop("tokenizer", None)  # it serves only options that are refused below
-    for name in _CALLBACKS:
+    for name in (*_CALLBACKS, *PLUGIN_KEYWORDS):
         if keywords.pop(name, None) not in (None, []):
             raise OptionError(f"{name} cannot be exported: a program calls no Python.")
     processors = [each for name in _PROCESSORS for each in chain.callables(keywords.pop(name, None), name)]
@@ -50,7 +52,7 @@ def read_settings(model: Any, given: Any) -> Settings:
         keywords.setdefault(*(("top_k", 0) if checks.flag("use_top_p", use_top_p) else ("top_p", 1.0)))
 
     whole = None if isinstance(given, Mapping) else given
-    config = options.for_model(model, whole, keywords)
+    config = precedence.for_model(model, whole, keywords)
     for name in _IMPOSSIBLE:
         if getattr(config, name) not in (None, [], OPTIONS[name].default):
             raise OptionError(
@@ -59,8 +61,8 @@ def read_settings(model: Any, given: Any) -> Settings:
     if config.decode_strategy != "beam_search":
         config.update(num_beams=None, decode_strategy=config.decode_strategy)
     # The runner has only the options, so they must go together without the processors.
-    Rules(config)
-    return Settings(config, processors, dtype, {**keywords, "generation_config": whole})
+    SearchPlan(config)
+    return ExportSettings(config, processors, dtype, {**keywords, "generation_config": whole})
 
 
 def refuse_changes(exported: GenerationConfig, asked: GenerationConfig) -> None:
@@ -80,5 +82,5 @@ def refuse_callbacks(keywords: Mapping[str, Any]) -> None:
     for name in (name for name, value in keywords.items() if value is not None):
         if name in _PROCESSORS:
             raise OptionError(f"{name} was fixed at export. Pass it in the config of to_static.")
-        if name in _CALLBACKS:
+        if name in (*_CALLBACKS, *PLUGIN_KEYWORDS):
             raise OptionError(f"An exported program cannot take {name}: it calls no Python.")

@@ -10,6 +10,10 @@ from typing import Any
 import paddle
 
 from paddlegen._warnings import warn
+from paddlegen.backends import modes
+from paddlegen.backends.paddle.backend import PaddleBackend
+from paddlegen.backends.static_graph import rewritten
+from paddlegen.decoding.plan import SearchPlan
 from paddlegen.errors import OptionError, PaddlegenWarning
 from paddlegen.export import files, ranks
 from paddlegen.export.check import check, probes
@@ -19,13 +23,10 @@ from paddlegen.export.manifest import Manifest, checksums
 from paddlegen.export.network import NetworkDecoder
 from paddlegen.export.program import save_program
 from paddlegen.export.runner import ExportedModel
-from paddlegen.export.settings import Settings, read_settings
+from paddlegen.export.settings import ExportSettings, read_settings
 from paddlegen.export.tokenizer import write_tokenizer
-from paddlegen.generation import hooks
-from paddlegen.generation.request import Request, Rules, read_causal, read_seq2seq
-from paddlegen.ops import modes
-from paddlegen.ops.stock import StockBackend
-from paddlegen.ops.tracing import rewritten
+from paddlegen.generation import intake
+from paddlegen.generation.custom_layer import hooks
 
 
 def export(model: Any, path: str | os.PathLike[str], config: Any) -> None:
@@ -49,18 +50,15 @@ def export(model: Any, path: str | os.PathLike[str], config: Any) -> None:
             files.publish(draft, ranks.own_prefix(prefix, mesh), ranks.outdated(prefix, mesh))
 
 
-def _write(model: Any, draft: Path, settings: Settings, dtype: str) -> Manifest:
-    model_config, tensor = getattr(model, "config", None), model._mesh.tensor
-    vocabulary, seq2seq = getattr(model_config, "vocab_size", None), hooks.is_encoder_decoder(model)
-    context = getattr(model, "context_length", getattr(model_config, "max_position_embeddings", None))
-    rules = Rules(settings.config, logits_processors=settings.processors)
-    inputs = probes(vocabulary, None)
-    probe = (read_seq2seq if seq2seq else read_causal)(rules, inputs["input_ids"], inputs, vocabulary)
+def _write(model: Any, draft: Path, settings: ExportSettings, dtype: str) -> Manifest:
+    tensor, seq2seq = model._mesh.tensor, hooks.is_encoder_decoder(model)
+    vocabulary, context = intake.vocabulary_size(model), intake.context_length(model)
+    plan, inputs = SearchPlan(settings.config, logits_processors=settings.processors), probes(vocabulary, None)
+    probe = intake.read_prompts(model, plan, inputs.pop("input_ids"), inputs)
     for prompt in probe.prompts:
         prompt.limit = 1
-    save_program(
-        draft, _decoder(model, probe, context, dtype), rules, context, probe.prompts[0].ids[0] if seq2seq else None
-    )
+    start = probe.prompts[0].ids[0] if seq2seq else None
+    save_program(draft, _decoder(model, probe, context, dtype), plan, context, start)
     manifest = Manifest(
         options=settings.config.to_dict(),
         encoder_decoder=seq2seq,
@@ -79,13 +77,15 @@ def _is_ours(model: Any) -> bool:
     return hasattr(model, "_rebuilt")
 
 
-def _decoder(model: Any, probe: Request, context: int | None, dtype: str) -> GraphDecoder:
+def _decoder(model: Any, probe: intake.GenerateCall, context: int | None, dtype: str) -> GraphDecoder:
     if not _is_ours(model):
         return HookedDecoder(model, probe, context)
-    if model._settings.quantize:
-        raise OptionError(f"A model with quantize={model._settings.quantize!r} cannot be exported. Load it without.")
-    if model.thoughts is not None:
-        raise OptionError("A model with thoughts cannot be exported. To export it without, set model.thoughts = None.")
+    if model._load_options.quantize:
+        raise OptionError(
+            f"A model with quantize={model._load_options.quantize!r} cannot be exported. Load it without."
+        )
+    for name in (name for name in model._plugin_keywords if getattr(model, name) is not None):
+        raise OptionError(f"A model with {name} cannot be exported. To export it without, set model.{name} = None.")
     if model._has_own_hooks():
         raise OptionError(
             f"{type(model).__name__} cannot be exported, since it overrides forward or prepare_inputs_for_generation "
@@ -93,13 +93,13 @@ def _decoder(model: Any, probe: Request, context: int | None, dtype: str) -> Gra
         )
     adjusts = hooks.overrides(model, "adjust_logits_during_generation")
     adjust = rewritten(model.adjust_logits_during_generation) if adjusts else None
-    return NetworkDecoder(model._rebuilt(StockBackend(dtype)), context, probe.rules.config.use_cache, adjust)
+    return NetworkDecoder(model._rebuilt(PaddleBackend(dtype)), context, probe.plan.config.use_cache, adjust)
 
 
 def _dtype(model: Any, asked: str | None) -> str:
     """A program computes as its model does."""
     if _is_ours(model):
-        dtype = model._built.backend.dtype
+        dtype = model._network.backend.dtype
     else:
         dtype = next((x.dtype.name.lower() for x in model.parameters() if x.is_floating_point()), "float32")
     if asked not in (None, dtype):

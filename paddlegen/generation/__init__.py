@@ -5,19 +5,19 @@ from paddlegen._lazy import exports
 __all__, __getattr__, __dir__ = exports(
     __name__,
     {
-        "beam_scorer": ["BeamHypotheses", "BeamSearchScorer"],
-        "config": ["GenerationConfig"],
-        "criteria": [
+        "generation.paddlenlp.beam_scorer": ["BeamHypotheses", "BeamSearchScorer"],
+        "decoding.config.generation_config": ["GenerationConfig"],
+        "decoding.stopping.criteria": [
             "MaxLengthCriteria",
             "MaxTimeCriteria",
             "StoppingCriteria",
             "StoppingCriteriaList",
             "validate_stopping_criteria",
         ],
-        "filters": ["TopKProcess", "TopPProcess", "get_unfinished_flag"],
-        "mixin": ["GenerationMixin"],
-        "outputs": ["GenerateOutput"],
-        "processors": [
+        "generation.paddlenlp.functions": ["TopKProcess", "TopPProcess", "get_unfinished_flag"],
+        "generation.mixin": ["GenerationMixin"],
+        "decoding.output": ["GenerateOutput"],
+        "decoding.logits.processors": [
             "ForcedBOSTokenLogitsProcessor",
             "ForcedEOSTokenLogitsProcessor",
             "FrequencyPenaltyLogitsProcessor",
@@ -36,6 +36,6 @@ __all__, __getattr__, __dir__ = exports(
             "SuppressTokensLogitsProcessor",
             "VocabLimitLogitsProcessor",
         ],
-        "streamers": ["BaseStreamer", "TextIteratorStreamer", "TextStreamer"],
+        "generation.streamers": ["BaseStreamer", "TextIteratorStreamer", "TextStreamer"],
     },
 )

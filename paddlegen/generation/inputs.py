@@ -1,14 +1,14 @@
-"""The door: ids, embeddings and masks in any usual form are checked, and the padding is found."""
+"""Checks ids, embeddings and masks in any usual form, and finds the padding, which nothing later sees."""
 
-from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
 import paddle
 from paddle import Tensor
 
+from paddlegen.backends.arrays import integers
+from paddlegen.decoding.ids import as_array, as_ids, check_ids
 from paddlegen.errors import ContextLengthError, InputError
-from paddlegen.ops.arrays import integers
 
 
 class Batch(NamedTuple):
@@ -26,15 +26,6 @@ class Batch(NamedTuple):
         return paddle.gather(x[row], integers(np.flatnonzero(self.real[row])))
 
 
-def as_array(value: Any, name: str) -> np.ndarray:
-    if isinstance(value, Tensor):
-        return (value.astype("float32") if value.dtype == paddle.bfloat16 else value).numpy()
-    try:
-        return np.asarray(value)
-    except ValueError:
-        raise InputError(f"The rows of {name} differ in length.") from None
-
-
 def as_floats(value: Any, name: str) -> Tensor:
     """A tensor of shape [rows, tokens, hidden]."""
     tensor = value
@@ -48,18 +39,6 @@ def as_floats(value: Any, name: str) -> Tensor:
             f"{name} must be floats of shape [rows, tokens, hidden], not {tensor.dtype} {list(tensor.shape)}."
         )
     return tensor
-
-
-def as_ids(value: Any, name: str) -> np.ndarray:
-    """int64 [rows, tokens]. One flat row counts as a batch of one."""
-    if isinstance(value, Mapping):
-        raise InputError(f"{name} takes token ids, not a dict. Pass the tokenizer's output as **batch.")
-    array = as_array(value, name)
-    if array.dtype.kind in "US":
-        raise InputError(f"{name} takes token ids, not text. Encode the text with the model's tokenizer first.")
-    if array.ndim not in (1, 2) or (array.size and array.dtype.kind not in "iu"):
-        raise InputError(f"{name} must be integers of shape [rows, tokens], not {array.dtype} {list(array.shape)}.")
-    return np.atleast_2d(array).astype(np.int64)
 
 
 def _seen(mask: np.ndarray) -> np.ndarray:
@@ -129,13 +108,6 @@ def read_batch(
     if input_ids is not None:
         check_ids(ids[real], vocabulary, name)
     return Batch(ids, real, embeds)
-
-
-def check_ids(ids: np.ndarray, vocabulary: int | None, name: str) -> None:
-    outside = ids[(ids < 0) | (ids >= (vocabulary or np.inf))]
-    if outside.size:
-        size = f" of {vocabulary} tokens" if vocabulary else ""
-        raise InputError(f"{name} holds the id {outside[0]}, which is outside the vocabulary{size}.")
 
 
 def check_fits(length: int, context: int | None, what: str = "A prompt") -> None:

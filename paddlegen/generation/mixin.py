@@ -2,41 +2,37 @@
 
 import importlib
 import os
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import paddle
 
-from paddlegen._advice import advice
-from paddlegen.errors import OptionError, UnknownOptionError
-from paddlegen.generation import hooks, options, stream
-from paddlegen.generation.config import ALIASES, OPTIONS
-from paddlegen.generation.decoder import Decoder, Prompt
-from paddlegen.generation.driver import Listener, drive
-from paddlegen.generation.entries import Entries
-from paddlegen.generation.hook_decoder import HookDecoder
-from paddlegen.generation.inputs import as_ids
+from paddlegen.backends.arrays import integers
+from paddlegen.decoding.ids import as_ids
+from paddlegen.decoding.plan import SearchPlan
+from paddlegen.decoding.results import Done, Progress
+from paddlegen.decoding.sequence import Runner
+from paddlegen.decoding.speculative.proposers import Proposer
+from paddlegen.engine.core import Engine
+from paddlegen.engine.kv_cache import KVCache
+from paddlegen.engine.request import EngineRequest, Event
+from paddlegen.errors import OptionError
+from paddlegen.generation import intake, stream
+from paddlegen.generation.custom_layer import hooks
+from paddlegen.generation.custom_layer.runner import HookRunner
+from paddlegen.generation.intake import GenerateCall
 from paddlegen.generation.outputs import assemble
-from paddlegen.generation.recorder import Recorder
-from paddlegen.generation.request import (
-    ENCODER_KEYWORDS,
-    INPUT_KEYWORDS,
-    RULE_KEYWORDS,
-    Request,
-    Rules,
-    read_causal,
-    read_seq2seq,
-)
-from paddlegen.generation.search import Result
-from paddlegen.generation.stops import Reason
+from paddlegen.generation.paddlenlp.methods import PaddleNLPMethods
 from paddlegen.generation.streamers import BaseStreamer, TextIteratorStreamer
-from paddlegen.ops.arrays import integers
-from paddlegen.parallel.mesh import SINGLE
+from paddlegen.parallel.mesh import SINGLE, Mesh
 
 
-class GenerationMixin(Entries, hooks.Hooks):
+class GenerationMixin(PaddleNLPMethods, hooks.Hooks):
     """Gives every decoding strategy to a `paddle.nn.Layer` whose `forward(input_ids)` returns logits."""
 
     _mesh = SINGLE
+    _network: Any  # only paddlegen's own models have one
 
     def generate(
         self,
@@ -57,22 +53,18 @@ class GenerationMixin(Entries, hooks.Hooks):
         # Only rank 0 streams, but a reader on another rank must not wait for ever.
         ended = streamer if mesh.rank == 0 or isinstance(streamer, TextIteratorStreamer) else None
         with stream.ending(ended), paddle.no_grad(), mesh.together():
-            request = self._read_request(input_ids, generation_config, stopping_criteria, keywords)
-            request.synced = bool(synced_gpus)
-            if streamer is not None and request.rules.beams:
+            keywords["stopping_criteria"] = stopping_criteria
+            plan = self._read_plan(generation_config, keywords, self._input_keywords())
+            call = self._read_call(plan, input_ids, keywords)
+            call.synced = bool(synced_gpus)
+            if streamer is not None and plan.beams:
                 raise OptionError("Beam search cannot stream: its best sequence is known only at the end.")
-            if streamer is not None and min(mesh.data.size, len(request.prompts)) > 1:
-                raise OptionError("With data replicas, only a single prompt can stream.")
-            mesh.agree(request.facts)
-            # Unseeded, each rank has drawn seeds of its own.
-            seeds, closable = mesh.world.broadcast_object(
-                ([prompt.seed for prompt in request.prompts], isinstance(streamer, BaseStreamer))
-            )
-            for prompt, seed in zip(request.prompts, seeds, strict=True):
-                prompt.seed = seed
+            intake.draw_seeds(plan, call.prompts)
+            intake.agree_on_call(mesh, call)
+            streamed, closable = mesh.world.broadcast_object((streamer is not None, isinstance(streamer, BaseStreamer)))
             if closable:
-                request.rules.cancelled = mesh.relay(lambda: streamer.closed)
-            return self._run_request(request, self._decoder(request), None if mesh.rank else streamer)
+                plan.stops.cancelled = mesh.relay(lambda: streamer.closed)
+            return assemble(call, self._run_call(call, streamed, None if mesh.rank else streamer))
 
     def to_static(self, path: str | os.PathLike[str], config: Any = None) -> None:
         """Exports the whole generation loop as one Paddle program, whose files all start with `path`.
@@ -81,81 +73,64 @@ class GenerationMixin(Entries, hooks.Hooks):
         """
         importlib.import_module("paddlegen.export.writer").export(self, path, config)
 
-    def _read_request(
-        self, input_ids: Any, generation_config: Any, stopping_criteria: Any, keywords: dict[str, Any]
-    ) -> Request:
-        chosen = {name: keywords.pop(name) for name in list(keywords) if name in OPTIONS or name in ALIASES}
-        extras = {name: keywords.pop(name) for name in RULE_KEYWORDS if name in keywords}
-        seq2seq = hooks.is_encoder_decoder(self)
-        known = [*INPUT_KEYWORDS, *(ENCODER_KEYWORDS if seq2seq else ()), *self._model_keywords()]
-        for name in keywords.keys() - known:
-            hint = advice(name, [*OPTIONS, *ALIASES, *RULE_KEYWORDS, *known, "streamer", "stopping_criteria"])
-            raise UnknownOptionError(f"generate has no option {name!r}, and the model takes no such input.{hint}")
-        if "encoder_outputs" in keywords:
-            keywords["encoder_output"] = keywords.pop("encoder_outputs")
+    def _run_call(self, call: GenerateCall, streamed: bool, streamer: Any) -> list[Done]:
+        """Submits the prompts to an engine of their own, and steps it on this thread until they are done."""
+        runner, proposer = self._runner(call, lambda draft: KVCache((draft or self)._network))
+        feeder = None if streamer is None else stream.StreamFeeder(streamer, call)
+        finished: dict[int, Done] = {}
 
-        config = options.for_model(self, generation_config, chosen)
-        rules = Rules(config, stopping_criteria, **extras)
-        unmasked = input_ids is not None and keywords.get("attention_mask") is None
-        if unmasked and hasattr(input_ids, "shape") and hooks.overrides(self, "prepare_attention_mask_for_generation"):
-            ids = integers(as_ids(input_ids, "input_ids"))
-            keywords["attention_mask"] = self.prepare_attention_mask_for_generation(
-                ids, config.pad_token_id, config.eos_token_id
+        def deliver(index: int, event: Event) -> None:
+            if isinstance(event, Exception):
+                raise event
+            if not isinstance(event, Progress):
+                finished[index] = event
+            elif feeder is not None:
+                feeder.put(index, event)
+
+        engine, cancelled = Engine(self._engine_mesh()), call.plan.stops.cancelled
+        for index, prompt in enumerate(call.prompts):
+            engine.add(
+                EngineRequest(prompt, call.plan, runner, proposer, streamed, None, index, partial(deliver, index))
             )
-        model_config = getattr(self, "config", None)
-        request = (read_seq2seq if seq2seq else read_causal)(
-            rules, input_ids, keywords, getattr(model_config, "vocab_size", None)
-        )
-        rules.admit(
-            request.prompts, getattr(self, "context_length", getattr(model_config, "max_position_embeddings", None))
-        )
-        request.model_keywords = {
-            name: value
-            for name, value in keywords.items()
-            if not name.startswith(("decoder_input_ids", "decoder_attention_mask"))
-        }
-        return request
+        while engine.busy:
+            engine.step()
+            if cancelled is not None:
+                cancelled()  # on rank 0, asking passes the answer on to the ranks that search
+        runner.finish()
+        return [finished[index] for index in range(len(call.prompts))]
 
-    def _model_keywords(self) -> list[str]:
+    # paddlegen's own models override the methods below. These forms drive a user's Layer through its hooks.
+
+    def _input_keywords(self) -> list[str]:
         takers = [self, self.prepare_inputs_for_generation, self.expand_inputs_for_generation]
+        names: list[str] = []
         if hooks.is_encoder_decoder(self):
             takers.append(self.get_encoder())  # type: ignore[attr-defined]
-        named = [name for taker in takers for name in hooks.parameters(taker)]  # type: ignore[arg-type]
-        return [name for name in (*named, *hooks.PER_TOKEN, "seq_len") if name != "expand_size"]
+            names += intake.ENCODER_KEYWORDS
+        names += [name for taker in takers for name in hooks.parameters(taker) if name != "expand_size"]  # type: ignore[arg-type]
+        return [*names, *intake.INPUT_KEYWORDS, *hooks.PER_TOKEN, "seq_len"]
 
-    def _decoder(self, request: Request) -> Decoder:
-        return HookDecoder(self, request)
-
-    def _drive(
-        self,
-        request: Request,
-        prompts: list[Prompt],
-        decoder: Decoder,
-        recorder: Recorder | None,
-        listener: Listener | None,
-    ) -> list[Result]:
-        if request.rules.config.prompt_lookup_num_tokens:
+    def _read_plan(self, generation_config: Any, keywords: dict[str, Any], inputs: list[str]) -> SearchPlan:
+        """Leaves only the `inputs` in `keywords`."""
+        plan = intake.read_plan(self, generation_config, keywords, inputs)
+        if plan.config.prompt_lookup_num_tokens:
             raise OptionError("prompt_lookup_num_tokens needs one of paddlegen's own models, with its own forward.")
-        return drive(request.rules, prompts, decoder, recorder, listener)
+        return plan
 
-    def _run_request(self, request: Request, decoder: Decoder, streamer: Any) -> Any:
-        rules = request.rules
-        recorder = Recorder.for_options(rules.config, decoder.vocabulary)
-        listener = None if streamer is None else stream.Stream(streamer, request)
-        prompts = [prompt for prompt in request.prompts if prompt.limit]
-        replicas = decoder.mesh.data
-        own = prompts[replicas.rank :: replicas.size]
-        found = self._drive(request, own, decoder, recorder, listener) if own else []
-        decoder.finish()
+    def _read_call(self, plan: SearchPlan, input_ids: Any, inputs: dict[str, Any]) -> GenerateCall:
+        if "encoder_outputs" in inputs:
+            inputs["encoder_output"] = inputs.pop("encoder_outputs")
+        unmasked = input_ids is not None and inputs.get("attention_mask") is None
+        if unmasked and hasattr(input_ids, "shape") and hooks.overrides(self, "prepare_attention_mask_for_generation"):
+            ids, config = integers(as_ids(input_ids, "input_ids")), plan.config
+            mask = self.prepare_attention_mask_for_generation(ids, config.pad_token_id, config.eos_token_id)
+            inputs["attention_mask"] = mask
+        return intake.read_call(self, plan, input_ids, inputs)
 
-        results = [
-            Result(prompt.index, rank, [], [], 0.0, Reason.LENGTH, [])
-            for prompt in request.prompts
-            if not prompt.limit
-            for rank in range(rules.config.num_return_sequences)
-        ]
-        notes = {}
-        for its_results, its_notes in replicas.gather_objects((found, recorder.notes if recorder else {})):
-            results += its_results
-            notes.update(its_notes)
-        return assemble(request, results, notes)
+    def _runner(self, call: GenerateCall, cache_of: Callable[[Any], KVCache]) -> tuple[Runner, Proposer | None]:
+        """`cache_of` gives the cache of a draft model, or with None that of this model."""
+        return HookRunner(self, call), None
+
+    def _engine_mesh(self) -> Mesh:
+        """A user's Layer hides any sharding inside its `forward`."""
+        return SINGLE

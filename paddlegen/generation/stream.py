@@ -2,17 +2,16 @@
 
 import contextlib
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 import paddle
 
+from paddlegen.decoding.results import Progress
 from paddlegen.errors import OptionError
-from paddlegen.generation.job import Turn
+from paddlegen.generation.intake import GenerateCall
 from paddlegen.generation.outputs import prompt_ids
-from paddlegen.generation.recorder import Place
-from paddlegen.generation.request import Request
 from paddlegen.generation.streamers import BaseStreamer
 
 
@@ -38,24 +37,26 @@ def _on_host(ids: Any) -> paddle.Tensor:
     return paddle.to_tensor(np.asarray(ids, np.int64), place=paddle.CPUPlace())
 
 
-class Stream:
+class StreamFeeder:
     """Puts the prompts, and then one token for every row at a time. A row that has ended gets padding."""
 
-    def __init__(self, streamer: Any, request: Request) -> None:
-        rules = request.rules
-        self._streamer, self._pad = streamer, rules.pad_token_id
-        places = [(prompt, row) for prompt in request.prompts for row in range(rules.width)]
-        self._waiting: dict[Place, deque[int]] = {(prompt.index, row): deque() for prompt, row in places}
-        self._going = {(prompt.index, row) for prompt, row in places if prompt.limit}
+    def __init__(self, streamer: Any, call: GenerateCall) -> None:
+        self._streamer, self._pad = streamer, call.plan.pad_token_id
+        rows = [(prompt, sample) for prompt in call.prompts for sample in range(call.plan.width)]
+        self._waiting: dict[tuple[int, int], deque[int]] = {(prompt.index, sample): deque() for prompt, sample in rows}
+        self._going = {(prompt.index, sample) for prompt, sample in rows if prompt.limit}
+        self._lacking = set(self._going)  # rows that go on, and whose next token is not here yet
         if isinstance(streamer, BaseStreamer):
-            streamer._begin(rules.stop_strings)
-        streamer.put(_on_host(prompt_ids(request)))
+            streamer._begin(call.plan.stops.strings)
+        streamer.put(_on_host(prompt_ids(call)))
 
-    def __call__(self, places: Sequence[Place], turn: Turn) -> None:
-        for place, token, reason in zip(places, turn.tokens, turn.reasons, strict=True):
-            self._waiting[place].append(token)
-            if reason:
-                self._going.remove(place)
+    def put(self, prompt: int, progress: Progress) -> None:
+        row = prompt, progress.sample
+        self._waiting[row].append(progress.token.id)
+        self._lacking.discard(row)
+        if progress.last:
+            self._going.remove(row)
         queues = self._waiting.values()
-        while any(queues) and all(self._waiting[place] for place in self._going):
+        while not self._lacking and any(queues):
             self._streamer.put(_on_host([queue.popleft() if queue else self._pad for queue in queues]))
+            self._lacking = {row for row in self._going if not self._waiting[row]}

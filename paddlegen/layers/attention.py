@@ -1,26 +1,27 @@
-"""Attention layers. Masks, positions and past tokens are the cache's business."""
+"""Attention layers. The backend's attention handles masks, positions and past tokens."""
 
+import functools
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
 from paddle import Tensor
 
-from paddlegen.cache import AttentionSpec, DistanceBias, Rope, Step
+from paddlegen.backends.arrays import Constant
+from paddlegen.backends.attention import AttentionSpec, CacheSpec, DistanceBias, ForwardBatch, Rope
+from paddlegen.backends.operations import Norm
 from paddlegen.errors import CheckpointError
 from paddlegen.layers.weights import Part, Weights
-from paddlegen.ops import Norm
-from paddlegen.ops.arrays import Constant
-from paddlegen.parallel.flow import Flow, HeadColumns
 from paddlegen.parallel.heads import HeadShare, share_heads
+from paddlegen.parallel.sharding import HeadColumns, ShardingStrategy
 
 
 class Context(NamedTuple):
     """What a block passes on to its layers without looking inside."""
 
-    step: Step
-    flow: Flow
-    memory: Step | None = None  # the encoder's keys and values
+    batch: ForwardBatch | None  # None while the block is traced
+    sharding: ShardingStrategy
 
 
 class HeadNorm(NamedTuple):
@@ -76,8 +77,8 @@ class SelfAttention:
             raise CheckpointError(f"{heads} attention heads cannot share {kv_heads} key-value heads evenly.")
         share = share_heads(weights.mesh.tensor, heads, kv_heads)
         parts = _projections(qkv, share, heads, kv_heads, head_dim)
-        self._qkv = weights.expanding(parts, width, bias=qkv_bias, norm=norm, transposed=transposed)
-        self._out = weights.contracting(
+        self._qkv = weights.column_parallel(parts, width, bias=qkv_bias, norm=norm, transposed=transposed)
+        self._out = weights.row_parallel(
             out, width, heads * head_dim, _span(share.heads, head_dim), bias=out_bias, transposed=transposed
         )
         self._head_norm = None
@@ -92,25 +93,22 @@ class SelfAttention:
         sequence, sizes = weights.mesh.sequence, (len(share.heads), len(share.kv_heads))
         shares = [share_heads(sequence, *sizes, rank) for rank in range(sequence.size)]
         own = shares[sequence.rank]
-        self._spec = AttentionSpec(len(own.heads), len(own.kv_heads), head_dim, scale, causal, window or 0, rope, bias)
+        spec = AttentionSpec(len(own.heads), len(own.kv_heads), head_dim, scale, causal, window or 0, rope, bias)
         self._heads = None
         if sequence.size > 1:
             runs = [_projections(["qkv"], each, *sizes, head_dim)[0].runs for each in shares]
             columns = [Constant(np.concatenate(each), np.int64) for each in runs]
             self._heads = HeadColumns(columns, [len(each.heads) * head_dim for each in shares])
-        # An encoder never looks back at a layer, so one layer of cache serves all of its own.
-        self._layer = weights.cache_layer("decoder" if causal else "encoder", self._spec, reuse=not causal)
+        cache = CacheSpec("decoder" if causal else "encoder", kv_heads, head_dim, window or 0)
+        self._attention = weights.attention(cache, spec)
 
     def __call__(self, x: Tensor, context: Context, residual: Tensor) -> Tensor:
-        step, flow, _ = context
-        qkv = flow.expand(self._qkv, x)
+        batch, sharding = context
+        qkv, attend = sharding.column_parallel(self._qkv, x, batch), functools.partial(self._attention, batch=batch)
         if self._head_norm is not None:
             qkv = self._head_norm(qkv)
-        if self._heads is None:
-            mixed = step.attend(self._layer, qkv, self._spec)
-        else:
-            mixed = flow.attend(lambda own: step.attend(self._layer, own, self._spec), qkv, self._heads)
-        return flow.contract(self._out, mixed, residual)
+        mixed = attend(qkv) if self._heads is None else sharding.attend_own_heads(attend, qkv, self._heads, batch)
+        return sharding.row_parallel(self._out, mixed, residual, batch)
 
 
 class CrossAttention:
@@ -131,21 +129,22 @@ class CrossAttention:
         head_dim = head_dim or _head_dim(width, heads)
         share = share_heads(weights.mesh.tensor, heads, heads)
         query, *key_value = _projections(names[:3], share, heads, heads, head_dim)
-        self._query = weights.expanding([query], width, bias=bias, norm=norm)
-        self._key_value = weights.expanding(key_value, width, bias=bias)
-        self._out = weights.contracting(names[3], width, heads * head_dim, _span(share.heads, head_dim), bias=bias)
+        self._query = weights.column_parallel([query], width, bias=bias, norm=norm)
+        self._key_value = weights.column_parallel(key_value, width, bias=bias)
+        self._out = weights.row_parallel(names[3], width, heads * head_dim, _span(share.heads, head_dim), bias=bias)
         scale = head_dim**-0.5 if scale is None else scale
-        self._spec = AttentionSpec(len(share.heads), len(share.heads), head_dim, scale, causal=False)
-        self._layer = weights.cache_layer("memory", self._spec)
-        weights.readers.append(self.remember)
+        spec = AttentionSpec(len(share.heads), len(share.heads), head_dim, scale, causal=False)
+        attention = weights.attention(CacheSpec("cross", heads, head_dim), spec)
+        self._store, self._read = replace(attention, reads=False), replace(attention, stores=False)
+        weights.cross_attentions.append(self)
 
-    def remember(self, encoded: Tensor, memory: Step) -> None:
-        memory.store(self._layer, self._key_value(encoded), self._spec)
+    def store_encoder_output(self, encoded: Tensor, batch: ForwardBatch) -> None:
+        self._store(self._key_value(encoded), batch=batch)
 
     def __call__(self, x: Tensor, context: Context, residual: Tensor) -> Tensor:
-        _, flow, memory = context
-        assert memory is not None
-        return flow.contract(self._out, memory.read(self._layer, flow.expand(self._query, x), self._spec), residual)
+        batch, sharding = context
+        mixed = self._read(sharding.column_parallel(self._query, x, batch), batch=batch)
+        return sharding.row_parallel(self._out, mixed, residual, batch)
 
 
 def _head_dim(width: int, heads: int) -> int:

@@ -5,14 +5,13 @@ from typing import Any
 import numpy as np
 from paddle import Tensor
 
+from paddlegen.backends.operations import Norm
+from paddlegen.backends.program import AllReduce
 from paddlegen.layers.weights import Part, Weights
-from paddlegen.ops import Norm
-from paddlegen.ops.arrays import integers
-from paddlegen.ops.stock import cast
 
 
 class Embedding:
-    """`norm(scale * tokens[ids] + positions[position + offset])`, of which only the tokens are a must."""
+    """`norm(scale * tokens[ids] + positions[position + offset])`, in which all but the tokens are optional."""
 
     def __init__(
         self,
@@ -27,29 +26,22 @@ class Embedding:
         offset: int = 0,
         norm: Norm | None = None,
     ) -> None:
-        self._axis = weights.mesh.tensor
-        self._share = self._axis.share(vocabulary)
-        self._tokens = weights.matrix([Part(name, vocabulary, [self._share])], width, kind="table")
-        self._positions = None
+        self.width, self._axis, self._scale, self._norm = width, weights.mesh.tensor, scale, norm
+        share = self._axis.share(vocabulary)
+        matrix = weights.matrix([Part(name, vocabulary, [share])], width, kind="table")
+        self._tokens, self._positions = matrix.embedding(vocabulary, share.start), None
         if positions is not None:
-            rows = length + offset
-            self._positions = weights.matrix([Part(positions, rows, [range(rows)])], width, kind="table")
-        self._scale, self._offset, self._norm = scale, offset, norm
+            matrix = weights.matrix([Part(positions, length + offset, [range(length + offset)])], width, kind="table")
+            self._positions = matrix.embedding(length, -offset)
 
     def lookup(self, ids: Any) -> Tensor:
-        """What `inputs_embeds` stands for."""
-        if self._axis.size == 1:
-            x = self._tokens.rows(ids)
-        else:
-            local = ids - self._share.start
-            own = ((local >= 0) & (local < len(self._share))).astype("int64")
-            x = self._tokens.rows(local * own)
-            x = self._axis.sum(x * integers(own).astype(x.dtype).unsqueeze(1))
+        """The token embeddings, which `inputs_embeds` can replace."""
+        x = self._tokens(ids) if self._axis.size == 1 else AllReduce(self._axis)(self._tokens(ids))
         return x if self._scale == 1 else x * self._scale
 
     def __call__(self, x: Tensor, positions: Any) -> Tensor:
         if self._positions is not None:
-            x = x + self._positions.rows(positions + self._offset)
+            x = x + self._positions(positions)
         return x if self._norm is None else self._norm(x)
 
 
@@ -71,7 +63,7 @@ class Head:
         kind = "head" if name.endswith("lm_head") else "table"
         matrix = weights.matrix([Part(name, vocabulary, [share])], width, kind=kind)  # type: ignore[arg-type]
         bias = None if bias is None else bias.ravel()[share.start : share.stop]
-        self._fused, self._plain = matrix.product(bias, norm), matrix.product(bias)
+        self._fused, self._plain = (matrix.linear(bias, each, gives_logits=True) for each in (norm, None))
         self._norm, self._scale = norm, scale
 
     def normalise(self, x: Tensor) -> Tensor:
@@ -79,5 +71,5 @@ class Head:
         return x if self._norm is None else self._norm(x)
 
     def __call__(self, x: Tensor, normalised: bool = False) -> Tensor:
-        logits = cast((self._plain if normalised else self._fused)(x), "float32")
+        logits = (self._plain if normalised else self._fused)(x)
         return logits if self._scale == 1 else logits * self._scale

@@ -2,10 +2,10 @@
 
 from paddle import Tensor
 
+from paddlegen.backends.operations import Norm
 from paddlegen.errors import CheckpointError
 from paddlegen.layers.attention import Context
 from paddlegen.layers.weights import Part, Weights
-from paddlegen.ops import Norm
 
 # By the names that configs use.
 _ACTIVATIONS = {
@@ -46,7 +46,7 @@ class MLP:
         check_activation(activation)
         share = weights.mesh.tensor.share(inner)
         parts = [Part(name, inner, [share]) for name in (gate, up) if name]
-        self._up = weights.expanding(
+        self._up = weights.column_parallel(
             parts,
             width,
             bias=bias,
@@ -55,8 +55,8 @@ class MLP:
             gated=bool(gate),
             transposed=transposed,
         )
-        self._down = weights.contracting(down, width, inner, share, bias=bias, transposed=transposed)
+        self._down = weights.row_parallel(down, width, inner, share, bias=bias, transposed=transposed)
 
     def __call__(self, x: Tensor, context: Context, residual: Tensor) -> Tensor:
-        flow = context.flow
-        return flow.contract(self._down, flow.expand(self._up, x), residual)
+        batch, sharding = context
+        return sharding.row_parallel(self._down, sharding.column_parallel(self._up, x, batch), residual, batch)

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from paddlegen.cache import Rope
+from paddlegen.backends.attention import Rope
 from paddlegen.errors import CheckpointError
 
 _WIDEST_HEAD = 1 << 14

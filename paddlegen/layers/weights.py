@@ -1,4 +1,4 @@
-"""Hands layers their weights, and remembers how to get each back."""
+"""Hands layers their weights, and remembers how to read each back for `state_dict`."""
 
 import copy
 import functools
@@ -7,11 +7,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from paddlegen.cache import AttentionSpec, CacheShape
+from paddlegen.backends import Backend, Matrix
+from paddlegen.backends.arrays import convert
+from paddlegen.backends.attention import AttentionSpec, CacheShape, CacheSpec
+from paddlegen.backends.base import Kept
+from paddlegen.backends.operations import Attention, FusedLinear, Norm
 from paddlegen.checkpoint.source import Entry, Kind, Source
-from paddlegen.errors import CheckpointError, OptionError
-from paddlegen.ops import Backend, Matrix, Norm, Product
-from paddlegen.ops.arrays import convert
+from paddlegen.errors import OptionError
 from paddlegen.parallel.mesh import SINGLE, Mesh
 
 
@@ -26,12 +28,14 @@ class Part(NamedTuple):
 class _Unbuilt:
     """Stands for every matrix and norm in a dry run."""
 
-    def product(self, *arguments: Any) -> None:
+    def linear(self, *arguments: Any, **keywords: Any) -> None:
         return None
+
+    embedding = linear
 
 
 class Weights:
-    """A place in a checkpoint. `weights / "mlp"` is the place below it.
+    """The tensors of a checkpoint whose names share a prefix. `weights / "mlp"` extends the prefix.
 
     Without a backend nothing is read: such a dry run checks all names and shapes before any memory is spent.
     """
@@ -39,14 +43,17 @@ class Weights:
     def __init__(
         self, source: Source, backend: Backend | None = None, dtype: str | None = None, mesh: Mesh = SINGLE
     ) -> None:
-        self._source, self._backend, self._dtype, self._prefix = source, backend, dtype, ""
+        self._source, self.backend, self._dtype, self._prefix = source, backend, dtype, ""
         self.mesh = mesh
         self.head_share = 0.0  # the size of the head over that of all blocks
         self.held: dict[str, Entry] = {}  # this rank's slices, by name
         self.whole: dict[str, Entry] = {}  # the source's tensors
         self.matrices: dict[tuple[str, ...], Matrix] = {}
-        self.cache_shapes: dict[str, CacheShape] = {}
-        self.readers: list[Callable[[Any, Any], None]] = []  # of the encoder's output
+        self.caches: dict[CacheSpec, CacheShape] = {}
+        self.cross_attentions: list[Any] = []
+        # When a quantized model gets some new weights: its old matrices, and the names of the weights that stay.
+        self.previous: dict[tuple[str, ...], Matrix] = {}
+        self.unchanged: set[str] = set()
 
     def __truediv__(self, name: str | int) -> "Weights":
         below = copy.copy(self)
@@ -73,13 +80,13 @@ class Weights:
         return self.make_norm(weight, self.array(f"{name}.bias", (width,), "bias") if bias else None, centered, epsilon)
 
     def make_norm(self, weight: np.ndarray, bias: np.ndarray | None, centered: bool, epsilon: float) -> Norm:
-        return _Unbuilt() if self._backend is None else self._backend.norm(weight, bias, centered, epsilon)  # type: ignore[return-value]
+        return _Unbuilt() if self.backend is None else self.backend.norm(weight, bias, centered, epsilon)  # type: ignore[return-value]
 
     def array(self, name: str, shape: tuple[int, ...], kind: Kind) -> np.ndarray:
         """A small tensor, whole, in float32."""
         entry = self._entry(self._prefix + name, shape, kind)
         dtype = self._dtype or entry.dtype
-        values = np.zeros(shape, np.float32) if self._backend is None else np.array(_read(entry, dtype))
+        values = np.zeros(shape, np.float32) if self.backend is None else np.array(_read(entry, dtype))
         self._hold(name, shape, dtype, lambda: values)
         return convert(values, "float32")
 
@@ -110,12 +117,13 @@ class Weights:
         else:
             entries = [self._entry(n, (p.outputs, inputs), kind) for n, p in zip(names, parts, strict=True)]
         matrix: Any = _Unbuilt()
-        if self._backend is not None:
+        if self.backend is not None:
             pieces = [
                 _read(entry, self._dtype or entry.dtype, part.runs, columns)
                 for entry, part in zip(entries, parts, strict=True)
             ]
-            matrix = self._backend.matrix(pieces, gated)
+            kept = [index for index, name in enumerate(names) if name in self.unchanged and names in self.previous]
+            matrix = self.backend.matrix(pieces, gated, Kept(self.previous[names], kept) if kept else None)
         for index, (entry, part) in enumerate(zip(entries, parts, strict=True)):
             shape = (sum(map(len, part.runs)), len(columns))
             read = functools.partial(_read_back, matrix, index, transposed)
@@ -126,7 +134,7 @@ class Weights:
     def bias(self, parts: Sequence[Part]) -> np.ndarray:
         return np.concatenate([_rows(self.array(f"{p.name}.bias", (p.outputs,), "bias"), p.runs) for p in parts])
 
-    def expanding(
+    def column_parallel(
         self,
         parts: Sequence[Part],
         inputs: int,
@@ -136,28 +144,26 @@ class Weights:
         activation: str = "identity",
         gated: bool = False,
         transposed: bool = False,
-    ) -> Product:
+    ) -> FusedLinear:
         """A linear layer of which this rank computes some outputs."""
         matrix = self.matrix(parts, inputs, gated=gated, transposed=transposed)
-        return matrix.product(self.bias(parts) if bias else None, norm, activation)
+        return matrix.linear(self.bias(parts) if bias else None, norm, activation)
 
-    def contracting(
+    def row_parallel(
         self, name: str, outputs: int, inputs: int, columns: range, *, bias: bool, transposed: bool = False
-    ) -> Product:
+    ) -> FusedLinear:
         """A linear layer of which this rank has some inputs. The ranks' results add up to the layer's."""
         parts = [Part(name, outputs, [range(outputs)])]
         offset = self.bias(parts) if bias else None
         matrix = self.matrix(parts, inputs, columns=columns, transposed=transposed)
-        return matrix.product(offset if self.mesh.tensor.rank == 0 else None)
+        return matrix.linear(offset if self.mesh.tensor.rank == 0 else None)
 
-    def cache_layer(self, cache: str, spec: AttentionSpec, reuse: bool = False) -> int:
-        """Adds a layer to one of the model's caches, and gives its number."""
-        shape = self.cache_shapes.get(cache, CacheShape(0, spec.kv_heads, spec.head_dim))
-        if shape[1:] != (spec.kv_heads, spec.head_dim):
-            raise CheckpointError("All attention layers of a stack must have the same key-value heads.")
-        layer = 0 if reuse else shape.layers
-        self.cache_shapes[cache] = shape._replace(layers=layer + 1)
-        return layer
+    def attention(self, cache: CacheSpec, spec: AttentionSpec) -> Attention:
+        """Adds a layer to the cache that it asks for."""
+        # An encoder never looks back at a layer, so one layer of cache serves all of its own.
+        layer = self.caches[cache].layers if cache in self.caches and cache.role != "encoder" else 0
+        self.caches[cache] = CacheShape(layer + 1, spec.kv_heads, spec.head_dim)
+        return Attention(self.backend, cache, layer, spec)  # type: ignore[arg-type]
 
     def _entry(self, name: str, shape: tuple[int, ...], kind: Kind) -> Entry:
         self.whole[name] = self._source.entry(name, shape, kind)

@@ -5,17 +5,17 @@ from typing import Any, ClassVar, TypeVar
 
 from paddlegen.errors import CheckpointError, OptionError
 from paddlegen.hub import ModelFiles
+from paddlegen.modeling.base import Model, open_files
+from paddlegen.modeling.causal import CausalLM
+from paddlegen.modeling.config import CONFIG, ModelConfig, open_config, read_config
+from paddlegen.modeling.seq2seq import Seq2SeqLM
 from paddlegen.models.bart import BartForConditionalGeneration
-from paddlegen.models.base import Model, open_files
-from paddlegen.models.causal import CausalLM
 from paddlegen.models.cohere import CohereForCausalLM
-from paddlegen.models.config import CONFIG, ModelConfig, open_config, read_config
 from paddlegen.models.ernie import Ernie4_5ForCausalLM
 from paddlegen.models.gpt2 import GPT2LMHeadModel
 from paddlegen.models.llama import LlamaForCausalLM
 from paddlegen.models.mistral import MistralForCausalLM
 from paddlegen.models.qwen import Qwen2ForCausalLM, Qwen3ForCausalLM
-from paddlegen.models.seq2seq import Seq2SeqLM
 from paddlegen.models.t5 import T5ForConditionalGeneration
 
 Family = TypeVar("Family", bound=type[Model])

@@ -1,1 +1,1 @@
-"""The model classes: one file a family, over what they all share."""
+"""The model families, one short file each. What they share is in `modeling`."""

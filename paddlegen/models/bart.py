@@ -4,12 +4,12 @@ from typing import Any, ClassVar
 
 from paddle import Tensor
 
+from paddlegen.backends.operations import Norm
 from paddlegen.errors import CheckpointError
 from paddlegen.layers import MLP, Context, CrossAttention, Embedding, Head, Network, SelfAttention, Stack, Weights
 from paddlegen.layers.mlp import check_activation
-from paddlegen.models.config import ModelConfig
-from paddlegen.models.seq2seq import Seq2SeqLM
-from paddlegen.ops import Norm
+from paddlegen.modeling.config import ModelConfig
+from paddlegen.modeling.seq2seq import Seq2SeqLM
 
 
 class BartConfig(ModelConfig):

@@ -2,10 +2,10 @@
 
 from paddle import Tensor
 
-from paddlegen.cache import Rope
+from paddlegen.backends.attention import Rope
 from paddlegen.layers import Context, Network, Weights
 from paddlegen.layers.attention import HeadNorm
-from paddlegen.models.causal import CausalLM
+from paddlegen.modeling.causal import CausalLM
 from paddlegen.models.llama import RotaryConfig
 
 

@@ -1,7 +1,7 @@
 """ERNIE 4.5, the dense models: Llama with interleaved rotary pairs."""
 
 from paddlegen.layers import Network, Weights
-from paddlegen.models.causal import CausalLM
+from paddlegen.modeling.causal import CausalLM
 from paddlegen.models.llama import RotaryConfig, llama_network
 
 

@@ -4,12 +4,12 @@ from typing import ClassVar
 
 from paddle import Tensor
 
+from paddlegen.backends.operations import Norm
 from paddlegen.errors import CheckpointError
 from paddlegen.layers import MLP, Context, Embedding, Head, Network, SelfAttention, Stack, Weights
 from paddlegen.layers.mlp import check_activation
-from paddlegen.models.causal import CausalLM
-from paddlegen.models.config import ModelConfig
-from paddlegen.ops import Norm
+from paddlegen.modeling.causal import CausalLM
+from paddlegen.modeling.config import ModelConfig
 
 
 class GPT2Config(ModelConfig):

@@ -4,12 +4,12 @@ from typing import Any
 
 from paddle import Tensor
 
-from paddlegen.cache import Rope
+from paddlegen.backends.attention import Rope
 from paddlegen.layers import MLP, Context, Embedding, Head, Network, SelfAttention, Stack, Weights
 from paddlegen.layers.mlp import check_activation
 from paddlegen.layers.rotary import make_rope
-from paddlegen.models.causal import CausalLM
-from paddlegen.models.config import ModelConfig
+from paddlegen.modeling.causal import CausalLM
+from paddlegen.modeling.config import ModelConfig
 
 
 class RotaryConfig(ModelConfig):

@@ -3,7 +3,7 @@
 from paddlegen.errors import CheckpointError
 from paddlegen.layers import Network, Weights
 from paddlegen.layers.attention import HeadNorm
-from paddlegen.models.causal import CausalLM
+from paddlegen.modeling.causal import CausalLM
 from paddlegen.models.llama import RotaryConfig, llama_network
 
 

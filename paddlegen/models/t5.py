@@ -6,13 +6,13 @@ from typing import Any, ClassVar
 import numpy as np
 from paddle import Tensor
 
-from paddlegen.cache import DistanceBias
+from paddlegen.backends.attention import DistanceBias
 from paddlegen.errors import CheckpointError
 from paddlegen.layers import MLP, Context, CrossAttention, Embedding, Head, Network, SelfAttention, Stack, Weights
 from paddlegen.layers.attention import distance_bias
 from paddlegen.layers.mlp import check_activation
-from paddlegen.models.config import ModelConfig
-from paddlegen.models.seq2seq import Seq2SeqLM
+from paddlegen.modeling.config import ModelConfig
+from paddlegen.modeling.seq2seq import Seq2SeqLM
 
 
 class T5Config(ModelConfig):

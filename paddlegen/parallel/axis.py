@@ -1,13 +1,15 @@
 """One direction of the mesh."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from paddle import Tensor
 
+from paddlegen.parallel.links import portable
+
 
 class Axis:
-    """A group of one rank. `groups` has the forms with peers. All of a group's ranks make each call."""
+    """An axis of one rank; groups.py has those with several. All of a group's ranks make each call."""
 
     rank = 0
     size = 1
@@ -24,10 +26,6 @@ class Axis:
         """May overwrite `x`."""
         return x
 
-    def max(self, x: Tensor) -> Tensor:
-        """For a few numbers."""
-        return x
-
     def gather(self, x: Tensor, sizes: Sequence[int] | None = None, axis: int = 0) -> Tensor:
         """Every rank's tensor, joined along `axis`. `sizes` are their lengths there, if they differ."""
         return x
@@ -38,3 +36,15 @@ class Axis:
 
     def gather_objects(self, value: Any) -> list[Any]:
         return [value]
+
+    def all_or_none(self, call: Callable[[], Any]) -> Any:
+        """The result of a call without collectives. If it raises on one rank it raises on all, so they stay in step."""
+        try:
+            result = call()
+        except Exception as error:
+            self.gather_objects(portable(error) if self.size > 1 else None)
+            raise
+        for failure in self.gather_objects(None):
+            if failure is not None:
+                raise failure
+        return result

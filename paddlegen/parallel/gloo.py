@@ -1,4 +1,4 @@
-"""All that gloo, the CPU's backend, needs worked round."""
+"""The workarounds for gloo, Paddle's collective library on CPUs."""
 
 import contextlib
 import functools
@@ -13,7 +13,7 @@ from paddle import Tensor
 from paddle.base import core
 from paddle.distributed import collective
 
-from paddlegen.ops.arrays import to_tensor
+from paddlegen.backends.arrays import to_tensor
 from paddlegen.parallel.groups import GroupAxis
 
 # A gloo collective costs hundreds of microseconds however small, so tensors up to this size go over the links.
@@ -76,11 +76,11 @@ class GlooAxis(GroupAxis):
     def _traced_gather(self, x: Tensor) -> list[Tensor]:
         return paddle.split(paddle._C_ops.all_gather(x, self._group.id, self.size), self.size)
 
-    def sum_and_share(self, x: Tensor) -> Tensor:
+    def reduce_scatter(self, x: Tensor) -> Tensor:
         parts = paddle.split(x, self.shares(len(x)))
-        return paddle.add_n(self.trade(parts, [parts[self.rank].shape] * self.size))
+        return paddle.add_n(self.all_to_all(parts, [parts[self.rank].shape] * self.size))
 
-    def trade(self, parts: Sequence[Tensor], shapes: Sequence[list[int]]) -> list[Tensor]:
+    def all_to_all(self, parts: Sequence[Tensor], shapes: Sequence[list[int]]) -> list[Tensor]:
         for rank, part in enumerate(parts):
             if rank != self.rank:
                 self.send(part, rank)

@@ -1,4 +1,4 @@
-"""Axes with peers."""
+"""Axes with several ranks."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -8,13 +8,12 @@ import paddle
 import paddle.distributed as dist
 from paddle import Tensor
 
-from paddlegen.ops.arrays import to_tensor
 from paddlegen.parallel.axis import Axis
 from paddlegen.parallel.links import Links
 
 
 class LinkedAxis(Axis):
-    """Ranks that exchange only Python objects and a few numbers."""
+    """Ranks that exchange only Python objects, over our own connections."""
 
     def __init__(self, name: str, ranks: Sequence[int], links: Links) -> None:
         self._name, self._ranks, self._links = name, list(ranks), links
@@ -31,12 +30,9 @@ class LinkedAxis(Axis):
         self._links.send(self._others, self._name, value)
         return [self._links.receive(rank, self._name) if rank in self._others else value for rank in self._ranks]
 
-    def max(self, x: Tensor) -> Tensor:
-        return to_tensor(np.max(self.gather_objects(x.numpy()), axis=0))
-
 
 class GroupAxis(LinkedAxis):
-    """One of fleet's groups, by Paddle's collectives as NCCL has them."""
+    """One of fleet's groups, which also exchanges tensors. It needs all of NCCL's collectives."""
 
     def __init__(self, name: str, group: Any, links: Links) -> None:
         super().__init__(name, group.ranks, links)
@@ -69,7 +65,7 @@ class GroupAxis(LinkedAxis):
     def _traced_gather(self, x: Tensor) -> list[Tensor]:
         return paddle.split(paddle._C_ops.c_concat(x, self.rank, self.size, self._group.id, True, True), self.size, -1)
 
-    def sum_and_share(self, x: Tensor) -> Tensor:
+    def reduce_scatter(self, x: Tensor) -> Tensor:
         """This rank's share of the rows of the sum."""
         sizes = self.shares(len(x))
         parts = [_padded(part, sizes[0], 0) for part in paddle.split(x, sizes)]
@@ -77,7 +73,7 @@ class GroupAxis(LinkedAxis):
         dist.reduce_scatter(out, parts, group=self._group)
         return out[: sizes[self.rank]]
 
-    def trade(self, parts: Sequence[Tensor], shapes: Sequence[list[int]]) -> list[Tensor]:
+    def all_to_all(self, parts: Sequence[Tensor], shapes: Sequence[list[int]]) -> list[Tensor]:
         """Gives each rank its part, and returns those that they give, which have these shapes."""
         sizes = [int(np.prod(shape)) for shape in shapes]
         out, sent = paddle.empty([sum(sizes)], parts[0].dtype), [part.flatten() for part in parts]

@@ -5,11 +5,13 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
+from paddlegen.backends import modes
 from paddlegen.errors import InputError
-from paddlegen.ops import modes
-from paddlegen.parallel import flow
 from paddlegen.parallel.axis import Axis
 from paddlegen.parallel.links import Links
+from paddlegen.parallel.sharding import AllToAll, Ring, ShardingStrategy, SplitGather
+
+_SEQUENCE_MODES = {"split_gather": SplitGather, "ring": Ring, "all_to_all": AllToAll}
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -43,26 +45,20 @@ class Mesh:
     def from_last_stage(self, value: Any, topic: str = "") -> Any:
         return self.pipeline.broadcast_object(value, self.pipeline.size - 1, topic)
 
-    def flow(self, tokens: int | None) -> flow.Flow:
-        """For a pass of so many tokens. With None, they are not split."""
-        tokens = tokens or 0
-        if self.sequence_mode in ("split_gather", "ring") and tokens >= self.tensor.size:
-            return (flow.RingFlow if self.sequence_mode == "ring" else flow.SplitGatherFlow)(self.tensor, tokens)
-        inner = flow.TensorFlow(self.tensor) if self.tensor.size > 1 else flow.Flow()
-        if self.sequence.size == 1:
-            return inner
-        if tokens >= self.sequence.size:
-            return flow.AllToAllFlow(self.sequence, inner, tokens)
-        return flow.HeadsFlow(self.sequence, inner)
+    def sharding(self, prompt_tokens: int = 0) -> ShardingStrategy:
+        """The strategy for a pass. Sequence modes split only prompts, and only with a token for each rank."""
+        if self.sequence_mode and prompt_tokens >= (self.sequence.size if self.sequence.size > 1 else self.tensor.size):
+            return _SEQUENCE_MODES[self.sequence_mode](self.tensor, self.sequence)
+        return ShardingStrategy(self.tensor, self.sequence)
 
     @contextlib.contextmanager
     def together(self) -> Iterator[None]:
-        """A call, which all ranks enter. If it raises on one, it raises on all."""
+        """Wraps a call that all ranks make. If it raises on one, it raises on all."""
         with modes.eager(), contextlib.nullcontext() if self.links is None else self.links.together():
             yield
 
     def agree(self, facts: Callable[[], dict[str, Any]]) -> None:
-        """Refuses a call whose facts differ between ranks."""
+        """Refuses a call that differs between ranks. `facts` gives its arguments, by the names that the error uses."""
         if self.world.size == 1:
             return
         first, *others = self.world.gather_objects(facts())

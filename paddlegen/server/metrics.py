@@ -33,7 +33,7 @@ class Metrics(Collector):
 
     def collect(self) -> Iterator[Metric]:
         load = self._engine.load
-        yield GaugeMetricFamily("paddlegen_prompts_running", "Prompts in the batch.", load.running)
+        yield GaugeMetricFamily("paddlegen_prompts_running", "Prompts that take turns in the batch.", load.running)
         yield GaugeMetricFamily("paddlegen_prompts_waiting", "Prompts that wait for room.", load.waiting)
         yield GaugeMetricFamily("paddlegen_cache_blocks", "Blocks that the cache may have.", load.blocks)
         yield GaugeMetricFamily("paddlegen_cache_blocks_used", "Blocks of prompts and of prefixes.", load.blocks_used)

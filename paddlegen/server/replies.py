@@ -6,9 +6,10 @@ from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
 
-from paddlegen.engine.task import Done, Order, Progress, Token
-from paddlegen.engine.transcript import Delta, Transcript
-from paddlegen.generation.constraints import token_bytes
+from paddlegen.decoding.logits.constraints import token_bytes
+from paddlegen.decoding.results import Done, Progress, Token
+from paddlegen.engine.request import EngineRequest
+from paddlegen.generation.transcript import Delta, Transcript
 from paddlegen.server.fields import Body
 
 _REASONS = {"eos": "stop", "stop": "stop", "length": "length", "time": "length"}
@@ -16,11 +17,11 @@ _LEAST_LOGPROB = -9999.0  # JSON has no infinity
 
 
 class Reply:
-    def __init__(self, body: Body, orders: Sequence[Order], tokenizer: Any, model: str) -> None:
+    def __init__(self, body: Body, requests: Sequence[EngineRequest], tokenizer: Any, model: str) -> None:
         self._chat, self._top_count, self._samples = body.is_chat, body.top_count, body.n or 1
         self._tokenizer = tokenizer
         self.ends_with_usage = bool(body.stream_options and body.stream_options.include_usage)
-        self._transcripts = [Transcript(order, tokenizer) for order in orders]
+        self._transcripts = [Transcript(each.prompt, each.plan.config, self._chat, tokenizer) for each in requests]
         self._shown: dict[int, int] = {}  # the characters that each choice has so far
         prefix = "chatcmpl" if self._chat else "cmpl"
         self._head = {"id": f"{prefix}-{uuid.uuid4().hex}", "created": int(time.time()), "model": model}

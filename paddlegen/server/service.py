@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import functools
 import inspect
 import json
 import time
@@ -14,7 +13,8 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.responses import JSONResponse
 from starlette.types import Receive, Scope, Send
 
-from paddlegen.engine.task import Done, Event, Order, Progress, Task
+from paddlegen.decoding.results import Done, Progress
+from paddlegen.engine.request import EngineRequest, Event
 from paddlegen.errors import ContextLengthError
 from paddlegen.llm import LLM
 from paddlegen.server.errors import Refusal
@@ -42,8 +42,8 @@ class Service:
         try:
             data = await _read_body(Request(scope, receive))
             self._check_room(1)
-            body, orders, reply = await run_in_threadpool(self._prepare, kind, data)
-            async with self._running(orders, reply, receive) as events:
+            body, requests, reply = await run_in_threadpool(self._prepare, kind, data)
+            async with self._running(requests, reply, receive) as events:
                 if not body.stream:
                     whole = await run_in_threadpool(reply.whole, [event async for event in events])
                     await JSONResponse(whole)(scope, receive, send)
@@ -79,7 +79,7 @@ class Service:
         if self._in_progress + prompts > self._max_requests:
             raise Refusal(f"{self._in_progress} prompts are running or waiting. Try again soon.", status=429)
 
-    def _prepare(self, kind: type[Body], data: bytes) -> tuple[Body, list[Order], Reply]:
+    def _prepare(self, kind: type[Body], data: bytes) -> tuple[Body, list[EngineRequest], Reply]:
         body = kind.parse(data)
         prompts, options = body.prompts(), body.options()
         if len(prompts) * max(body.n or 1, body.num_beams or 1) > MOST_SEQUENCES:
@@ -94,8 +94,8 @@ class Service:
         if variables := getattr(body, "chat_template_kwargs", None) if body.is_chat else None:
             self._check_variables(variables)
             options["chat_template_kwargs"] = variables
-        orders = self.llm._orders(prompts, body.is_chat, options, bool(body.stream))
-        return body, orders, Reply(body, orders, self.llm.tokenizer, self.name)
+        requests = self.llm._requests(prompts, body.is_chat, options, bool(body.stream))
+        return body, requests, Reply(body, requests, self.llm.tokenizer, self.name)
 
     def _check_variables(self, variables: dict[str, Any]) -> None:
         """A client may set what the template reads, but nothing else: least of all the template itself."""
@@ -106,9 +106,11 @@ class Service:
                 raise Refusal(f"The chat template has no variable {name[:60]!r} to set.", "chat_template_kwargs")
 
     @contextlib.asynccontextmanager
-    async def _running(self, orders: Sequence[Order], reply: Reply, receive: Receive) -> AsyncIterator[_Events]:
-        """The orders' events. Whatever ends the block frees their blocks."""
-        self._check_room(len(orders))
+    async def _running(
+        self, requests: Sequence[EngineRequest], reply: Reply, receive: Receive
+    ) -> AsyncIterator[_Events]:
+        """The requests' events. Whatever ends the block frees their blocks."""
+        self._check_room(len(requests))
         loop, inbox = asyncio.get_running_loop(), asyncio.Queue[tuple[int, Event]]()
 
         def deliver(place: int, event: Event) -> None:
@@ -121,25 +123,25 @@ class Service:
             inbox.put_nowait((0, ClientDisconnect()))
 
         async def events() -> _Events:
-            while tasks:
+            while unfinished:
                 place, event = await inbox.get()
                 if isinstance(event, Exception):
                     raise event
                 if isinstance(event, Done):
-                    del tasks[place]
+                    del unfinished[place]
                 yield place, event
 
-        tasks = {place: Task(order, functools.partial(deliver, place)) for place, order in enumerate(orders)}
-        self.llm._loop.submit(list(tasks.values()))
-        self._in_progress += len(orders)
+        unfinished = dict(enumerate(requests))
+        self.llm._loop.submit(requests, deliver)
+        self._in_progress += len(requests)
         watcher = asyncio.create_task(watch())
         try:
             yield events()
         finally:
             watcher.cancel()
-            for task in tasks.values():
-                self.llm._loop.cancel(task)
-            self._in_progress -= len(orders)
+            for request in unfinished.values():
+                self.llm._loop.cancel(request)
+            self._in_progress -= len(requests)
             self.metrics.count(reply.usage())
 
 

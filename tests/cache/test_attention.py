@@ -7,13 +7,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 from numpy.testing import assert_allclose, assert_array_equal
 
-from paddlegen.cache import AttentionSpec, CacheRow, CacheShape, DistanceBias, Rope
-from paddlegen.cache.native import NativePool
-from paddlegen.cache.padded import fused_attention, plain_attention
-from paddlegen.cache.stock import StockPool
+from paddlegen.backends.arrays import to_tensor
+from paddlegen.backends.attention import AttentionSpec, DistanceBias, Rope
+from paddlegen.backends.paddle.attention import fused_attention, plain_attention
+from paddlegen.cache import BlockTable
 from paddlegen.errors import InputError
-from paddlegen.ops.arrays import to_tensor
-from tests.ops.kernels import INSTRUCTION_SETS, generators, in_each_set, normal, running_on, seeded
+from tests.backends.kernels import INSTRUCTION_SETS, generators, in_each_set, normal, running_on, seeded
+from tests.cache.attending import Pool
 
 block_sizes = st.sampled_from([1, 2, 7, 16, 24, 64])
 # The kernel cuts rows into segments of 256.
@@ -31,8 +31,7 @@ def specs(draw, causal=True):
 
 
 def pool_for(spec, block_size, native=True):
-    shape = CacheShape(2, spec.kv_heads, spec.head_dim)
-    return NativePool(shape, block_size) if native else StockPool(shape, block_size, "float32")
+    return Pool("native" if native else "paddle", (2, spec.kv_heads, spec.head_dim), block_size)
 
 
 def tokens_for(rng, spec, count):
@@ -46,11 +45,10 @@ def test_attention_and_its_weights_equal_paddles(spec, block_size, counts, rng):
 
     def run(native=True):
         pool, results = pool_for(spec, block_size, native), []
-        rows = [CacheRow(pool) for _ in counts]
+        rows = [BlockTable(pool) for _ in counts]
         for sizes, x in passes:
-            step = pool.extend(rows, sizes)
-            step.attentions = []
-            results += [step.attend(1, x, spec).numpy(), step.attentions[0].numpy()]
+            step = pool.step(rows, sizes)._replace(attentions=[])
+            results += [pool.attend(step, 1, x, spec).numpy(), step.attentions[0].numpy()]
         return results
 
     expected = run(native=False)
@@ -68,9 +66,9 @@ def test_reading_a_memory_equals_paddles(spec, block_size, stored, asked, rng):
 
     def run(native=True):
         pool = pool_for(spec, block_size, native)
-        rows = [CacheRow(pool), CacheRow(pool)]
-        pool.extend(rows, [stored, 3]).store(0, memory, spec)
-        return pool.visit(rows, [asked, 1]).read(0, queries, spec).numpy()
+        rows = [BlockTable(pool), BlockTable(pool)]
+        pool.attend(pool.step(rows, [stored, 3]), 0, memory, spec, reads=False)
+        return pool.attend(pool.step(rows, [asked, 1], writable=False), 0, queries, spec, stores=False).numpy()
 
     for result in in_each_set(run):
         assert_allclose(result, run(native=False), atol=1e-5)
@@ -82,8 +80,8 @@ def test_a_token_has_the_same_bits_however_its_row_is_cut(spec, block_size, leng
     x = tokens_for(rng, spec, length)
 
     def run(pool, pieces):
-        row = CacheRow(pool)
-        return np.concatenate([pool.extend([row], [len(p)]).attend(0, to_tensor(p), spec).numpy() for p in pieces])
+        row = BlockTable(pool)
+        return np.concatenate([pool.attend(pool.step([row], [len(p)]), 0, to_tensor(p), spec).numpy() for p in pieces])
 
     with running_on(instruction_set):
         whole = run(pool_for(spec, 16), [x])
@@ -96,10 +94,10 @@ def test_what_a_block_held_before_reaches_no_result():
     spec = AttentionSpec(2, 1, 6, 1.0)
     x, results = to_tensor(tokens_for(np.random.default_rng(0), spec, 5)), []
     for old in (0, np.nan):
-        row = CacheRow(pool := pool_for(spec, 16))
-        pool.extend([row], [16]).attend(0, paddle.full([16, x.shape[1]], old), spec)
+        row = BlockTable(pool := pool_for(spec, 16))
+        pool.attend(pool.step([row], [16]), 0, paddle.full([16, x.shape[1]], old), spec)
         row.truncate(0)
-        results.append(pool.extend([row], [5]).attend(0, x, spec).numpy())
+        results.append(pool.attend(pool.step([row], [5]), 0, x, spec).numpy())
     assert_array_equal(*results)
 
 
@@ -124,7 +122,7 @@ SPEC = AttentionSpec(2, 1, 4, 1.0)
 def test_a_mistake_raises_in_python(layer, shape, spec):
     pool = pool_for(SPEC, 2)
     with pytest.raises(InputError):
-        pool.extend([CacheRow(pool)], [3]).attend(layer, paddle.zeros(shape), spec)
+        pool.attend(pool.step([BlockTable(pool)], [3]), layer, paddle.zeros(shape), spec)
 
 
 @pytest.mark.parametrize(("heads", "scale"), [(2, 8**-0.5), (6, 8**-0.5), (6, 1.0)])

@@ -3,8 +3,8 @@
 import numpy as np
 import pytest
 
-from paddlegen.models import runner
-from tests.ops.kernels import INSTRUCTION_SETS, running_on
+from paddlegen.engine import kv_cache
+from tests.backends.kernels import INSTRUCTION_SETS, running_on
 
 
 @pytest.mark.parametrize("quantize", [None, "int8"])
@@ -16,7 +16,7 @@ def test_logits_do_not_depend_on_batch_split_threads_or_blocks(load, tiny, monke
         with running_on(instruction_set, 1):
             alone = model(ids[2:3]).logits.numpy()[0]
         for threads, block_size, cuts in [(2, 2, []), (3, 16, [1, 2, 19]), (4, 64, [17, 35, 36])]:
-            monkeypatch.setattr(runner, "BLOCK_SIZE", block_size)
+            monkeypatch.setattr(kv_cache, "BLOCK_SIZE", block_size)
             past, pieces = None, []
             with running_on(instruction_set, threads):
                 for piece in np.split(ids, cuts, axis=1):

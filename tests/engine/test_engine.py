@@ -6,12 +6,10 @@ import random
 import pytest
 
 from paddlegen import AutoTokenizer
-from paddlegen.engine import scheduler
-from paddlegen.engine.core import Engine
-from paddlegen.engine.orders import make_orders, read_options
-from paddlegen.engine.task import Done, Progress, Task
+from paddlegen.decoding.results import Done, Progress
+from paddlegen.engine import kv_cache, scheduler
 from paddlegen.errors import GenerationError, InputError
-from paddlegen.models import runner
+from paddlegen.generation.text_requests import TextIntake
 from tests.engine.models import write_chat_model
 
 KINDS = [
@@ -29,15 +27,17 @@ KINDS = [
 class Bench:
     def __init__(self, model, tokenizer, blocks, batch_size=12):
         self.model, self.tokenizer = model, tokenizer
-        size = runner.Runner(model._built).pools["decoder"].block_bytes
-        self.engine = Engine(model, tokenizer, blocks * size, batch_size)
+        pools = kv_cache.KVCache(model._network).pools
+        size = sum(pool.storage.block_bytes for pool in pools.values()) // len(pools)
+        self.intake = TextIntake(model, tokenizer, blocks * size, batch_size)
+        self.engine = self.intake.engine
         self._tickets = itertools.count(1)
 
     def add(self, ids, **options):
         """The task, and the list that its events go to."""
-        (order,) = make_orders(self.engine, read_options(self.engine, options), [ids], [False], streamed=True)
-        events = []
-        self.engine.add(task := Task(order, events.append, next(self._tickets)))
+        (task,), events = self.intake.requests(self.intake.options(options), [ids], streamed=True), []
+        task.id, task.deliver = next(self._tickets), events.append
+        self.engine.add(task)
         return task, events
 
     def finish(self):
@@ -53,19 +53,21 @@ class Bench:
         return events[-1]
 
     def check_alone(self, task, events):
-        output = self.model.generate([task.order.ids], tokenizer=self.tokenizer, **task.order.options.keywords)
+        output = self.model.generate(
+            [(task.prompt.source or task.prompt).ids], tokenizer=self.tokenizer, **task.call.keywords
+        )
         alone = [row[:length] for row, length in zip(output.sequences.tolist(), output.lengths, strict=True)]
         *progress, done = events
-        assert [[token.id for token in sample.tokens] for sample in done.samples] == alone
-        assert [sample.reason for sample in done.samples] == output.finish_reasons
-        for index, sample in enumerate(done.samples if task.order.streamed else ()):
+        assert [[token.id for token in sample.tokens] for sample in done.results] == alone
+        assert [sample.reason for sample in done.results] == output.finish_reasons
+        for index, sample in enumerate(() if task.plan.beams else done.results):
             assert [event.token for event in progress if event.sample == index] == sample.tokens
 
     def check_no_block_is_lost(self):
-        plan = self.engine.scheduler
-        assert plan.pool.used == sum(plan.pool.counts) == len(plan.prefixes)
-        assert all(not pool.used for name, pool in self.engine._runner.pools.items() if name != "decoder")
-        assert len(plan.pool.counts) <= plan.pool.limit
+        for cache in (self.engine.scheduler.cache, *self.intake._draft_caches.values()):
+            for spec, pool in (cache.pools | cache.encoder_pools).items():
+                assert pool.used == sum(pool.counts) == (len(cache.prefixes[spec].blocks) if cache.prefixes else 0)
+                assert len(pool.counts) <= pool.limit
 
 
 @pytest.fixture
@@ -82,7 +84,7 @@ def bench(load, tmp_path):
     ("seed", "family", "block_size", "blocks"), [(0, "llama", 2, 80), (1, "cohere", 5, 34), (2, "t5", 2, 130)]
 )
 def test_each_request_gets_what_it_gets_alone(bench, backend, monkeypatch, seed, family, block_size, blocks):
-    monkeypatch.setattr(runner, "BLOCK_SIZE", block_size)
+    monkeypatch.setattr(kv_cache, "BLOCK_SIZE", block_size)
     monkeypatch.setattr(scheduler, "STEP_TOKENS", 19)
     rng, bench = random.Random(seed), bench(blocks, family, backend)
     stems = [[rng.randrange(3, 600) for _ in range(40)] for _ in range(3)]
@@ -96,7 +98,7 @@ def test_each_request_gets_what_it_gets_alone(bench, backend, monkeypatch, seed,
             bench.engine.step()
         if rng.random() < 0.15:
             task, events = requests.pop(rng.randrange(-min(len(requests), 8), 0))
-            bench.engine.cancel(task.ticket)
+            bench.engine.cancel(task.id)
     # These begin small enough to run together, and outgrow the cache.
     for kind in KINDS[1], KINDS[2], KINDS[-2], KINDS[2] | {"num_return_sequences": 3}:
         requests.append(bench.add(stems[0][:7], min_new_tokens=34, max_new_tokens=34, seed=len(requests), **kind))
@@ -113,9 +115,9 @@ def test_plain_requests_at_different_steps_share_one_draw(bench, backend, monkey
     for seed in range(4):
         requests.append(bench.add([5 + seed], temperature=1.0, seed=seed, min_new_tokens=30, max_new_tokens=30))
         bench.engine.step()
-    vocabulary, rows = bench.engine._runner.vocabulary, []
-    draw = vocabulary.draw
-    monkeypatch.setattr(vocabulary, "draw", lambda logits, *rest: rows.append(len(logits)) or draw(logits, *rest))
+    backend, rows = bench.model._network.backend, []
+    sample = backend.sample
+    monkeypatch.setattr(backend, "sample", lambda logits, own: rows.append(len(own)) or sample(logits, own))
     for _ in range(20):
         bench.engine.step()
     assert rows == [4] * 20
@@ -148,13 +150,13 @@ def test_what_a_request_left_unfinished_serves_the_next_turn(bench, end):
     bench, ids = bench(100), list(range(3, 23))
     options = {"min_new_tokens": 60, "max_new_tokens": 60, "temperature": 1.0, "seed": 1}
     if end == "stopped":
-        whole = bench.model.generate([ids], **read_options(bench.engine, options).keywords).sequences[0].tolist()
+        whole = bench.model.generate([ids], **bench.intake.options(options).keywords).sequences[0].tolist()
         options["stop_strings"] = bench.tokenizer.decode(whole[36:39]).strip()
     task, events = bench.add(ids, **options)
     for _ in range(40):
         bench.engine.step()
     assert bench.engine.busy == (end == "cancelled")
-    bench.engine.cancel(task.ticket)
+    bench.engine.cancel(task.id)
     made = [event.token.id for event in events if isinstance(event, Progress)]
     task, events = bench.add([*ids, *made, 7], max_new_tokens=8)
     bench.finish()

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from paddlegen.cache.stock import _similar_rows
+from paddlegen.backends.paddle.cache import _similar_rows
 from tests.export.comparing import assert_same
 
 

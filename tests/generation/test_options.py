@@ -12,8 +12,8 @@ import paddle
 import pytest
 
 from paddlegen import AutoConfig, AutoTokenizer, GenerationConfig, PaddlegenWarning
+from paddlegen.decoding.config.generation_config import OPTIONS
 from paddlegen.errors import OptionError, UnknownOptionError
-from paddlegen.generation.config import OPTIONS
 from tests.conftest import SMOLLM
 from tests.support.calls import PROMPTS, STRATEGIES, assert_same, slow_texts, texts, tokens
 

@@ -3,9 +3,9 @@
 import numpy as np
 import pytest
 
+from paddlegen.decoding.speculative.proposers import DraftLength
+from paddlegen.engine.runner import ModelRunner
 from paddlegen.errors import OptionError
-from paddlegen.generation.speculation import Pace
-from paddlegen.models.runner import Runner
 
 PROMPTS = [[5, 9, 33, 5, 9, 33, 5, 9], [41], [7, 8, 7, 8, 19, 7]]
 # A few favoured tokens make a random model repeat itself, so that some guesses are right and some wrong.
@@ -39,8 +39,8 @@ def outcome(model, prompts, **options):
 @pytest.fixture
 def passes(monkeypatch):
     """The networks that ran, one entry for each pass."""
-    seen, run = [], Runner._run
-    monkeypatch.setattr(Runner, "_run", lambda self, *given: (seen.append(self.built), run(self, *given))[1])
+    seen, run = [], ModelRunner._pass
+    monkeypatch.setattr(ModelRunner, "_pass", lambda self, *given: (seen.append(self.network), run(self, *given))[1])
     return seen
 
 
@@ -76,7 +76,7 @@ def test_up_to_the_end_of_either_context(load_tiny):
 def test_right_guesses_save_passes_also_when_sampling(load_tiny, passes, options):
     model = load_tiny()
     model.generate(PROMPTS[:1], max_new_tokens=60, eos_token_id=None, assistant_model=load_tiny(), **options)
-    assert sum(built is model._built for built in passes) <= 9
+    assert sum(network is model._network for network in passes) <= 9
 
 
 def test_lookup_saves_passes_on_a_real_copying_task(smollm_on, smollm_tokenizer, passes):
@@ -90,7 +90,7 @@ def test_lookup_saves_passes_on_a_real_copying_task(smollm_on, smollm_tokenizer,
 
 
 def test_guessing_falls_off_with_failure_and_comes_back_with_success():
-    pace, guessed = Pace(10), 0
+    pace, guessed = DraftLength(10), 0
     for _ in range(200):
         count = pace.next_count()
         pace.note(count, 0)

@@ -14,8 +14,8 @@ import pytest
 
 from paddlegen import PaddlegenError, PaddlegenWarning
 from paddlegen.checkpoint import pdparams_file
+from paddlegen.decoding.config.generation_config import OPTIONS
 from paddlegen.errors import CheckpointError
-from paddlegen.generation.config import OPTIONS
 from tests.loading.folders import assert_refused, write_shards
 from tests.loading.saved_folders import rebuild
 from tests.support.references import Reference

@@ -101,9 +101,10 @@ def slowness(folder, axis):
     mesh = init_parallel(**{axis: 2})
     time.sleep(61 * (mesh.rank == 1))
     model = AutoModelForCausalLM.from_pretrained(folder / "llama", parallel=mesh)
-    blocks = model._built.network.decoder.blocks
+    blocks = model._network.decoder.blocks
     block, naps = blocks[0], [61 * (mesh.rank == 0)]
-    blocks[0] = lambda *arguments: (time.sleep(naps.pop() if naps else 0), block(*arguments))[1]
+    # Reading the shape keeps the block in Python, so that the nap falls inside the first pass.
+    blocks[0] = lambda x, context: (x.shape, time.sleep(naps.pop() if naps else 0), block(x, context))[2]
     return outcome(model.generate, LONG)
 
 

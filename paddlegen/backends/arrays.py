@@ -1,0 +1,79 @@
+"""Between NumPy arrays and tensors. NumPy has no bfloat16, so its bits travel as uint16, as they do in Paddle."""
+
+import ctypes
+from typing import Any
+
+import numpy as np
+import paddle
+
+DTYPES: dict[str, np.dtype] = {
+    "float32": np.dtype("float32"),
+    "float16": np.dtype("float16"),
+    "bfloat16": np.dtype("uint16"),
+}
+_NAMES = {dtype: name for name, dtype in DTYPES.items()}
+_FILLED = {np.dtype(name): getattr(paddle, name) for name in ("int64", "float32", "float64", "bool")}
+
+
+def dtype_name(array: np.ndarray) -> str:
+    return _NAMES[array.dtype]
+
+
+def convert(array: np.ndarray, dtype: str) -> np.ndarray:
+    """The same numbers in another dtype, rounded to the nearest. May return `array` itself."""
+    if array.dtype == DTYPES[dtype]:
+        return array
+    if array.dtype == np.uint16:
+        bits = array.astype(np.uint32)
+        bits <<= 16
+        array = bits.view(np.float32)
+    if dtype != "bfloat16":
+        return array.astype(DTYPES[dtype], copy=False)
+    bits = array.astype(np.float32, copy=False).view(np.uint32)
+    rounded = (bits + (0x7FFF + (bits >> 16 & 1)) >> 16).astype(np.uint16)
+    return np.where(np.isnan(array), np.uint16(0x7FC0), rounded)
+
+
+def to_tensor(array: np.ndarray) -> paddle.Tensor:
+    """A copy on the current device, or a constant in a graph that is being traced."""
+    array = np.ascontiguousarray(array)
+    if not paddle.in_dynamic_mode():
+        return paddle.assign(array)
+    place = paddle.framework._current_expected_place()
+    if array.dtype not in _FILLED or not isinstance(place, paddle.CPUPlace) or not array.size:
+        return paddle.Tensor(array)
+    # Paddle's constructors each leak a small object, which adds up in a server.
+    tensor = paddle._C_ops.empty(array.shape, _FILLED[array.dtype], place)
+    ctypes.memmove(tensor.data_ptr(), array.ctypes.data, array.nbytes)
+    return tensor
+
+
+def integers(values: Any) -> paddle.Tensor:
+    """Host integers as an int64 tensor. A tensor is passed through."""
+    return to_tensor(np.asarray(values, np.int64)) if isinstance(values, list | tuple | np.ndarray) else values
+
+
+def cast(x: paddle.Tensor, dtype: str) -> paddle.Tensor:
+    """`astype` without the copy that it makes even when nothing changes."""
+    return x if x.dtype == getattr(paddle, dtype) else x.astype(dtype)
+
+
+def pick(x: paddle.Tensor, columns: paddle.Tensor) -> paddle.Tensor:
+    """`x[row, columns[row, i]]`."""
+    return paddle.index_sample(x, columns)
+
+
+class Constant:
+    """An array that becomes a tensor where it is used: once on each device, or anew in a graph."""
+
+    def __init__(self, values: Any, dtype: Any) -> None:
+        self.array = np.asarray(values, dtype)
+        self._tensors: dict[str, paddle.Tensor] = {}
+
+    def __call__(self) -> paddle.Tensor:
+        if not paddle.in_dynamic_mode():
+            return to_tensor(self.array)
+        device = paddle.get_device()
+        if device not in self._tensors:
+            self._tensors[device] = to_tensor(self.array)
+        return self._tensors[device]

@@ -1,0 +1,154 @@
+"""What a backend provides: weights, cache memory, the execution of programs, and the sampler."""
+
+import itertools
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from paddle import Tensor
+
+from paddlegen.backends.attention import CacheShape, CacheStorage, ForwardBatch
+from paddlegen.backends.operations import Embed, FusedLinear, Norm
+from paddlegen.backends.program import Buffer, HostOperation, Instruction, Operation, Program
+from paddlegen.backends.sampling import Sampled, SamplerRow
+from paddlegen.errors import InputError
+
+# A compiled program: from a batch and the program's inputs to its outputs.
+Executable = Callable[[Any, Sequence[Any]], Sequence[Any]]
+
+
+class Matrix(ABC):
+    """Weights of shape [outputs, inputs], made of parts that lie side by side, such as query, key and value.
+
+    A gated matrix has two parts, and its linear layer gives `activation(first) * second`.
+    """
+
+    nbytes: int
+
+    def __init__(self, backend: "Backend", parts: Sequence[np.ndarray], gated: bool) -> None:
+        shapes = [part.shape for part in parts]
+        fit = all(len(shape) == 2 and 0 not in shape and shape[1] == shapes[0][1] for shape in shapes)
+        if not shapes or not fit or (gated and shapes != [shapes[0]] * 2):
+            raise InputError(f"Weights of the shapes {shapes} do not make one matrix.")
+        self.backend, self.gated = backend, gated
+        self.starts = [0, *itertools.accumulate(len(part) for part in parts)]
+        self.inputs, self.outputs = shapes[0][1], len(parts[0]) if gated else self.starts[-1]
+
+    def linear(
+        self,
+        bias: np.ndarray | None = None,
+        norm: Norm | None = None,
+        activation: str = "identity",
+        gives_logits: bool = False,
+    ) -> FusedLinear:
+        if norm is not None and not (isinstance(norm, Norm) and norm.shape == (self.inputs,)):
+            raise InputError(f"A linear layer with {self.inputs} inputs needs one of our norms, of that width.")
+        if bias is not None and bias.size != self.starts[-1]:
+            raise InputError(f"A matrix of {self.starts[-1]} rows cannot have a bias of shape {bias.shape}.")
+        held = None if bias is None else self._hold_bias(bias)
+        return FusedLinear(self.backend, self, held, norm, activation, gives_logits)
+
+    def embedding(self, id_count: int | None = None, first_id: int = 0) -> Embed:
+        """The lookup of this matrix's rows, which may be a part of a table with `id_count` rows."""
+        return Embed(self.backend, self, id_count or self.outputs, first_id)
+
+    @abstractmethod
+    def part(self, index: int) -> np.ndarray:
+        """A copy of one part, as it was given or in a wider dtype. A quantized part is dequantized."""
+
+    @abstractmethod
+    def _hold_bias(self, bias: np.ndarray) -> Any: ...
+
+
+class Kept(NamedTuple):
+    """Parts of a new matrix that equal those of an older one. Quantizing them a second time would change them."""
+
+    matrix: Matrix
+    parts: Sequence[int]
+
+
+class Backend(ABC):
+    name: str
+    dtype = "float32"  # of activations
+    quantize: str | None = None  # or "int8"
+    # Tokens in one forward pass, which bounds its working memory.
+    chunk = 512
+    # The same in a pipeline, where a stage waits for the first chunk of the stage before it.
+    pipeline_chunk = 512
+
+    @abstractmethod
+    def matrix(self, parts: Sequence[np.ndarray], gated: bool = False, kept: Kept | None = None) -> Matrix: ...
+
+    def norm(self, weight: np.ndarray, bias: np.ndarray | None, centered: bool, epsilon: float) -> Norm:
+        if weight.ndim not in (1, 2) or not weight.size or (bias is not None and bias.shape != weight.shape):
+            raise InputError(f"A norm cannot have a weight of shape {weight.shape} with this bias.")
+        held = [None if array is None else self._hold_floats(array) for array in (weight, bias)]
+        return Norm(self, weight.shape, held[0], held[1], centered, epsilon)
+
+    @abstractmethod
+    def cache_storage(self, shape: CacheShape, block_size: int) -> CacheStorage: ...
+
+    @abstractmethod
+    def run(self, operation: Operation, batch: ForwardBatch | None, inputs: Sequence[Any]) -> Any:
+        """One operation, outside any program."""
+
+    def compile(self, program: Program) -> Executable:
+        stages = _split(program, self._fuse)
+
+        def execute(batch: Any, inputs: Sequence[Any]) -> list[Any]:
+            values = dict(zip(program.inputs, inputs, strict=True))
+            for run, reads, writes, dead in stages:
+                values.update(zip(writes, run(batch, [values[buffer] for buffer in reads]), strict=True))
+                for buffer in dead:
+                    del values[buffer]
+            return [values[buffer] for buffer in program.outputs]
+
+        return execute
+
+    @abstractmethod
+    def sample(self, logits: Tensor, rows: Sequence[SamplerRow], first_id: int = 0) -> list[Sampled]:
+        """Edits and draws from float32 logits [rows, vocabulary], whose column 0 is the token `first_id`."""
+
+    @abstractmethod
+    def edit(self, logits: Tensor, rows: Sequence[SamplerRow], first_id: int = 0) -> Tensor:
+        """Only the first half of `sample`: a new tensor with these rows' edited logits."""
+
+    @abstractmethod
+    def _hold_floats(self, array: np.ndarray) -> Any:
+        """A small weight, in float32."""
+
+    @abstractmethod
+    def _fuse(self, program: Program) -> Executable:
+        """Compiles a program without host operations."""
+
+
+class _Stage(NamedTuple):
+    run: Executable
+    reads: Sequence[Buffer]
+    writes: Sequence[Buffer]
+    dead: Sequence[Buffer]  # buffers that no later stage reads
+
+
+def _split(program: Program, fuse: Callable[[Program], Executable]) -> list[_Stage]:
+    """Each host operation is a stage, and so is each run of instructions between two of them."""
+    runs: list[tuple[Instruction, ...]] = []
+    for on_host, run in itertools.groupby(program.instructions, lambda each: isinstance(each.operation, HostOperation)):
+        group = tuple(run)
+        runs += zip(group) if on_host else [group]
+    stages, needed = [], set(program.outputs)
+    for instructions in reversed(runs):
+        made, first = [each.output for each in instructions], instructions[0].operation
+        if isinstance(first, HostOperation):
+            reads, writes, execute = instructions[0].inputs, tuple(made), _calling(first.function)
+        else:
+            reads = tuple(dict.fromkeys(x for each in instructions for x in each.inputs if x not in made))
+            writes = tuple(x for x in made if x in needed)
+            execute = fuse(Program(reads, instructions, writes))
+        stages.append(_Stage(execute, reads, writes, list(set(reads) - needed)))
+        needed.update(reads)
+    return stages[::-1]
+
+
+def _calling(function: Callable[..., Any]) -> Executable:
+    return lambda batch, inputs: [function(batch, *inputs)]

@@ -1,0 +1,75 @@
+"""Which backend runs."""
+
+import functools
+
+import paddle
+
+from paddlegen._warnings import warn
+from paddlegen.backends.base import Backend
+from paddlegen.backends.native import runtime
+from paddlegen.backends.native.backend import NativeBackend
+from paddlegen.backends.paddle.backend import PaddleBackend
+from paddlegen.backends.paddle.weight_only import WeightOnlyBackend, capability
+from paddlegen.errors import OptionError
+
+_NOT_BUILT = "paddlegen was installed without its C++ kernels (reinstall it with a C++17 compiler on the path)"
+
+
+def _on_cpu() -> bool:
+    return paddle.get_device() == "cpu"
+
+
+@functools.cache
+def _say_slow() -> None:
+    warn(f"{_NOT_BUILT}, so the slow Paddle backend is in use.")
+
+
+def _usable(dtype: str) -> str:
+    if dtype == "bfloat16" and 0 < capability() < 80:
+        warn("This GPU has no bfloat16 products, so the model runs in float32. dtype='float16' takes half the memory.")
+        return "float32"
+    return dtype
+
+
+def make_backend(name: str, dtype: str, quantize: str | None = None) -> Backend:
+    """A backend for one model whose weights have this dtype, on Paddle's current device."""
+    if name not in ("auto", "native", "paddle"):
+        raise OptionError(f"backend must be 'auto', 'native' or 'paddle', not {name!r}.")
+    if quantize not in (None, "int8"):
+        raise OptionError(f"quantize must be None or 'int8', not {quantize!r}.")
+    if name == "native" and not _on_cpu():
+        raise OptionError(f"backend='native' runs on a CPU, but Paddle's current device is {paddle.get_device()}.")
+    if name == "native" and runtime.kernels is None:
+        raise OptionError(f"backend='native' is not available: {_NOT_BUILT}.")
+    if not _on_cpu():
+        return WeightOnlyBackend(dtype) if quantize else PaddleBackend(_usable(dtype))
+    if name != "paddle" and runtime.kernels is not None:
+        return NativeBackend(quantize)
+    if quantize:
+        advice = "use backend='native'" if runtime.kernels is not None else _NOT_BUILT
+        raise OptionError(f"quantize='int8' is not available, since Paddle has no int8 product on a CPU: {advice}.")
+    if name == "auto":
+        _say_slow()
+    # Paddle's CPU operators lack half precision, or are slower in it.
+    return PaddleBackend("float32")
+
+
+def sampling_backend() -> Backend:
+    """The fastest backend for the logits of a model that is not ours."""
+    native = runtime.kernels is not None and _on_cpu()
+    return NativeBackend() if native else PaddleBackend("float32")
+
+
+def describe() -> dict[str, str]:
+    """What `backend="auto"` uses here."""
+    if not _on_cpu():
+        return {"backend": "paddle"}
+    if runtime.kernels is None:
+        return {"backend": f"paddle, since {_NOT_BUILT}"}
+    settings = runtime.settings()
+    return {"backend": "native", "instruction set": settings.instruction_set, "threads": str(settings.threads)}
+
+
+def cpu_threads() -> int:
+    """How many threads a model on a CPU should use."""
+    return runtime.default_threads() if runtime.kernels is None else runtime.settings().threads

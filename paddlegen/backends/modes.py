@@ -1,0 +1,43 @@
+"""Paddle traces in a mode that holds for the whole process, so an export and other threads' calls take turns."""
+
+import contextlib
+import os
+import threading
+from collections.abc import Iterator
+
+
+class _Modes:
+    def __init__(self) -> None:
+        self.changed = threading.Condition()
+        self.eager: list[int] = []  # the thread of each open `with` block
+        self.tracing: list[int] = []
+
+
+_modes = _Modes()
+if hasattr(os, "register_at_fork"):
+    # The other threads are not in the child, and would never leave their blocks.
+    os.register_at_fork(after_in_child=_modes.__init__)  # type: ignore[misc]
+
+
+@contextlib.contextmanager
+def _entered(own: list[int], *rivals: list[int]) -> Iterator[None]:
+    thread, changed = threading.get_ident(), _modes.changed
+    with changed:
+        changed.wait_for(lambda: all(other == thread for threads in rivals for other in threads))
+        own.append(thread)
+    try:
+        yield
+    finally:
+        with changed:
+            own.remove(thread)
+            changed.notify_all()
+
+
+def eager() -> contextlib.AbstractContextManager[None]:
+    """For eager code: waits while another thread exports."""
+    return _entered(_modes.eager, _modes.tracing)
+
+
+def tracing() -> contextlib.AbstractContextManager[None]:
+    """For an export: waits until no other thread runs eager code or exports."""
+    return _entered(_modes.tracing, _modes.tracing, _modes.eager)

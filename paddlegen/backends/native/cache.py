@@ -1,0 +1,74 @@
+"""Cache blocks in host memory, in the layout of csrc/attention.h."""
+
+import itertools
+import weakref
+from array import array
+from collections.abc import Sequence
+
+import numpy as np
+
+from paddlegen.backends.attention import CacheShape, CacheStorage, PagedSequence, Rope
+from paddlegen.backends.native.kernels import address
+from paddlegen.backends.native.matrix import LANES, round_up
+from paddlegen.backends.native.memory import SparePages
+
+_LARGEST_SLAB = 32 << 20
+# Each call of `generate` makes a cache of its own, so its pages are kept for the next.
+_SPARE_PAGES = SparePages(128 << 20)
+
+
+class NativeStorage(CacheStorage):
+    """The kernel finds blocks by their addresses, so growing moves nothing."""
+
+    def __init__(self, shape: CacheShape, block_size: int) -> None:
+        super().__init__(shape, block_size)
+        floats = shape.head_dim * round_up(block_size, LANES) + block_size * round_up(shape.head_dim, LANES)
+        self.block_bytes = 4 * floats * shape.layers * shape.kv_heads
+        self.addresses: list[int] = []
+        self._blocks: list[np.ndarray] = []
+        self._slabs: list[np.ndarray] = []
+        weakref.finalize(self, _SPARE_PAGES.give, self._slabs)
+
+    def grow(self, wanted: int) -> int:
+        count = max(1, min(wanted, _LARGEST_SLAB // max(self.block_bytes, 1)))
+        # The kernel lets no slot that it has not written reach a result, so a used slab is as good as zeros.
+        slab = _SPARE_PAGES.take(count * self.block_bytes)
+        self._slabs.append(slab)
+        self._blocks.extend(slab.reshape(count, self.block_bytes))
+        self.addresses.extend(itertools.islice(itertools.count(address(slab), self.block_bytes), count))
+        return count
+
+    def copy(self, source: int, target: int) -> None:
+        self._blocks[target][:] = self._blocks[source]
+
+    def batch(self, sequences: Sequence[PagedSequence], positions: np.ndarray, writable: bool) -> "NativeBatch":
+        return NativeBatch(self, sequences, positions, writable)
+
+
+class NativeBatch:
+    """The block tables of one pass, as the arrays that the attention kernel reads."""
+
+    # The kernel's arguments that `values` has, in order.
+    FIELDS = ("block_size", "sequences", "weights_width", "starts", "lengths", "table_starts", "table", "positions")
+
+    def __init__(
+        self, storage: NativeStorage, sequences: Sequence[PagedSequence], positions: np.ndarray, writable: bool
+    ) -> None:
+        self.storage, self.tokens, self.writable = storage, len(positions), writable
+        starts, lengths, table_starts, addresses = [0], [], [], storage.addresses
+        table: list[int] = []
+        for blocks, _, length, count in sequences:
+            starts.append(starts[-1] + count)
+            lengths.append(length)
+            table_starts.append(len(table))
+            table += [addresses[block] for block in blocks]
+        self.longest = max(lengths)
+        self._arrays = [array("q", each) for each in (starts, lengths, table_starts, table, positions.tobytes())]
+        self.values = [storage.block_size, len(lengths), self.longest, *[a.buffer_info()[0] for a in self._arrays]]
+        self._rotations: dict[Rope, array] = {}
+
+    def rotation(self, rope: Rope) -> int:
+        """The address of zeros, which the first layer with this rope fills with cosines and sines."""
+        if rope not in self._rotations:
+            self._rotations[rope] = array("f", [0]) * (2 * self.tokens * len(rope.frequencies) + 1)
+        return self._rotations[rope].buffer_info()[0]

@@ -1,0 +1,253 @@
+// The table of kernels, and the arguments of each. Python reads the same table (see kernels.py), and passes arguments
+// by these names. Every field takes eight bytes. Python checks shapes and addresses, and the kernels check only indices.
+#pragma once
+
+#include <cstdint>
+
+// Declares a struct's fields, and keeps their text for Python.
+#define FIELDS(...) \
+  __VA_ARGS__       \
+  static constexpr const char* kFields = #__VA_ARGS__;
+
+namespace paddlegen {
+
+using Int = int64_t;
+
+// A packed matrix is a run of panels. A panel holds 32 output columns, input after input.
+constexpr Int kPanel = 32;
+// Sums over a row run in this many lanes whatever the register width, so all instruction sets add in one order.
+constexpr Int kLanes = 16;
+// In int8, this many inputs share a scale. A panel holds each such block as [16][32 columns][4 inputs] bytes, and then
+// the columns' scales as a panel row of bfloat16.
+constexpr Int kBlock = 64;
+
+enum Format : Int { kFloat32, kFloat16, kBfloat16, kInt8 };
+enum Activation : Int { kIdentity, kRelu, kGelu, kGeluTanh, kSilu };
+// EditKind in backends/sampling.py explains these.
+enum EditKind : Int { kAdd, kPenalize, kForce, kAllow, kLimit, kMakeFinite, kLogSoftmax };
+
+constexpr Int ceil_div(Int a, Int b) { return (a + b - 1) / b; }
+constexpr Int round_up(Int a, Int b) { return ceil_div(a, b) * b; }
+constexpr Int least(Int a, Int b) { return a < b ? a : b; }
+constexpr Int most(Int a, Int b) { return a > b ? a : b; }
+constexpr Int element_bytes(Format format) { return format == kFloat32 ? 4 : format == kInt8 ? 1 : 2; }
+// The bytes that each input adds to a panel.
+constexpr Int row_bytes(Format format) { return kPanel * element_bytes(format) + (format == kInt8); }
+
+// What a kernel throws for an index outside [0, count).
+struct BadIndex {
+  Int index, count;
+};
+
+inline void check_indices(const Int* indices, Int size, Int count) {
+  for (Int at = 0; at < size; ++at) {
+    if (indices[at] < 0 || indices[at] >= count) throw BadIndex{indices[at], count};
+  }
+}
+
+struct Matrix {
+  FIELDS(
+    char* data;
+    Format format;
+    Int inputs;
+    float* moments;  // in int8, [2][depth]: the mean of each input's weights, and their standard deviation
+  )
+
+  Int depth() const { return round_up(inputs, format == kInt8 ? kBlock : kLanes); }
+  Int panel_bytes() const { return depth() * row_bytes(format); }
+
+  // Where a column's first element lies. In bfloat16, columns j and j + 16 share a 32-bit word,
+  // so that one shift and one mask widen a whole panel row.
+  char* column(Int index) const {
+    Int lane = index % kPanel;
+    if (format == kBfloat16) lane = lane % 16 * 2 + lane / 16;
+    return data + index / kPanel * panel_bytes() + lane * (format == kInt8 ? 4 : element_bytes(format));
+  }
+};
+
+// Memory that is only ever prefetched, so it may have been freed.
+struct Span {
+  Int address, bytes;
+};
+
+struct Norm {
+  FIELDS(
+    const float* weight;  // null: no norm
+    const float* bias;    // may be null
+    Int centered;         // layer norm, not RMS norm
+    double epsilon;
+  )
+};
+
+struct PackCall {
+  FIELDS(
+    Matrix matrix;
+    char* plain;  // [rows, inputs], with these strides in bytes
+    Int rows, row_stride, input_stride;
+    const Int* columns;  // the packed column of each row
+    Int unpack;
+  )
+};
+
+struct QuantizeCall {
+  FIELDS(
+    Matrix source, target;
+    Int panels;
+    Int columns;       // those that are not padding
+    Int keep_moments;  // use the target's moments, and do not measure the source's
+  )
+};
+
+struct EmbedCall {
+  FIELDS(
+    Matrix matrix;
+    Int columns, first_id;  // the matrix holds the ids from first_id on; any other id gives zeros
+    Int id_count;           // of the whole table
+    const Int* ids;
+    Int rows;
+    float* out;
+  )
+};
+
+struct LinearCall {
+  FIELDS(
+    Matrix matrix;
+    Int outputs;
+    const float* bias;  // in packed order; may be null
+    Int gated;          // a panel holds 16 gate columns, then their 16 partners
+    Activation activation;
+    Norm norm;
+    const Span* next;  // the weights that are likely to be used after these
+    const float* x;
+    Int rows;
+    const float* residual;  // may be null
+    float* out;
+  )
+};
+
+struct NormCall {
+  FIELDS(
+    Norm norm;
+    Int group, groups;  // the first `groups` runs of `group` columns are normalized, and the rest copied
+    const float* x;
+    Int rows, width;
+    float* out;
+  )
+};
+
+// out = x * scale + addend
+struct ScaleAddCall {
+  FIELDS(
+    const float* x;
+    double scale;
+    const float* addend;  // may be null
+    Int rows, width;
+    float* out;
+  )
+};
+
+struct SelectCall {
+  FIELDS(
+    const float* x;
+    Int source_rows, width;
+    const Int* indices;
+    Int rows;
+    float* out;
+  )
+};
+
+struct AttendCall {
+  FIELDS(
+    Int heads, kv_heads, head_dim;
+    Int causal, window;  // window 0: none
+    double scale;
+    const float* bias;  // [heads, 2 * reach + 1] by distance from query to key; may be null
+    Int reach;
+
+    Int block_size, sequences;
+    const Int* starts;        // [sequences + 1]: where each sequence's tokens start in x
+    const Int* lengths;       // [sequences]: keys in the cache, those of this call included
+    const Int* table_starts;  // [sequences]: where each sequence's blocks start in `table`
+    float* const* table;
+    const Int* positions;  // [tokens]
+
+    const float* frequencies;  // [head_dim / 2]
+    double rope_scale;
+    Int interleaved;
+    // [tokens, head_dim] cosines and sines, and then a flag that the first layer sets when it has computed them.
+    // Null without rotary positions.
+    float* rotation;
+
+    Int layer;
+    const float* x;
+    Int width;
+    Int key_column;  // where keys and then values start in x; -1: nothing to store
+    float* out;      // null: only store
+    float* weights;  // [tokens, heads, weights_width], zeroed; may be null
+    Int weights_width;
+  )
+};
+
+struct LogitEdit {
+  FIELDS(
+    EditKind kind;
+    Int first_id, id_count;        // in SampleCall's ids
+    Int first_value, value_count;  // in SampleCall's values
+  )
+};
+
+struct SamplerRow {
+  FIELDS(
+    Int source;  // its row of the logits
+    Int first_edit, edit_count;
+    double temperature;
+    Int top_k;
+    double top_p, min_p;
+    Int key;
+    Int top_count;
+  )
+};
+
+struct SampleCall {
+  FIELDS(
+    const float* logits;
+    Int width;
+    Int first_id;  // the token id of column 0
+    const SamplerRow* parameters;
+    Int rows;
+    const LogitEdit* edits;
+    const Int* ids;
+    const float* values;
+    float* edited;  // [rows, width]. If it is not null, the call only applies the edits.
+    // For each row, `pitch` numbers: the token, its logit, the log-sum-exp, the top ids, and the top logits.
+    double* out;
+    Int pitch;
+  )
+};
+
+#define FOR_EACH_KERNEL(X)   \
+  X(pack, PackCall)          \
+  X(quantize, QuantizeCall)  \
+  X(embed, EmbedCall)        \
+  X(linear, LinearCall)      \
+  X(norm, NormCall)          \
+  X(scale_add, ScaleAddCall) \
+  X(select_rows, SelectCall) \
+  X(attend, AttendCall)      \
+  X(sample, SampleCall)
+
+// The other structs that Python fills.
+#define FOR_EACH_STRUCT(X) X(Matrix) X(Norm) X(LogitEdit) X(SamplerRow)
+
+struct Kernels {
+#define X(name, Call) void (*name)(const Call&);
+  FOR_EACH_KERNEL(X)
+#undef X
+};
+
+extern const Kernels kGeneric, kAvx2, kAvx512, kAvx512Vnni;
+
+// The same for all instruction sets.
+void pack(const PackCall& call);
+
+}  // namespace paddlegen

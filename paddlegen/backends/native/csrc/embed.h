@@ -1,0 +1,29 @@
+// Reads columns of a packed matrix back as floats, so that an embedding and its tied head are held once.
+
+inline void widen_column(const Matrix& matrix, Int index, float* out) {
+  const char* column = matrix.column(index);
+  for (Int at = 0; at < matrix.inputs; at += kWidth) {
+    Floats values = {};
+    Halves halves = {};
+    for (Int lane = 0; lane < kWidth; ++lane) {
+      if (matrix.format == kFloat32) values[lane] = load<float>(column + (at + lane) * kPanel * 4);
+      else halves[lane] = load<uint16_t>(column + (at + lane) * kPanel * 2);
+    }
+    if (matrix.format == kFloat16) values = widen(halves);
+    if (matrix.format == kBfloat16) values = (Floats)(__builtin_convertvector(halves, Words) << 16);
+    store_some(out + at, values, matrix.inputs - at);
+  }
+}
+
+void embed(const EmbedCall& call) {
+  const auto read = call.matrix.format == kInt8 ? dequantize_column : widen_column;
+  check_indices(call.ids, call.rows, call.id_count);
+  parallel_runs(call.rows, 8, [&](Int begin, Int end) {
+    for (Int token = begin; token < end; ++token) {
+      const Int column = call.ids[token] - call.first_id;
+      float* out = call.out + token * call.matrix.inputs;
+      if (column >= 0 && column < call.columns) read(call.matrix, column, out);
+      else __builtin_memset(out, 0, call.matrix.inputs * sizeof(float));
+    }
+  });
+}

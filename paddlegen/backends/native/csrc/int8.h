@@ -1,0 +1,240 @@
+// Products in 8-bit integers.
+//
+// Each input's weights first lose their mean and are divided by their spread, which moves to the activations: an
+// input that is huge has weights that barely vary, as in GPT-2's head. Then each block of both sides is turned by the
+// Hadamard matrix, which keeps their product and smears any outlier over the block. Only then are they rounded.
+
+// The instructions multiply unsigned bytes by signed ones, so weights are stored with this added.
+constexpr int32_t kWeightOffset = 128;
+constexpr int kInt8Rows = kWidth == 16 ? 12 : 4;
+
+// Adds to each lane the product of its four bytes of w and of x. Without VNNI, each pair of products is first summed in
+// 16 bits; quantize_row leaves room for that. With intrinsics for the last step, GCC copies and spills the sums.
+INLINE Ints dot(Ints sums, Words w, Words x) {
+#if defined(VNNI)
+  asm("vpdpbusd %2, %1, %0" : "+v"(sums) : "v"(w), "v"(x));
+#elif WIDTH > 4
+  Ints pairs;
+  asm("vpmaddubsw %3, %2, %1; vpmaddwd %4, %1, %1; vpaddd %1, %0, %0"
+      : "+v"(sums), "=&v"(pairs)
+      : "v"(w), "v"(x), "v"(Shorts{} + 1));
+#else
+  const Shorts even = (Shorts)(w & 0x00ff00ff) * ((Shorts)(x << 8) >> 8);
+  const Ints pairs = (Ints)(even + (Shorts)(w >> 8 & 0x00ff00ff) * ((Shorts)x >> 8));
+  sums += (pairs >> 16) + ((Ints)((Words)pairs << 16) >> 16);
+#endif
+  return sums;
+}
+
+// The steps of the Hadamard transform that lie between whole vectors.
+template <Int kCount>
+INLINE void turn_across(Floats (&values)[kCount]) {
+  UNROLL for (Int bit = 1; bit < kCount; bit *= 2) {
+    UNROLL for (Int pair = 0; pair < kCount / 2; ++pair) {
+      const Int at = pair + (pair & -bit);
+      const Floats a = values[at], b = values[at + bit];
+      values[at] = a + b, values[at + bit] = a - b;
+    }
+  }
+}
+
+template <int kBit = 1>
+INLINE Floats turn_within(Floats value) {
+  if constexpr (kBit == kWidth) return value;
+  else {
+    const Floats signs = (lane_numbers() & kBit) == 0 ? splat(1) : splat(-1);
+    return turn_within<2 * kBit>(fma(value, signs, swapped<kBit>(value)));
+  }
+}
+
+// One block of a row. Turning it twice multiplies it by kBlock.
+using BlockValues = Floats[kBlock / kWidth];
+
+INLINE void turn(BlockValues& values) {
+  UNROLL for (Floats& value : values) value = turn_within(value);
+  turn_across(values);
+}
+
+INLINE Floats magnitude(Floats x) { return (Floats)((Words)x & 0x7fffffff); }
+
+// The nearest integers, with no undefined result for a NaN.
+INLINE Words rounded(Floats x) { return (Words)(x + 0x1.8p23f) - 0x4b400000; }
+
+// With AVX2, GCC would take the lanes out one by one.
+INLINE Bytes low_bytes(Words x) {
+#if WIDTH == 8
+  const __m256i halves = _mm256_shuffle_epi8((__m256i)x, _mm256_set1_epi32(0x0c080400));
+  const __m128i joined = _mm_unpacklo_epi32(_mm256_castsi256_si128(halves), _mm256_extracti128_si256(halves, 1));
+  return load<Bytes>(&joined);
+#else
+  return __builtin_convertvector(x, Bytes);
+#endif
+}
+
+// So that the inverse of a scale is finite.
+constexpr float kLeastScale = 1e-30f;
+
+struct Int8Block {
+  int8_t values[kBlock];
+  float scale;
+  int32_t start;  // of its sums, to cancel kWeightOffset
+};
+
+// Writes a row's blocks `pitch` apart, and returns its product with the means. That is NaN if the row holds one.
+inline float quantize_row(const Matrix& matrix, const float* x, Int8Block* out, Int pitch) {
+  const Int depth = matrix.depth();
+  const float *means = matrix.moments, *spreads = means + depth;
+  for (Int at = 0; at < depth; at += kBlock, out += pitch) {
+    BlockValues values;
+    UNROLL for (Int v = 0; v < kBlock / kWidth; ++v) {
+      values[v] = load(x + at + v * kWidth) * load(spreads + at + v * kWidth);
+    }
+    turn(values);
+    Floats top = splat(kLeastScale * 127);
+    UNROLL for (Floats value : values) {
+      // Two neighbours whose sum is under 128 still add up to at most 128 once rounded, and 128 * 255 fits in 16 bits.
+      const Floats pairs = magnitude(value + swapped<1>(value)) * (127 / 127.9f);
+      top = larger(larger(pairs, magnitude(value)), top);
+    }
+    out->scale = lane_max(top) * (1.f / 127);
+    const float inverse = 1 / out->scale;
+    Words total = {};
+    UNROLL for (Int v = 0; v < kBlock / kWidth; ++v) {
+      const Words whole = rounded(values[v] * inverse);
+      store(out->values + v * kWidth, low_bytes(whole));
+      total += whole;
+    }
+    out->start = lane_sum(total) * uint32_t(-kWeightOffset);
+  }
+  return sum_over(depth, [&](Int at) { return load(x + at) * load(means + at); });
+}
+
+// `p` is a copy, so that storing a sum cannot seem to change it.
+template <int kRows, int kStrips, int kStreams>
+__attribute__((noinline)) void multiply_int8(const Product p) {
+  constexpr Int kStripBytes = kWidth * 4;
+  const char* weights = p.panel + p.strip * kStripBytes;
+  const char* ahead = p.ahead;
+  const Int ahead_step = p.ahead_step, apart = p.bytes_apart;
+  const Int8Block* x = reinterpret_cast<const Int8Block*>(p.x);
+  for (const Int8Block* end = x + p.depth / kBlock * kRows; x < end; x += kRows, weights += 2 * kPanel) {
+    Ints low[kRows][kStreams * kStrips], high[kRows][kStreams * kStrips];
+    UNROLL for (Int r = 0; r < kRows; ++r) {
+      UNROLL for (Int s = 0; s < kStreams * kStrips; ++s) low[r][s] = high[r][s] = Ints{} + x[r].start;
+    }
+    _Pragma("GCC unroll 1") for (Int k = 0; k < kBlock; k += 4, weights += 4 * kPanel, ahead += 4 * ahead_step) {
+      UNROLL for (Int stream = 0; stream < kPrefetched<kStreams>; ++stream) {
+        prefetch(ahead + stream * apart);
+        prefetch(ahead + stream * apart + 2 * ahead_step);
+      }
+      UNROLL for (Int s = 0; s < kStreams * kStrips; ++s) {
+        const char* strip = weights + s / kStrips * apart + s % kStrips * kStripBytes;
+        const Words a = load<Words>(strip), b = load<Words>(strip + 4 * kLanes);
+        UNROLL for (Int r = 0; r < kRows; ++r) {
+          const Words value = Words{} + load<uint32_t>(x[r].values + k);
+          low[r][s] = dot(low[r][s], a, value);
+          high[r][s] = dot(high[r][s], b, value);
+        }
+      }
+    }
+    UNROLL for (Int s = 0; s < kStreams * kStrips; ++s) {
+      Floats a, b;
+      load_strip<kBfloat16>(weights + s / kStrips * apart + s % kStrips * kStripBytes, a, b);
+      UNROLL for (Int r = 0; r < kRows; ++r) {
+        float* to = p.sums_of<kStrips>(r, s);
+        const float scale = x[r].scale;
+        store(to, fma(__builtin_convertvector(low[r][s], Floats), a * scale, load(to)));
+        store(to + kLanes, fma(__builtin_convertvector(high[r][s], Floats), b * scale, load(to + kLanes)));
+      }
+    }
+  }
+}
+
+// The weights of kWidth columns for one input, from a matrix that is not int8.
+INLINE Floats load_columns(const Matrix& matrix, Int column, Int input) {
+  const char* at = matrix.column(column - column % kPanel + column % kLanes) + input * row_bytes(matrix.format);
+  Floats low, high;
+  if (matrix.format == kBfloat16) load_strip<kBfloat16>(at, low, high);
+  else if (matrix.format == kFloat16) load_strip<kFloat16>(at, low, high);
+  else load_strip<kFloat32>(at, low, high);
+  return column & kLanes ? high : low;
+}
+
+// Weights that are not finite count as zero here, so that they spoil only their own columns.
+inline void measure_inputs(const QuantizeCall& call, Int begin, Int end) {
+  typedef double Doubles __attribute__((vector_size(kWidth * 8)));
+  Doubles sums[kLanes][kParts] = {}, squares[kLanes][kParts] = {};
+  for (Int column = 0; column < call.panels * kPanel; column += kWidth) {
+    for (Int input = begin; input < end; ++input) {
+      const Floats values = load_columns(call.source, column, input);
+      const Doubles wide = __builtin_convertvector(magnitude(values) < kInfinity ? values : Floats{}, Doubles);
+      sums[input - begin][column / kWidth % kParts] += wide;
+      squares[input - begin][column / kWidth % kParts] += wide * wide;
+    }
+  }
+  for (Int input = begin; input < end; ++input) {
+    double mean = 0, square = 0;
+    for (Int lane = 0; lane < kLanes; ++lane) {
+      mean += sums[input - begin][lane / kWidth][lane % kWidth];
+      square += squares[input - begin][lane / kWidth][lane % kWidth];
+    }
+    mean /= call.columns, square /= call.columns;
+    call.target.moments[input] = mean;
+    call.target.moments[call.target.depth() + input] = std::sqrt(std::fmax(square - mean * mean, 1e-12 * square));
+  }
+}
+
+inline void quantize_block(const QuantizeCall& call, Int column, Int first) {
+  const float *means = call.target.moments + first, *spreads = means + call.target.depth();
+  Floats values[kBlock] = {};
+  for (Int k = 0; k < least(kBlock, call.source.inputs - first); ++k) {
+    const float factor = spreads[k] > kLeastScale ? 1.f / kBlock / spreads[k] : 0;
+    values[k] = (load_columns(call.source, column, first + k) - means[k]) * factor;
+  }
+  turn_across(values);
+  Floats top = splat(kLeastScale * 127);
+  for (Floats value : values) top = larger(magnitude(value), top);
+  // Rounded up to bfloat16, so that no value passes 127.
+  const Words scales = ((Words)(top * (1.f / 127)) + 0xffff) & 0xffff0000;
+  const Floats inverse = 1.f / (Floats)scales;
+  char* out = call.target.column(column) + first * row_bytes(kInt8);
+  for (Int k = 0; k < kBlock; k += 4) {
+    Words quads = {};
+    UNROLL for (Int byte = 0; byte < 4; ++byte) {
+      quads |= ((rounded(values[k + byte] * inverse) + kWeightOffset) & 0xff) << 8 * byte;
+    }
+    store(out + k * kPanel, quads);
+  }
+  char* halves = out + kBlock * kPanel + (column & kLanes ? 2 - 4 * kLanes : 0);
+  for (Int lane = 0; lane < kWidth; ++lane) {
+    store(halves + 4 * lane, uint16_t(std::isfinite(values[0][lane]) ? scales[lane] >> 16 : 0x7fc0));
+  }
+}
+
+void quantize(const QuantizeCall& call) {
+  if (!call.keep_moments) {
+    parallel_runs(call.source.inputs, kLanes, [&](Int begin, Int end) { measure_inputs(call, begin, end); });
+  }
+  parallel_for(call.panels, [&](Int panel) {
+    for (Int first = 0; first < call.source.inputs; first += kBlock) {
+      for (Int lane = 0; lane < kPanel; lane += kWidth) quantize_block(call, panel * kPanel + lane, first);
+    }
+  });
+}
+
+inline void dequantize_column(const Matrix& matrix, Int column, float* out) {
+  const float *means = matrix.moments, *spreads = means + matrix.depth();
+  for (Int first = 0; first < matrix.inputs; first += kBlock) {
+    const char* bytes = matrix.column(column) + first * row_bytes(kInt8);
+    const uint32_t half = load<uint16_t>(bytes + kBlock * kPanel + (column & kLanes ? 2 - 4 * kLanes : 0));
+    const Floats scale = (Floats)(Words{} + (half << 16));
+    BlockValues values = {};
+    for (Int k = 0; k < kBlock; ++k) {
+      values[k / kWidth][k % kWidth] = uint8_t(bytes[k / 4 * 4 * kPanel + k % 4]) - kWeightOffset;
+    }
+    turn(values);
+    for (Int v = 0, at = first; v < kBlock / kWidth; ++v, at += kWidth) {
+      store_some(out + at, values[v] * scale * load(spreads + at) + load(means + at), matrix.inputs - at);
+    }
+  }
+}

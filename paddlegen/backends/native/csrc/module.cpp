@@ -1,0 +1,128 @@
+// The Python module: it runs a list of kernel calls without the GIL.
+#include <Python.h>
+
+#include <atomic>
+#include <chrono>
+#include <cstring>
+#include <new>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "threads.h"
+
+namespace paddlegen {
+namespace {
+
+struct InstructionSet {
+  const char* name;
+  const Kernels* kernels;
+};
+
+// The instruction sets that this processor has, the fastest first.
+const std::vector<InstructionSet> instruction_sets = [] {
+  std::vector<InstructionSet> sets;
+#ifdef __x86_64__
+  __builtin_cpu_init();
+  if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) {
+    if (__builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512dq") &&
+        __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512vl")) {
+      if (__builtin_cpu_supports("avx512vnni")) sets.push_back({"avx512-vnni", &kAvx512Vnni});
+      sets.push_back({"avx512", &kAvx512});
+    }
+    sets.push_back({"avx2", &kAvx2});
+  }
+#endif
+  sets.push_back({"generic", &kGeneric});
+  return sets;
+}();
+
+std::atomic<const Kernels*> chosen{instruction_sets[0].kernels};
+
+// An instruction is a kernel's number, a bit mask, and the fields of the kernel's call. A field whose bit is set
+// holds an index into the frame, where a step's row counts and addresses are. Returns the instruction's length.
+template <auto kKernel, class Call>
+Int execute(const Kernels& kernels, const Int* instruction, const Int* frame) {
+  constexpr Int kCount = sizeof(Call) / sizeof(Int);
+  static_assert(sizeof(void*) == sizeof(Int) && sizeof(Call) % sizeof(Int) == 0 && kCount < 64, "see calls.h");
+  Int fields[kCount];
+  for (Int at = 0; at < kCount; ++at) {
+    fields[at] = instruction[1] >> at & 1 ? frame[instruction[2 + at]] : instruction[2 + at];
+  }
+  Call call;
+  std::memcpy(&call, fields, sizeof call);
+  (kernels.*kKernel)(call);
+  return 2 + kCount;
+}
+
+#define X(name, Call) execute<&Kernels::name, Call>,
+constexpr Int (*kExecute[])(const Kernels&, const Int*, const Int*) = {FOR_EACH_KERNEL(X)};
+#undef X
+
+// run(code, start, end, frame) executes the instructions at the address `code`, and returns where it stopped.
+// It stops early after 100 ms, so that Python sees a Ctrl-C.
+PyObject* run(PyObject*, PyObject* arguments) {
+  long long code, at, end, frame;
+  if (!PyArg_ParseTuple(arguments, "LLLL", &code, &at, &end, &frame)) return nullptr;
+  const Kernels& kernels = *chosen.load();
+  const auto deadline = std::chrono::steady_clock::now() + std::chrono::milliseconds(100);
+  bool out_of_memory = false;
+  std::optional<BadIndex> bad;
+  Py_BEGIN_ALLOW_THREADS
+  try {
+    do {
+      const Int* instruction = reinterpret_cast<const Int*>(code) + at;
+      at += kExecute[instruction[0]](kernels, instruction, reinterpret_cast<const Int*>(frame));
+    } while (at < end && std::chrono::steady_clock::now() < deadline);
+  } catch (const std::bad_alloc&) {
+    out_of_memory = true;
+  } catch (const BadIndex& error) {
+    bad = error;
+  }
+  Py_END_ALLOW_THREADS
+  if (out_of_memory) return PyErr_NoMemory();
+  if (!bad) return PyLong_FromLongLong(at);
+  const long long index = bad->index, count = bad->count;
+  return PyErr_Format(PyExc_IndexError, "A table of %lld rows has no row %lld.", count, index);
+}
+
+// A line "name:fields" for each kernel, in the order of their numbers, and then for each other struct.
+PyObject* list_fields(PyObject*, PyObject*) {
+  std::string lines;
+#define KERNEL(name, Call) lines += std::string(#name ":") + Call::kFields + "\n";
+#define STRUCT(Name) KERNEL(Name, Name)
+  FOR_EACH_KERNEL(KERNEL)
+  FOR_EACH_STRUCT(STRUCT)
+  return PyUnicode_FromString(lines.c_str());
+}
+
+PyObject* list_instruction_sets(PyObject*, PyObject*) {
+  PyObject* names = PyTuple_New(instruction_sets.size());
+  for (size_t index = 0; names && index < instruction_sets.size(); ++index) {
+    PyTuple_SetItem(names, index, PyUnicode_FromString(instruction_sets[index].name));
+  }
+  return names;
+}
+
+PyObject* configure(PyObject*, PyObject* arguments) {
+  unsigned int set, count;
+  if (!PyArg_ParseTuple(arguments, "II", &set, &count)) return nullptr;
+  chosen.store(instruction_sets[set % instruction_sets.size()].kernels);
+  set_threads(count);
+  Py_RETURN_NONE;
+}
+
+PyMethodDef methods[] = {
+    {"instruction_sets", list_instruction_sets, METH_NOARGS, nullptr},
+    {"configure", configure, METH_VARARGS, nullptr},
+    {"fields", list_fields, METH_NOARGS, nullptr},
+    {"run", run, METH_VARARGS, nullptr},
+    {},
+};
+
+PyModuleDef module = {PyModuleDef_HEAD_INIT, "_kernels", nullptr, -1, methods, nullptr, nullptr, nullptr, nullptr};
+
+}  // namespace
+}  // namespace paddlegen
+
+PyMODINIT_FUNC PyInit__kernels() { return PyModule_Create(&paddlegen::module); }

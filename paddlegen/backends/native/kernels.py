@@ -1,0 +1,90 @@
+"""Encodes kernel calls by the table in csrc/calls.h, which the extension hands over as text."""
+
+import functools
+import operator
+import re
+import struct
+from array import array
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import numpy as np
+import paddle
+from paddle import Tensor
+
+from paddlegen.backends.native import runtime
+from paddlegen.errors import InputError
+
+_CPU = paddle.CPUPlace()
+
+
+class FrameSlot(int):
+    """In place of an argument: the index in the frame at which each run of the code finds the value."""
+
+
+@functools.cache
+def _table() -> dict[str, dict[str, str]]:
+    """For each kernel and struct, the C type of each field. Kernels come first, in the order of their numbers."""
+    table: dict[str, dict[str, str]] = {}
+    for name, declarations in (line.split(":") for line in runtime.kernels.fields().splitlines()):
+        found = re.findall(r"\s*([^;,]+?) (\w+(?:, \w+)*);", declarations)
+        table[name] = {field: kind for kind, fields in found for field in fields.split(", ")}
+    return table
+
+
+def _flatten(name: str, arguments: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
+    """Each field's type and value. A nested struct is given as a dict."""
+    fields = _table()[name]
+    if arguments.keys() != fields.keys():
+        raise TypeError(f"The kernel {name} is from another version of paddlegen. Install it again.")
+    for field, kind in fields.items():
+        yield from _flatten(kind, arguments[field]) if kind in _table() else [(kind, arguments[field])]
+
+
+def encode(kernel: str, **arguments: Any) -> array:
+    """One instruction, as csrc/module.cpp reads it."""
+    code = array("q", [list(_table()).index(kernel), 0])
+    for index, (kind, value) in enumerate(_flatten(kernel, arguments)):
+        code[1] |= isinstance(value, FrameSlot) << index
+        code.frombytes(struct.pack("d" if kind == "double" else "q", value))
+    return code
+
+
+@functools.cache
+def packer(name: str) -> Callable[..., bytes]:
+    """A function from a flat struct's fields, as keywords, to its bytes."""
+    fields = _table()[name]
+    pack = struct.Struct("".join("d" if kind == "double" else "q" for kind in fields.values())).pack
+    in_order = operator.itemgetter(*fields)
+    return lambda **arguments: pack(*in_order(arguments))
+
+
+def run(code: array, frame: array | None = None) -> None:
+    at, (start, end) = 0, code.buffer_info()
+    try:
+        while at < end:
+            at = runtime.kernels.run(start, at, end, frame.buffer_info()[0] if frame else 0)
+    except IndexError as error:
+        raise InputError(str(error)) from None
+
+
+def address(data: np.ndarray | None) -> int:
+    return 0 if data is None else data.ctypes.data
+
+
+def empty(rows: int, width: int) -> Tensor:
+    # `paddle.empty` takes four times as long.
+    return paddle._C_ops.empty([rows, width], paddle.float32, _CPU)
+
+
+def checked(x: Any, width: int | None = None) -> Tensor:
+    """`x` as a contiguous float32 matrix, which a kernel may read through its address."""
+    if not isinstance(x, Tensor):
+        raise InputError(f"The CPU kernels take a Paddle tensor, not a {type(x).__name__}.")
+    shape = x.shape
+    if len(shape) != 2 or 0 in shape or width not in (None, shape[1]):
+        wanted = f"[rows, {width or 'columns'}]"
+        raise InputError(f"The CPU kernels need a tensor of shape {wanted} that is not empty, but got {list(shape)}.")
+    if x.dtype is not paddle.float32 or not x.place.is_cpu_place():
+        raise InputError(f"The CPU kernels need float32 on the CPU, but got {x.dtype} on {x.place}.")
+    return x if x.is_contiguous() else x.contiguous()

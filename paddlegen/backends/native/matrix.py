@@ -1,0 +1,123 @@
+"""Matrices in the kernels' packed layout, which csrc/calls.h describes."""
+
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from paddlegen._warnings import warn
+from paddlegen.backends.arrays import DTYPES, convert, dtype_name
+from paddlegen.backends.base import Backend, Kept, Matrix
+from paddlegen.backends.native.kernels import address, encode, run
+from paddlegen.backends.native.memory import Arena
+from paddlegen.errors import InputError
+
+LANES = 16
+_PANEL = 32
+_BLOCK = 64
+_FORMATS = (*DTYPES, "int8")  # in the order of the kernels' enum
+_WORST_INT8_ERROR = 0.02  # relative to a part's norm; the usual one is under 0.01
+
+
+def round_up(value: int, multiple: int) -> int:
+    return -(-value // multiple) * multiple
+
+
+class _Panels:
+    """The memory of a packed matrix."""
+
+    def __init__(self, take: Callable[[int], np.ndarray], dtype: str, columns: int, inputs: int) -> None:
+        if dtype == "int8":
+            depth = round_up(inputs, _BLOCK)
+            weights, moments = columns * depth // _BLOCK * (_BLOCK + 2), 8 * depth
+        else:
+            weights, moments = columns * round_up(inputs, LANES) * DTYPES[dtype].itemsize, 0
+        self.dtype, self.nbytes, self._count = dtype, weights + moments, columns // _PANEL
+        memory = take(self.nbytes)
+        self._weights, self.moments = memory[:weights], memory[weights : self.nbytes]
+        start = address(memory)
+        self.arguments = {"data": start, "format": _FORMATS.index(dtype), "inputs": inputs, "moments": start + weights}
+
+    def int8_columns(self) -> tuple[np.ndarray, np.ndarray]:
+        """Views of the integers and of the scales, whose first axes are [panel, half of the panel, lane]."""
+        blocks = self._weights.reshape(self._count, -1, _PANEL * (_BLOCK + 2))
+        integers = blocks[..., : _PANEL * _BLOCK].reshape(self._count, -1, _BLOCK // 4, 2, LANES, 4)
+        scales = blocks[..., _PANEL * _BLOCK :].reshape(self._count, -1, LANES, 2, 2)
+        return integers.transpose(0, 3, 4, 1, 2, 5), scales.transpose(0, 3, 2, 1, 4)
+
+
+class NativeMatrix(Matrix):
+    """Held once, in its stored dtype or in int8."""
+
+    def __init__(
+        self, backend: Backend, arena: Arena, parts: Sequence[np.ndarray], gated: bool, kept: Kept | None
+    ) -> None:
+        super().__init__(backend, parts, gated)
+        if any(part.dtype not in DTYPES.values() for part in parts):
+            raise InputError(f"Weights must be one of {', '.join(DTYPES)}.")
+        names = {dtype_name(part) for part in parts}
+        dtype = names.pop() if len(names) == 1 else "float32"
+        self._width = 2 * round_up(self.outputs, LANES) if gated else round_up(self.outputs, _PANEL)
+        take = (lambda size: np.zeros(size, np.uint8)) if backend.quantize else arena.take
+        self.panels = _Panels(take, dtype, self._width, self.inputs)
+        for index, part in enumerate(parts):
+            self._pack(index, convert(part, dtype), unpack=False)
+        if backend.quantize:
+            exact, self.panels = self.panels, _Panels(arena.take, backend.quantize, self._width, self.inputs)
+            if kept is None or not self._quantize_around(exact, parts, kept):
+                self._quantize(exact, keep_moments=False)
+        self.nbytes = self.panels.nbytes
+        # The address and size of the matrix that is likely to be used next, which idle threads prefetch.
+        self.successor = np.zeros(2, np.int64)
+
+    def part(self, index: int) -> np.ndarray:
+        if not 0 <= index < len(self.starts) - 1:
+            raise InputError(f"A matrix of {len(self.starts) - 1} parts has no part {index}.")
+        columns, dtype = self._columns(index), self.panels.dtype
+        plain = np.empty((len(columns), self.inputs), DTYPES.get(dtype, np.float32))
+        if dtype == "int8":
+            table = {"matrix": self.panels.arguments, "columns": self._width, "id_count": self._width, "first_id": 0}
+            run(encode("embed", **table, ids=address(columns), rows=len(columns), out=address(plain)))
+        else:
+            self._pack(index, plain, unpack=True)
+        return plain
+
+    def _hold_bias(self, bias: np.ndarray) -> np.ndarray:
+        packed = np.zeros(self._width, np.float32)
+        columns = np.concatenate([self._columns(index) for index in range(len(self.starts) - 1)])
+        packed[columns] = convert(bias, "float32").ravel()
+        return packed
+
+    def _columns(self, index: int) -> np.ndarray:
+        """Where the outputs of one part lie among the packed ones."""
+        if not self.gated:
+            return np.arange(self.starts[index], self.starts[index + 1], dtype=np.int64)
+        outputs = np.arange(self.outputs, dtype=np.int64)
+        return outputs // LANES * _PANEL + index * LANES + outputs % LANES
+
+    def _pack(self, index: int, plain: np.ndarray, unpack: bool) -> None:
+        columns, (row_stride, input_stride) = self._columns(index), plain.strides
+        layout = {"plain": address(plain), "rows": len(plain), "row_stride": row_stride, "input_stride": input_stride}
+        run(encode("pack", matrix=self.panels.arguments, **layout, columns=address(columns), unpack=unpack))
+
+    def _quantize(self, exact: _Panels, keep_moments: bool) -> None:
+        sizes = {"panels": self._width // _PANEL, "columns": self.starts[-1]}
+        run(
+            encode("quantize", source=exact.arguments, target=self.panels.arguments, **sizes, keep_moments=keep_moments)
+        )
+
+    def _quantize_around(self, exact: _Panels, parts: Sequence[np.ndarray], kept: Kept) -> bool:
+        """Copies the kept parts' integers, and rounds the others under the same moments. False if those do not suit."""
+        assert isinstance(kept.matrix, NativeMatrix)
+        self.panels.moments[:] = kept.matrix.panels.moments
+        self._quantize(exact, keep_moments=True)
+        for index, part in enumerate(parts):
+            if index in kept.parts:
+                where = np.unravel_index(self._columns(index), (self._width // _PANEL, 2, LANES))
+                for new, old in zip(self.panels.int8_columns(), kept.matrix.panels.int8_columns(), strict=True):
+                    new[where] = old[where]
+                continue
+            wanted, old_size = convert(part, "float32"), np.linalg.norm(kept.matrix.part(index))
+            if np.linalg.norm(self.part(index) - wanted) > _WORST_INT8_ERROR * max(np.linalg.norm(wanted), old_size):
+                warn("A new weight is too unlike the int8 weights that are fused with it, so those are rounded again.")
+                return False
+        return True

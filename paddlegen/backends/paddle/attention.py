@@ -1,0 +1,157 @@
+"""Attention in Paddle's operators, on rows padded to one length. The block cache and the dense one share it."""
+
+import math
+from abc import ABC, abstractmethod
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import numpy as np
+import paddle
+import paddle.nn.functional as F
+from paddle import Tensor
+
+from paddlegen.backends.arrays import Constant, cast, integers
+from paddlegen.backends.attention import AttentionSpec, DistanceBias, Rope
+from paddlegen.backends.operations import Attention
+from paddlegen.backends.static_graph import size
+
+# Finite, so that a padding query that sees no key gives no NaN. In flash attention, -1e30 rounds into one too.
+_HIDDEN = {"float32": -1e30, "bfloat16": -1e7, "float16": -6e4}
+_TABLES: WeakKeyDictionary[Rope | DistanceBias, Constant] = WeakKeyDictionary()
+
+
+def _table(owner: Rope | DistanceBias) -> Tensor:
+    """The frequencies or the bias table as a tensor, which goes to the device once."""
+    if owner not in _TABLES:
+        _TABLES[owner] = Constant(owner.frequencies if isinstance(owner, Rope) else owner.table.T, np.float32)
+    return _TABLES[owner]()
+
+
+class PaddedBatch(ABC):
+    """The sequences of one pass. Keys and values are [rows, kv_heads, keys, head_dim].
+
+    `query_places` [rows, queries] and `key_places` [rows, keys] number the real tokens of a row from 0, and are
+    negative for a key that is padding.
+    """
+
+    def __init__(self, positions: Any, query_places: Tensor, key_places: Tensor, dtype: str) -> None:
+        self._positions = positions
+        self._query_places, self._key_places, self._dtype = query_places, key_places, dtype
+        self._single = query_places.shape[1] == 1  # one query a row, as in decoding
+        self._masks: dict[AttentionSpec, Tensor] = {}
+        self._rotations: dict[Rope, tuple[Tensor, Tensor]] = {}
+
+    @abstractmethod
+    def _write(self, layer: int, keys: Tensor, values: Tensor) -> None:
+        """Takes [tokens, kv_heads, head_dim]."""
+
+    @abstractmethod
+    def _gather(self, layer: int) -> tuple[Tensor, Tensor]: ...
+
+    def _pad(self, x: Tensor) -> Tensor:
+        """[tokens, ...] to [rows * queries, ...]."""
+        return x
+
+    def _unpad(self, x: Tensor) -> Tensor:
+        return x
+
+    def attend(self, operation: Attention, x: Tensor, attentions: list[Tensor] | None) -> Tensor:
+        layer, spec = operation.layer, operation.spec
+        x = x.reshape([-1, operation.reads * spec.heads + operation.stores * 2 * spec.kv_heads, spec.head_dim])
+        if not operation.stores:
+            return self._mix(layer, self._rotate(x, spec.rope), spec, attentions)
+        rotated, values = x.split([-1, spec.kv_heads], 1)
+        rotated = self._rotate(rotated, spec.rope)
+        if not operation.reads:
+            self._write(layer, rotated, values)
+            return x
+        queries, keys = rotated.split([spec.heads, spec.kv_heads], 1)
+        self._write(layer, keys, values)
+        return self._mix(layer, queries, spec, attentions)
+
+    def _by_row(self, x: Tensor) -> Tensor:
+        """[rows * queries, ...] to [rows, queries, ...]."""
+        known = self._query_places.shape[1]
+        return x.reshape([*([-1, known] if known >= 0 else [size(self._query_places, 0), -1]), *x.shape[1:]])
+
+    def _rotate(self, x: Tensor, rope: Rope | None) -> Tensor:
+        if rope is None:
+            return x
+        half = len(rope.frequencies)
+        if rope not in self._rotations:
+            angles = integers(self._positions).astype("float32").reshape([-1, 1, 1]) * _table(rope)
+            cos, sin = paddle.cos(angles) * rope.scale, paddle.sin(angles) * rope.scale
+            cos, sin = (
+                cast(paddle.stack(pair, 3 if rope.interleaved else 2).reshape([-1, 1, 2 * half]), self._dtype)
+                for pair in ([cos, cos], [-sin, sin])
+            )
+            self._rotations[rope] = cos, sin
+        cos, sin = self._rotations[rope]
+        if rope.interleaved:
+            partners = x.reshape([-1, x.shape[1], half, 2]).flip(3).reshape([-1, x.shape[1], 2 * half])
+        else:
+            partners = paddle.roll(x, half, 2)
+        return x * cos + partners * sin
+
+    def _mask(self, spec: AttentionSpec) -> Tensor:
+        """What to add to the scores: [rows, 1 or heads, queries, keys]."""
+        if spec not in self._masks:
+            keys = self._key_places.unsqueeze(1)
+            distance = keys - self._query_places.unsqueeze(2)
+            hidden = (keys < 0) | (distance > 0) if spec.causal else keys < paddle.zeros_like(distance)
+            if spec.window:
+                hidden = hidden | (distance <= -spec.window)
+            mask = hidden.astype("float32").unsqueeze(1) * _HIDDEN[self._dtype]
+            if spec.bias is not None:
+                reach = spec.bias.reach
+                bias = F.embedding(paddle.clip(distance, -reach, reach) + reach, _table(spec.bias))
+                mask = mask + bias.transpose([0, 3, 1, 2])
+            self._masks[spec] = cast(mask, self._dtype)
+        return self._masks[spec]
+
+    def _mix(self, layer: int, queries: Tensor, spec: AttentionSpec, attentions: list[Tensor] | None) -> Tensor:
+        keys, values = self._gather(layer)
+        if self._single and self._dtype == "float32" and attentions is None:
+            return single_attention(queries, keys, values, self._mask(spec), spec)
+        queries = self._by_row(self._pad(queries))
+        # Paddle has fused attention only in half precision, and it does not give the weights.
+        if self._dtype != "float32" and attentions is None:
+            mixed = fused_attention(queries, keys, values, self._mask(spec), spec)
+        else:
+            mixed, weights = plain_attention(queries, keys, values, self._mask(spec), spec)
+            if attentions is not None:
+                weights = weights.masked_fill(self._mask(spec) < -3e4, 0.0)
+                attentions.append(self._unpad(weights.transpose([0, 2, 1, 3]).flatten(0, 1)))
+        return self._unpad(mixed.reshape([-1, spec.heads * spec.head_dim]))
+
+
+def fused_attention(queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor, spec: AttentionSpec) -> Tensor:
+    """Takes and gives [rows, queries, heads, head_dim]."""
+    keys, values = keys.transpose([0, 2, 1, 3]), values.transpose([0, 2, 1, 3])
+    # Its flash kernel ignores a `scale`, so the queries carry any difference from the usual one.
+    factor = spec.scale * math.sqrt(spec.head_dim)
+    if not math.isclose(factor, 1):
+        queries = queries * factor
+    return F.scaled_dot_product_attention(queries, keys, values, mask, training=False)
+
+
+def plain_attention(
+    queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor, spec: AttentionSpec
+) -> tuple[Tensor, Tensor]:
+    """As `fused_attention`, and also the weights as [rows, heads, queries, keys]."""
+    # The heads that share keys count as further queries, so that no key is copied for them.
+    queries = (queries * spec.scale).transpose([0, 2, 1, 3]).reshape([0, spec.kv_heads, -1, spec.head_dim])
+    scores = paddle.matmul(queries, keys, transpose_y=True).reshape([0, spec.heads, -1, 0])
+    weights = F.softmax(scores + mask)
+    mixed = paddle.matmul(weights.reshape([0, spec.kv_heads, -1, 0]), values)
+    return mixed.reshape([0, spec.heads, -1, spec.head_dim]).transpose([0, 2, 1, 3]), weights
+
+
+def single_attention(queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor, spec: AttentionSpec) -> Tensor:
+    """`plain_attention` in half the operators, from [rows, heads, head_dim] to [rows, heads * head_dim]."""
+    grouped = [-1, spec.kv_heads, spec.heads // spec.kv_heads]
+    queries = (queries if spec.scale == 1 else queries * spec.scale).reshape([*grouped, spec.head_dim])
+    if spec.bias is not None:
+        mask = mask.reshape([*grouped, 0])
+    weights = F.softmax(paddle.matmul(queries, keys, transpose_y=True) + mask)
+    return paddle.matmul(weights, values).reshape([-1, spec.heads * spec.head_dim])

@@ -1,0 +1,145 @@
+"""Weights as Paddle tensors, and each operation of a program in Paddle's operators."""
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import paddle
+import paddle.nn.functional as F
+from paddle import Tensor
+
+from paddlegen.backends.arrays import cast, convert, integers, to_tensor
+from paddlegen.backends.attention import CacheShape, CacheStorage, ForwardBatch
+from paddlegen.backends.base import Backend, Executable, Kept, Matrix
+from paddlegen.backends.operations import Attention, Embed, FusedLinear, Norm
+from paddlegen.backends.paddle import sampler
+from paddlegen.backends.paddle.cache import PaddleStorage
+from paddlegen.backends.program import Add, Operation, Program, Scale, SelectRows
+
+_ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
+    "identity": lambda x: x,
+    "relu": F.relu,
+    "gelu": F.gelu,
+    "gelu_tanh": functools.partial(F.gelu, approximate=True),
+    "silu": F.silu,
+}
+
+
+class PaddleMatrix(Matrix):
+    def __init__(self, backend: Backend, parts: Sequence[np.ndarray], gated: bool) -> None:
+        super().__init__(backend, parts, gated)
+        # Paddle multiplies a third faster by [inputs, outputs] than by its transpose.
+        tensors = [to_tensor(convert(part, backend.dtype)).T.contiguous() for part in parts]
+        self._hold(paddle.concat(tensors, axis=1) if len(tensors) > 1 else tensors[0])
+
+    def multiply(self, x: Tensor) -> Tensor:
+        return paddle.matmul(x, self._weight)
+
+    def rows(self, ids: Tensor) -> Tensor:
+        return paddle.gather(self._weight, ids, axis=1).transpose([1, 0])
+
+    def part(self, index: int) -> np.ndarray:
+        return self._plain()[:, self.starts[index] : self.starts[index + 1]].T.contiguous().numpy()
+
+    def _hold(self, weight: Tensor) -> None:
+        self._weight, self.nbytes = weight, math.prod(weight.shape) * weight.element_size()
+
+    def _plain(self) -> Tensor:
+        return self._weight
+
+    def _hold_bias(self, bias: np.ndarray) -> Tensor:
+        return to_tensor(convert(bias, self.backend.dtype))
+
+
+class PaddleBackend(Backend):
+    name = "paddle"
+    sample = staticmethod(sampler.sample)
+    edit = staticmethod(sampler.edit)
+
+    def __init__(self, dtype: str) -> None:
+        self.dtype = dtype
+
+    def matrix(self, parts: Sequence[np.ndarray], gated: bool = False, kept: Kept | None = None) -> Matrix:
+        return PaddleMatrix(self, parts, gated)
+
+    def cache_storage(self, shape: CacheShape, block_size: int) -> CacheStorage:
+        return PaddleStorage(shape, block_size, self.dtype)
+
+    def run(self, operation: Operation, batch: ForwardBatch | None, inputs: Sequence[Any]) -> Any:
+        return _OPERATIONS[type(operation)](operation, batch, *inputs)
+
+    def _hold_floats(self, array: np.ndarray) -> Tensor:
+        return to_tensor(convert(array, "float32"))
+
+    def _fuse(self, program: Program) -> Executable:
+        last_reads = {x: index for index, each in enumerate(program.instructions) for x in each.inputs}
+        dead = [
+            {x for x in each.inputs if last_reads[x] == index and x not in program.outputs}
+            for index, each in enumerate(program.instructions)
+        ]
+
+        def execute(batch: ForwardBatch, inputs: Sequence[Any]) -> list[Any]:
+            values = dict(zip(program.inputs, inputs, strict=True))
+            for (operation, reads, output), done_with in zip(program.instructions, dead, strict=True):
+                values[output] = self.run(operation, batch, [values[x] for x in reads])
+                for x in done_with:
+                    del values[x]
+            return [values[x] for x in program.outputs]
+
+        return execute
+
+
+def _embed(operation: Any, batch: ForwardBatch, ids: Any) -> Tensor:
+    matrix, first = operation.matrix, operation.first_id
+    columns = ids - first if first else ids
+    if first <= 0 and operation.id_count - first <= matrix.outputs:
+        return matrix.rows(integers(columns))
+    held = ((columns >= 0) & (columns < matrix.outputs)).astype("int64")
+    x = matrix.rows(integers(columns * held))
+    return x * integers(held).astype(x.dtype).unsqueeze(1)
+
+
+def _norm(norm: Norm, batch: ForwardBatch, x: Tensor) -> Tensor:
+    def normalize(x: Tensor) -> Tensor:
+        x = cast(x, "float32")
+        if norm.centered:
+            x = x - x.mean(-1, keepdim=True)
+        x = x * paddle.rsqrt((x * x).mean(-1, keepdim=True) + norm.epsilon) * norm.weight
+        return cast(x if norm.bias is None else x + norm.bias, norm.backend.dtype)
+
+    if len(norm.shape) == 1:
+        return normalize(x)
+    width = math.prod(norm.shape)
+    normalized = normalize(x[:, :width].reshape([-1, *norm.shape])).reshape([-1, width])
+    return paddle.concat([normalized, x[:, width:]], axis=1) if width < x.shape[1] else normalized
+
+
+def _linear(linear: Any, batch: ForwardBatch, x: Tensor, residual: Tensor | None = None) -> Tensor:
+    y = linear.matrix.multiply(x if linear.norm is None else _norm(linear.norm, batch, x))
+    if linear.bias is not None:
+        y = y + linear.bias
+    if linear.matrix.gated:
+        gate, up = paddle.split(y, 2, axis=1)
+        y = _ACTIVATIONS[linear.activation](gate) * up
+    else:
+        y = _ACTIVATIONS[linear.activation](y)
+    y = y if residual is None else y + residual
+    return cast(y, "float32") if linear.gives_logits else y
+
+
+def _attention(operation: Attention, batch: ForwardBatch, x: Tensor) -> Tensor:
+    # Only self-attention reports its weights.
+    return batch.caches[operation.cache].attend(operation, x, batch.attentions if operation.stores else None)
+
+
+_OPERATIONS: dict[type, Callable[..., Tensor]] = {
+    Embed: _embed,
+    Norm: _norm,
+    FusedLinear: _linear,
+    Attention: _attention,
+    Add: lambda operation, batch, x, y: x + y,
+    Scale: lambda operation, batch, x: x * operation.factor,
+    SelectRows: lambda operation, batch, x, indices: paddle.gather(x, integers(indices)),
+}

@@ -1,0 +1,128 @@
+"""Blocks in Paddle tensors, on any device."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import paddle
+import paddle.nn.functional as F
+from paddle import Tensor
+
+from paddlegen.backends.arrays import DTYPES, integers
+from paddlegen.backends.attention import CacheShape, CacheStorage, PagedSequence
+from paddlegen.backends.operations import Attention
+from paddlegen.backends.paddle.attention import PaddedBatch
+
+_FREE_PADDING = 2048  # so many padded scores cost less than the operators of one more group
+
+
+class PaddleStorage(CacheStorage):
+    def __init__(self, shape: CacheShape, block_size: int, dtype: str) -> None:
+        super().__init__(shape, block_size)
+        self.dtype = dtype
+        self.block_bytes = 2 * int(np.prod(shape)) * block_size * DTYPES[dtype].itemsize
+        # Keys and values of each layer in turn, as [blocks * block_size * kv_heads, head_dim].
+        self.tensors = [paddle.zeros([0, shape.head_dim], dtype) for _ in range(2 * shape.layers)]
+        self._copies: dict[int, int] = {}
+
+    def grow(self, wanted: int) -> int:
+        zeros = paddle.zeros([wanted * self.block_size * self.shape.kv_heads, self.shape.head_dim], self.dtype)
+        for index, tensor in enumerate(self.tensors):
+            self.tensors[index] = paddle.concat([tensor, zeros])
+        return wanted
+
+    def copy(self, source: int, target: int) -> None:
+        self._copies[target] = source
+
+    def batch(self, sequences: Sequence[PagedSequence], positions: np.ndarray, writable: bool) -> Any:
+        if self._copies:
+            lines = self.block_size * self.shape.kv_heads
+            targets, sources = (
+                integers((np.array(list(blocks))[:, None] * lines + np.arange(lines)).ravel())
+                for blocks in (self._copies.keys(), self._copies.values())
+            )
+            for tensor in self.tensors:
+                paddle.scatter_(tensor, targets, paddle.gather(tensor, sources))
+            self._copies = {}
+        groups = _similar_rows([each.length for each in sequences], [each.count for each in sequences])
+        if len(groups) == 1:
+            return PagedBatch(self, sequences, positions)
+        return GroupedBatch(self, sequences, positions, groups)
+
+
+def _similar_rows(lengths: Sequence[int], counts: Sequence[int]) -> list[list[int]]:
+    """Groups in which padding at most about doubles the attention scores."""
+    groups: list[list[int]] = []
+    real = longest = 0
+    for row in sorted(range(len(lengths)), key=lambda row: (-counts[row], -lengths[row])):
+        real, longest = real + counts[row] * lengths[row], max(longest, lengths[row])
+        if not groups or (len(groups[-1]) + 1) * counts[groups[-1][0]] * longest > 2 * real + _FREE_PADDING:
+            groups.append([])
+            real, longest = counts[row] * lengths[row], lengths[row]
+        groups[-1].append(row)
+    return groups
+
+
+class PagedBatch(PaddedBatch):
+    """Gathers the sequences' blocks into padded keys and values."""
+
+    def __init__(self, pool: PaddleStorage, rows: Sequence[PagedSequence], positions: np.ndarray) -> None:
+        lengths, new, freed = np.array([[[row.length], [row.count], [row.freed]] for row in rows]).swapaxes(0, 1)
+        keys, queries = np.arange(lengths.max()), np.arange(new.max())
+        # Masked keys repeat one of the row's own, since what another row left in a block may be NaN.
+        places, offsets = np.clip(keys, freed * pool.block_size, lengths - 1), np.minimum(queries, new - 1)
+        super().__init__(
+            positions, integers(lengths - new + offsets), integers(np.where(keys < lengths, keys, -1)), pool.dtype
+        )
+
+        size, kv_heads = pool.block_size, pool.shape.kv_heads
+        slots = np.stack(
+            [np.array(row.blocks)[at // size] * size + at % size for row, at in zip(rows, places, strict=True)]
+        )
+        lines = slots[:, :, None] * kv_heads + np.arange(kv_heads)
+        self._tensors = pool.tensors
+        self._written = integers(lines[(keys >= lengths - new) & (keys < lengths)].ravel())
+        self._read = integers(lines.transpose(0, 2, 1).ravel())
+        self._shape = [len(rows), kv_heads, len(keys), pool.shape.head_dim]
+        self._padding = self._real = None
+        if new.min() < new.max():
+            self._padding = integers((np.cumsum(new, axis=0) - new + offsets).ravel())
+            self._real = integers(np.flatnonzero(queries < new))
+
+    def _write(self, layer: int, keys: Tensor, values: Tensor) -> None:
+        paddle.scatter_(self._tensors[2 * layer], self._written, keys.flatten(0, 1))
+        paddle.scatter_(self._tensors[2 * layer + 1], self._written, values.flatten(0, 1))
+
+    def _gather(self, layer: int) -> tuple[Tensor, Tensor]:
+        keys, values = (paddle.gather(self._tensors[2 * layer + part], self._read) for part in (0, 1))
+        return keys.reshape(self._shape), values.reshape(self._shape)
+
+    def _pad(self, x: Tensor) -> Tensor:
+        return x if self._padding is None else paddle.gather(x, self._padding)
+
+    def _unpad(self, x: Tensor) -> Tensor:
+        return x if self._real is None else paddle.gather(x, self._real)
+
+
+class GroupedBatch:
+    """Attends group by group, since one long row or one prompt among decoding rows would pad all others."""
+
+    def __init__(
+        self, pool: PaddleStorage, rows: Sequence[PagedSequence], positions: np.ndarray, groups: list[list[int]]
+    ) -> None:
+        self._longest = max(row.length for row in rows)
+        of_row = np.split(np.arange(len(positions)), np.cumsum([row.count for row in rows])[:-1])
+        tokens = [np.concatenate([of_row[row] for row in group]) for group in groups]
+        self._order = integers(np.argsort(np.concatenate(tokens)))
+        self._parts = [
+            (integers(own), PagedBatch(pool, [rows[i] for i in group], positions[own]))
+            for group, own in zip(groups, tokens, strict=True)
+        ]
+
+    def attend(self, operation: Attention, x: Tensor, attentions: list[Tensor] | None) -> Tensor:
+        weights: list[Tensor] | None = None if attentions is None else []
+        mixed = [batch.attend(operation, paddle.gather(x, tokens), weights) for tokens, batch in self._parts]
+        if attentions is not None and weights:
+            weights = [F.pad(own, [0, 0, 0, 0, 0, self._longest - own.shape[2]]) for own in weights]
+            attentions.append(paddle.gather(paddle.concat(weights), self._order))
+        return paddle.gather(paddle.concat(mixed), self._order)

@@ -1,0 +1,31 @@
+"""The cache of a traced graph: plain tensors that a loop can carry, with the padding left in."""
+
+from collections.abc import Sequence
+
+import paddle
+from paddle import Tensor
+
+from paddlegen.backends.paddle.attention import PaddedBatch
+
+
+class DenseBatch(PaddedBatch):
+    """Every row has as many tokens as `query_places` has columns. `tensors` are each layer's keys, then its values."""
+
+    def __init__(
+        self, positions: Tensor, query_places: Tensor, key_places: Tensor, dtype: str, tensors: Sequence[Tensor]
+    ) -> None:
+        super().__init__(positions, query_places, key_places, dtype)
+        self._past = list(tensors)
+        self._tensors = dict(enumerate(tensors))
+
+    @property
+    def tensors(self) -> list[Tensor]:
+        return [self._tensors[index] for index in range(len(self._tensors))]
+
+    def _write(self, layer: int, keys: Tensor, values: Tensor) -> None:
+        for index, new in enumerate([keys, values], 2 * layer):
+            new = new.unsqueeze(2) if self._single else self._by_row(new).transpose([0, 2, 1, 3])
+            self._tensors[index] = paddle.concat([self._past[index], new], 2) if self._past else new
+
+    def _gather(self, layer: int) -> tuple[Tensor, Tensor]:
+        return self._tensors[2 * layer], self._tensors[2 * layer + 1]

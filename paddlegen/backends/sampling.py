@@ -1,0 +1,55 @@
+"""The sampler's inputs and outputs. One call serves a whole batch, and each row has parameters of its own."""
+
+import enum
+from collections.abc import Collection, Sequence
+from typing import NamedTuple
+
+
+class SamplingParams(NamedTuple):
+    temperature: float = 0.0  # 0 takes the best token
+    top_k: int = 0  # 0 sets no limit; tokens that tie with the k-th stay
+    top_p: float = 1.0  # a token stays while the likelier ones hold less than this
+    min_p: float = 0.0
+
+
+GREEDY = SamplingParams()
+
+
+class EditKind(enum.IntEnum):
+    """In the order of the kernels' enum."""
+
+    ADD = 0  # adds its value to each id, as often as the id occurs; minus infinity bans it
+    PENALIZE = 1  # divides the logit of each of these distinct ids by the value, or multiplies a negative one
+    FORCE = 2  # leaves only these ids, at 0
+    ALLOW = 3  # leaves only the tokens whose bits are set; `ids` are the 64-bit words of a bitmask
+    LIMIT = 4  # bans all tokens from `ids[0]` up
+    MAKE_FINITE = 5  # turns NaN into 0, and infinities into the largest finite numbers
+    LOG_SOFTMAX = 6  # subtracts the row's log-sum-exp, or the value if there is one
+
+
+class LogitEdit(NamedTuple):
+    """A change to one row of logits. An id that the logits do not cover changes nothing."""
+
+    kind: EditKind
+    ids: Collection[int] = ()
+    values: Sequence[float] = ()  # one for all ids, or one for each
+
+
+class SamplerRow(NamedTuple):
+    source: int  # its row of the logits, which several may share
+    edits: Sequence[LogitEdit] = ()  # applied in order, to a copy
+    params: SamplingParams = GREEDY
+    key: int = 0  # of the noise; see noise.step_key
+    top_count: int = 0  # how many of the best tokens to return
+
+
+class Sampled(NamedTuple):
+    """Logits here are after the edits, and before the temperature."""
+
+    token: int
+    logit: float
+    # The log-sum-exp. It is minus infinity if all tokens are banned, and NaN if a logit is NaN or plus infinity.
+    # In both cases the token means nothing.
+    normalizer: float
+    top_ids: list[int]  # the best first, and of equal ones the lowest id
+    top_logits: list[float]

@@ -1,0 +1,54 @@
+"""Control flow and shapes for code that Paddle may be tracing into a static graph."""
+
+import contextlib
+import inspect
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import paddle
+
+T = TypeVar("T")
+
+
+def branch(condition: Any, then: Callable[[], T], otherwise: Callable[[], T]) -> T:
+    if isinstance(condition, paddle.pir.Value):
+        return paddle.static.nn.cond(condition, then, otherwise)
+    return then() if condition else otherwise()
+
+
+def size(x: paddle.Tensor, axis: int) -> Any:
+    """An int, or a scalar tensor where the graph leaves that axis open."""
+    known = x.shape[axis]
+    return known if known >= 0 else paddle.shape(x)[axis].astype("int64")
+
+
+def repeat_rows(x: paddle.Tensor, times: int) -> paddle.Tensor:
+    return x if times == 1 else paddle.gather(x, paddle.arange(size(x, 0) * times, dtype="int64") // times)
+
+
+def loop(condition: Callable[[T], paddle.Tensor], body: Callable[[T], T], state: T) -> T:
+    """A `while` in a graph. The state is nested tuples and lists of tensors, and each axis that changes is open."""
+    return paddle.static.nn.while_loop(condition, lambda state: [body(state)], [state])[0]
+
+
+def growing(x: paddle.Tensor, axis: int) -> paddle.Tensor:
+    """`x`, with an axis left open in a graph. A loop is traced once, and would take its first length for good."""
+    if paddle.in_dynamic_mode():
+        return x
+    return x.reshape([paddle.shape(x)[each] if each == axis else size(x, each) for each in range(x.ndim)])
+
+
+def rewritten(function: Any) -> Any:
+    """A user's function or Layer as Paddle rewrites it for a graph, so that its `if` and `for` work on tensors."""
+    if inspect.isfunction(function) and function.__name__ != "<lambda>":
+        # Unlike `Call`, this also takes a function that is defined inside another.
+        with contextlib.suppress(OSError):
+            return paddle.jit.dy2static.program_translator.convert_to_static(function)
+    return paddle.jit.dy2static.Call(function)
+
+
+def cause(error: BaseException) -> str:
+    """The line that says most in one of Paddle's long messages."""
+    lines = [line.strip() for line in str(error).splitlines() if line.strip()]
+    telling = [line for line in lines if "Error: " in line] or lines or [type(error).__name__]
+    return telling[0][:300].rstrip(".")

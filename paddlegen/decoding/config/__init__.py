@@ -1,0 +1,1 @@
+"""The options of `generate`: their checks, their precedence, and their stored form."""

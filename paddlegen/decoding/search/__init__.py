@@ -1,0 +1,1 @@
+"""Sampling, greedy search and beam search."""

@@ -1,0 +1,82 @@
+"""Prompts, the sequences that grow from them, and the interface of what computes their logits."""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import numpy as np
+from paddle import Tensor
+
+
+@dataclass(eq=False)
+class Prompt:
+    """One input, without padding. For an encoder-decoder, `ids` are the decoder's and `source` is the encoder's."""
+
+    index: int  # in the caller's batch
+    ids: list[int]  # -1 where only `embeds` are known
+    embeds: Tensor | None = None
+    positions: np.ndarray | None = None
+    source: "Prompt | None" = None
+    encoded: Tensor | None = None  # in a source: the encoder's output, if the caller has it
+    limit: int = 0  # of new tokens
+    seed: int = 0
+
+
+@dataclass(eq=False, slots=True)
+class Sequence:
+    """Tokens, and a cache that catches up with them. There is no separate prefill phase."""
+
+    prompt: Prompt
+    tokens: list[int]  # a negative one, `~i`, stands for row i of `embeds`
+    embeds: Tensor | None = None
+    cache: Any = None  # the runner's own
+    computed: int = 0  # tokens that the cache holds
+    tentative: int = 0  # last tokens that may be taken back, such as draft tokens
+    outputs: int = 1  # last tokens whose logits the search needs
+    row: int = 0  # which of its prompt's samples or beams it is
+    # On request, each layer's [tokens, hidden] and [heads, tokens, all tokens] of the last forward pass.
+    hidden_states: list[Tensor] = field(default_factory=list)
+    attentions: list[Tensor] = field(default_factory=list)
+
+
+class TokenSpan(NamedTuple):
+    """A sequence's tokens from `sequence.computed` to `stop`, of which the last `outputs` need logits."""
+
+    sequence: Sequence
+    stop: int
+    outputs: int
+
+
+class Runner(ABC):
+    """All that the engine knows of a model. Requests whose runners are equal share their forward passes."""
+
+    vocabulary: Any
+    # The `KVCache`. None for a user's Layer, which keeps a cache of its own, and must be given whole sequences.
+    cache: Any
+
+    @abstractmethod
+    def open(self, prompt: Prompt) -> Sequence: ...
+
+    @abstractmethod
+    def forward(self, spans: list[TokenSpan]) -> tuple[Tensor | None, Tensor | None]:
+        """The last hidden states and the float32 logits of the spans' outputs, end to end.
+
+        Both are None if there are no outputs, and before a pipeline's last stage.
+        """
+
+    def fork(self, sequence: Sequence) -> Sequence:
+        return Sequence(sequence.prompt, list(sequence.tokens), sequence.embeds, sequence.cache, sequence.computed)
+
+    def truncate(self, sequence: Sequence, length: int) -> None:
+        """Makes the cache forget the tokens from `length` on."""
+        sequence.computed = min(sequence.computed, length)
+
+    def release(self, sequence: Sequence, reusable: bool = True) -> None:  # noqa: B027
+        """Frees the sequence's cache. If it is `reusable`, later sequences that start alike may find it."""
+
+    def reuse_prefix(self, sequence: Sequence, stop: int) -> int:
+        """Skips tokens before `stop` that an earlier sequence has computed, and says how many."""
+        return 0
+
+    def finish(self) -> None:  # noqa: B027
+        """Comes after the last step of a call of `generate`."""

@@ -1,0 +1,1 @@
+"""Speculative decoding: cheap draft tokens, which the search verifies in one forward pass."""

@@ -1,0 +1,201 @@
+"""Runs sequences through one of paddlegen's own networks and its paged cache."""
+
+import itertools
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import paddle
+from paddle import Tensor
+
+from paddlegen.backends.arrays import cast, integers, to_tensor
+from paddlegen.backends.attention import ForwardBatch
+from paddlegen.cache import BlockTable
+from paddlegen.decoding.logits.vocabulary import Vocabulary, vocabulary_of
+from paddlegen.decoding.sequence import Prompt, Runner, Sequence, TokenSpan
+from paddlegen.engine.kv_cache import KVCache
+from paddlegen.errors import InputError, OptionError
+from paddlegen.layers.loaded import LoadedNetwork
+from paddlegen.layers.stack import ProgramForm, Stack
+
+
+@dataclass(frozen=True)
+class ModelRunner(Runner):
+    network: LoadedNetwork
+    cache: KVCache
+    hidden_states: bool = False  # whether to leave these two on the sequences
+    attentions: bool = False
+
+    def __post_init__(self) -> None:
+        if (self.hidden_states or self.attentions) and self.network.mesh.pipeline.size > 1:
+            raise OptionError("output_hidden_states and output_attentions are not supported in a pipeline.")
+
+    @cached_property
+    def vocabulary(self) -> Vocabulary:
+        return vocabulary_of(self.network)
+
+    def open(self, prompt: Prompt) -> Sequence:
+        for each in filter(None, (prompt, prompt.source)):
+            for given in (x for x in (each.embeds, each.encoded) if x is not None and x.shape[1] != self.network.width):
+                raise InputError(
+                    f"The model's hidden size is {self.network.width}, but its input has {given.shape[1]}."
+                )
+        tables = {spec: BlockTable(pool) for spec, pool in self.cache.pools.items()}
+        if prompt.embeds is None:
+            return Sequence(prompt, list(prompt.ids), None, tables)
+        embeds = cast(prompt.embeds, self.network.backend.dtype)
+        return Sequence(prompt, [~row for row in range(len(embeds))], embeds, tables)
+
+    def fork(self, sequence: Sequence) -> Sequence:
+        twin = super().fork(sequence)
+        twin.cache = {spec: table.fork() for spec, table in sequence.cache.items()}
+        return twin
+
+    def truncate(self, sequence: Sequence, length: int) -> None:
+        super().truncate(sequence, length)
+        for spec, table in sequence.cache.items():
+            if spec.role == "decoder":
+                table.truncate(length)
+
+    def release(self, sequence: Sequence, reusable: bool = True) -> None:
+        if reusable:
+            self.cache.keep(sequence, self.network.version)
+        sequence.computed = 0
+        for table in sequence.cache.values():
+            table.truncate(0)
+
+    def reuse_prefix(self, sequence: Sequence, stop: int) -> int:
+        return self.cache.reuse(sequence, stop, self.network.version)
+
+    def forward(self, spans: list[TokenSpan], logits: bool = True) -> tuple[Tensor | None, Tensor | None]:
+        backend, in_pipeline = self.network.backend, self.network.mesh.pipeline.size > 1
+        if self.network.encoder is not None:
+            self._store_sources([span.sequence for span in spans])
+        whole = self.hidden_states or self.attentions
+        chunks = [spans] if whole else _chunks(spans, backend.pipeline_chunk if in_pipeline else backend.chunk)
+        outputs = [output for chunk in chunks if (output := self._pass(chunk, logits))]
+        if len(outputs) < 2:
+            return outputs[0] if outputs else (None, None)
+        hidden, heads = zip(*outputs, strict=True)
+        return paddle.concat(hidden), paddle.concat(heads) if logits else None
+
+    def encode(self, sources: list[Prompt]) -> Tensor:
+        """The encoder's output for these inputs, end to end."""
+        stack, sequences = self.network.encoder, [self.open(source) for source in sources]
+        assert stack is not None
+        counts = [len(each.tokens) for each in sequences]
+        positions = np.concatenate([np.arange(count, dtype=np.int64) for count in counts])
+        tables = {spec: [BlockTable(pool) for _ in counts] for spec, pool in self.cache.encoder_pools.items()}
+        caches = {spec: own[0].pool.extend(own, counts, positions) for spec, own in tables.items()}
+        x, width = self._input(stack, [(each, each.tokens) for each in sequences])
+        form = ProgramForm(self.network.mesh.sharding(), width)
+        encoded = stack.run(form, ForwardBatch(len(positions), caches), x, positions).head
+        for table in itertools.chain(*tables.values()):
+            table.truncate(0)
+        return encoded
+
+    def _pass(self, spans: list[TokenSpan], logits: bool) -> tuple[Tensor, Tensor | None] | None:
+        """One run of the decoder's program."""
+        network, stages, stack = self.network, self.network.mesh.pipeline, self.network.decoder
+        runs, counts, places = [], [], []
+        output_rows: list[int] = []
+        for sequence, stop, outputs in spans:
+            runs.append((sequence, sequence.tokens[sequence.computed : stop]))
+            counts.append(stop - sequence.computed)
+            places += _positions(sequence.prompt, sequence.computed, stop)
+            output_rows += range(len(places) - outputs, len(places))
+        tokens, positions, caches = len(places), np.array(places, np.int64), {}
+        for spec, pool in self.cache.pools.items():
+            tables = [span.sequence.cache[spec] for span in spans]
+            caches[spec] = (pool.read if spec.role == "cross" else pool.extend)(tables, counts, positions)
+        if stages.rank == 0:
+            x, width = self._input(stack, runs)
+        else:
+            x, width = stages.receive([tokens, network.width], network.backend.dtype, stages.rank - 1), network.width
+
+        last, sharding = stack.head is not None, network.mesh.sharding(tokens if tokens > len(spans) else 0)
+        selects, head = last and len(output_rows) < tokens, last and logits and bool(output_rows)
+        form = ProgramForm(sharding, width, selects, head, self.hidden_states)
+        batch = ForwardBatch(tokens, caches, [] if self.attentions else None)
+        output = stack.run(form, batch, x, positions, np.array(output_rows or [0], np.int64) if selects else None)
+        if not last:
+            stages.send(output.hidden, stages.rank + 1)
+        if self.hidden_states or self.attentions:
+            self._leave_traces(spans, counts, output.hidden_states, batch.attentions or [])
+        for (sequence, stop, outputs), count in zip(spans, counts, strict=True):
+            sequence.computed = stop
+            if count > outputs:
+                self.cache.keep(sequence, network.version)  # prompts that arrive together share their start
+            if self.cache.window:
+                self.cache.slide(sequence, network.version)
+        return (output.hidden, output.head) if last and output_rows else None
+
+    def _input(self, stack: Stack, runs: list[tuple[Sequence, list[int]]]) -> tuple[Any, int | None]:
+        """The tokens' ids and no width or, if some stand for embeddings, a vector for each token and its width."""
+        listed = [token for _, tokens in runs for token in tokens]
+        ids = np.array(listed, np.int64)
+        if min(listed) >= 0:
+            return ids, None
+        given = [
+            paddle.gather(sequence.embeds, integers([~token for token in tokens if token < 0]))
+            for sequence, tokens in runs
+            if min(tokens) < 0
+        ]
+        x = stack.embedding.lookup(np.maximum(ids, 0))
+        return paddle.scatter(x, integers(np.flatnonzero(ids < 0)), paddle.concat(given)), self.network.width
+
+    def _leave_traces(self, spans: list[TokenSpan], counts: list[int], states: Any, attentions: list[Tensor]) -> None:
+        mesh = self.network.mesh
+        for axis in (axis for axis in (mesh.sequence, mesh.tensor) if axis.size > 1):
+            attentions = [to_tensor(np.concatenate(axis.gather_objects(x.numpy()), axis=1)) for x in attentions]
+        bounds = itertools.pairwise(itertools.accumulate(counts, initial=0))
+        for (sequence, stop, _), (begin, end) in zip(spans, bounds, strict=True):
+            sequence.hidden_states = [x[begin:end] for x in states]
+            sequence.attentions = [x[begin:end, :, :stop].transpose([1, 0, 2]) for x in attentions]
+
+    def _store_sources(self, sequences: list[Sequence]) -> None:
+        """Fills the cross-attention caches that are empty. An input cannot be cut, as each token sees all others."""
+        pools = {spec: pool for spec, pool in self.cache.pools.items() if spec.role == "cross"}
+        pending = [each for each in sequences if any(not each.cache[spec].length for spec in pools)]
+        batch: list[Any] = []
+        for sequence in pending:
+            batch.append(sequence)
+            sources = [each.prompt.source for each in batch]
+            counts = [len(source.ids) for source in sources]
+            if sequence is pending[-1] or sum(counts) >= self.network.backend.chunk:
+                ready = [source.encoded for source in sources if source.encoded is not None]
+                encoded = cast(paddle.concat(ready), self.network.backend.dtype) if ready else self.encode(sources)
+                positions = np.zeros(sum(counts), np.int64)
+                caches = {
+                    spec: pool.extend([each.cache[spec] for each in batch], counts, positions)
+                    for spec, pool in pools.items()
+                }
+                for layer in self.network.cross_attentions:
+                    layer.store_encoder_output(encoded, ForwardBatch(sum(counts), caches))
+                batch = []
+
+
+def _chunks(spans: list[TokenSpan], size: int) -> Iterator[list[TokenSpan]]:
+    """Passes of at most `size` tokens. Each must have run before the next is asked for."""
+    chunk, room = [], size
+    for sequence, stop, outputs in spans:
+        while stop - sequence.computed > room:
+            if room:
+                end = sequence.computed + room
+                chunk.append(TokenSpan(sequence, end, max(outputs - (stop - end), 0)))
+                outputs = min(outputs, stop - end)
+            yield chunk
+            chunk, room = [], size
+        chunk.append(TokenSpan(sequence, stop, outputs))
+        room -= stop - sequence.computed
+    yield chunk
+
+
+def _positions(prompt: Prompt, start: int, stop: int) -> Any:
+    """The caller's positions, if any, counted on for new tokens."""
+    if prompt.positions is None:
+        return range(start, stop)
+    given, shift = prompt.positions[start:stop].tolist(), int(prompt.positions[-1]) + 1 - len(prompt.positions)
+    return [*given, *range(start + len(given) + shift, stop + shift)]

@@ -1,0 +1,1 @@
+"""A user's own Layer behind PaddleNLP's hooks."""

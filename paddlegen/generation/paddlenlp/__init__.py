@@ -1,0 +1,1 @@
+"""Methods, classes and functions that are kept for PaddleNLP's users."""

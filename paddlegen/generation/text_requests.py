@@ -1,0 +1,142 @@
+"""Makes engine requests of text-level calls, with the defaults that text calls for."""
+
+import contextlib
+import weakref
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from paddlegen.decoding.config.checks import as_list
+from paddlegen.decoding.config.generation_config import ALIASES, OPTIONS, GenerationConfig
+from paddlegen.decoding.config.precedence import model_defaults
+from paddlegen.decoding.plan import SearchPlan
+from paddlegen.decoding.sequence import Prompt
+from paddlegen.engine.core import Engine
+from paddlegen.engine.kv_cache import KVCache
+from paddlegen.engine.request import EngineRequest
+from paddlegen.errors import InputError, OptionError, UnknownOptionError
+from paddlegen.generation import intake
+
+LONGEST_BY_DEFAULT = 512
+_LENGTHS = {"max_new_tokens", "max_length", "max_total_length"}
+_OUTPUT = {"trunc_input": True, "return_dict_in_generate": True} | dict.fromkeys(
+    ("output_scores", "output_attentions", "output_hidden_states"), False
+)
+
+
+@dataclass(eq=False)
+class TextOptions:
+    """The options of one call, which all its prompts share."""
+
+    keywords: dict[str, Any]  # as `model.generate` takes them
+    plan: SearchPlan
+
+
+class TextIntake:
+    """A long-lived engine for a model and its tokenizer, and the way from text-level arguments to its requests."""
+
+    def __init__(self, model: Any, tokenizer: Any, cache_bytes: int, batch_size: int, assistant: Any = None) -> None:
+        self._model, self._tokenizer, self._assistant = model, tokenizer, assistant
+        self._cache = KVCache(model._network)
+        self._cache.limit(cache_bytes)
+        self._draft_caches: weakref.WeakKeyDictionary[Any, KVCache] = weakref.WeakKeyDictionary()
+        self.engine = Engine(model._engine_mesh(), self._cache, batch_size)
+
+    def options(self, given: Mapping[str, Any]) -> TextOptions:
+        for name in given.keys() & _OUTPUT:
+            raise OptionError(f"{name} is about tensors, which only `llm.model.generate` returns.")
+        if "tokenizer" in given:
+            raise UnknownOptionError("There is no generation option 'tokenizer'. An LLM uses its own.")
+        defaults = model_defaults(self._model)
+        chosen = {name: value for name, value in given.items() if name in OPTIONS or name in ALIASES}
+        added = default_length(chosen, defaults) | default_strategy(chosen) | default_tokens(defaults, self._tokenizer)
+        # None leaves a length or the strategy open, and switches any other option off.
+        kept = {
+            name: value for name, value in given.items() if value is not None or name not in ("do_sample", *_LENGTHS)
+        }
+        return self._planned(_OUTPUT | added | kept)
+
+    def requests(
+        self, options: TextOptions, rows: Sequence[Any], streamed: bool = False, names: Sequence[str] | None = None
+    ) -> list[EngineRequest]:
+        """`rows` are each prompt's ids, and `names` say in a refusal which one is meant."""
+        prompts = []
+        for index, ids in enumerate(rows):
+            with naming(index, len(rows), names):
+                # With a mask, since a prompt may hold the padding id.
+                prompts += self._model._read_call(options.plan, [ids], {"attention_mask": [[1] * len(ids)]}).prompts
+            prompts[index].index = index
+        intake.draw_seeds(options.plan, prompts)
+        requests = self._requests(options, prompts, streamed)
+        for index, request in enumerate(requests):
+            with naming(index, len(rows), names):
+                self.engine.scheduler.check(request)
+        return requests
+
+    def rebuild(self, described: tuple[dict[str, Any], bool, dict[int, Prompt]]) -> list[EngineRequest]:
+        """On another rank, the requests that `describe` was given."""
+        keywords, streamed, prompts = described
+        requests = self._requests(self._planned(keywords), list(prompts.values()), streamed)
+        for request, request_id in zip(requests, prompts, strict=True):
+            request.id = request_id
+        return requests
+
+    def _planned(self, keywords: dict[str, Any]) -> TextOptions:
+        arguments = keywords | {"tokenizer": self._tokenizer}
+        plan = self._model._read_plan(None, dict(arguments), [])
+        # The LLM's own draft model helps wherever it can, and steps aside where the call has no use for it.
+        own_choice = "assistant_model" in keywords or plan.config.prompt_lookup_num_tokens
+        if self._assistant is not None and plan.can_speculate and not own_choice:
+            plan = self._model._read_plan(None, arguments | {"assistant_model": self._assistant}, [])
+        return TextOptions(keywords, plan)
+
+    def _requests(self, options: TextOptions, prompts: list[Prompt], streamed: bool) -> list[EngineRequest]:
+        plan, requests = options.plan, []
+        # A user's Layer gets its prompts in fixed batches, each with a runner of its own.
+        size = max(self.engine.scheduler.batch_size // plan.width, 1)
+        for batch in (prompts[start : start + size] for start in range(0, len(prompts), size)):
+            runner, proposer = self._model._runner(intake.GenerateCall(plan, batch), self._cache_of)
+            requests += [EngineRequest(prompt, plan, runner, proposer, streamed, options) for prompt in batch]
+        return requests
+
+    def _cache_of(self, draft: Any) -> KVCache:
+        if draft is not None and draft not in self._draft_caches:
+            cache = KVCache(draft._network)
+            cache.keep_prefixes(self._cache.blocks)
+            self._draft_caches[draft] = cache
+        return self._cache if draft is None else self._draft_caches[draft]
+
+
+def describe(requests: Sequence[Any]) -> tuple[dict[str, Any], bool, dict[int, Prompt]]:
+    """One call's requests, in a form that can travel to other ranks."""
+    return requests[0].call.keywords, requests[0].streamed, {request.id: request.prompt for request in requests}
+
+
+def default_length(given: Mapping[str, Any], checkpoint: GenerationConfig) -> dict[str, Any]:
+    asked = {name for name, value in given.items() if value is not None}
+    return {} if _LENGTHS & {*asked, *vars(checkpoint)} else {"max_new_tokens": LONGEST_BY_DEFAULT}
+
+
+def default_strategy(given: Mapping[str, Any]) -> dict[str, Any]:
+    names = ("temperature", "do_sample", "decode_strategy", "num_beams")
+    asked = vars(GenerationConfig(**{name: given[name] for name in names if name in given}))
+    samples = asked.get("temperature", 0) > 0 and "decode_strategy" not in asked and asked.get("num_beams", 1) == 1
+    return {"do_sample": True} if samples else {}
+
+
+def default_tokens(checkpoint: GenerationConfig, tokenizer: Any) -> dict[str, Any]:
+    # Chat models are often published with the end of a turn known only to the tokenizer.
+    ends, own = as_list(checkpoint.eos_token_id), tokenizer.eos_token_id
+    return {"vocab_limit": len(tokenizer)} | ({} if own is None or own in ends else {"eos_token_id": [*ends, own]})
+
+
+@contextlib.contextmanager
+def naming(index: int, count: int, names: Sequence[str] | None = None) -> Iterator[None]:
+    """Says which of several prompts a refusal is about."""
+    try:
+        yield
+    except InputError as error:
+        name = names[index] if names else f"Prompt {index}" * (count > 1)
+        if not name:
+            raise
+        raise type(error)(f"{name}: {error}") from None

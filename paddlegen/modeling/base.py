@@ -1,0 +1,320 @@
+"""What every model has: its weights, loading and saving, and the way into generation."""
+
+import contextlib
+import copy
+import os
+from collections.abc import Collection, Iterator, Mapping
+from typing import Any, ClassVar, NamedTuple, TypeVar
+
+import numpy as np
+import paddle
+from paddle import Tensor
+
+from paddlegen._advice import advice
+from paddlegen._warnings import warn
+from paddlegen.backends import Backend, make_backend
+from paddlegen.backends.arrays import DTYPES, to_tensor
+from paddlegen.backends.attention import CacheShape
+from paddlegen.checkpoint import folder, safetensors_file
+from paddlegen.checkpoint.paddle_forms import translate_entries, turned_kinds
+from paddlegen.checkpoint.source import Entry, RandomSource, Source, StoredSource
+from paddlegen.decoding.config import precedence
+from paddlegen.decoding.config.generation_config import HUB_OPTIONS, GenerationConfig
+from paddlegen.decoding.ids import as_array, check_ids
+from paddlegen.decoding.quiet_star.mixin import QuietStarMixin
+from paddlegen.errors import CheckpointError, InputError, OptionError, UnknownOptionError
+from paddlegen.hub import ModelFiles
+from paddlegen.layers import Network, Weights
+from paddlegen.layers.loaded import LoadedNetwork
+from paddlegen.modeling.config import CONFIG, ModelConfig, read_config
+from paddlegen.modeling.generating import NetworkGeneration
+from paddlegen.parallel.mesh import SINGLE, Mesh
+
+Self = TypeVar("Self", bound="Model")
+_LOAD_OPTIONS = ("dtype", "quantize", "backend", "parallel")
+
+
+def _together(load_options: dict[str, Any]) -> contextlib.AbstractContextManager[None]:
+    """A step of loading fails on all ranks or on none."""
+    mesh = load_options.get("parallel")
+    return (mesh if isinstance(mesh, Mesh) else SINGLE).together()
+
+
+def open_files(name_or_folder: str | os.PathLike[str], load_options: dict[str, Any]) -> ModelFiles:
+    """Takes the hub's options out of `load_options`, and checks the names of the rest."""
+    with _together(load_options):
+        if "torch_dtype" in load_options:
+            load_options.setdefault("dtype", load_options.pop("torch_dtype"))
+        for name in load_options.keys() - {*_LOAD_OPTIONS, *HUB_OPTIONS}:
+            hint = advice(name, _LOAD_OPTIONS + HUB_OPTIONS)
+            raise UnknownOptionError(f"from_pretrained has no option {name!r}.{hint}")
+        hub_options = {name: load_options.pop(name) for name in HUB_OPTIONS if name in load_options}
+        files = ModelFiles(name_or_folder, **hub_options)
+        read_config(files)
+        return files
+
+
+def _dtype_name(dtype: Any) -> str | None:
+    if dtype is None or dtype == "auto":
+        return None
+    name = str(getattr(dtype, "__name__", dtype)).removeprefix("paddle.")
+    if name not in DTYPES:
+        raise OptionError(f"dtype must be None, 'float32', 'bfloat16' or 'float16', not {dtype!r}.")
+    return name
+
+
+class LoadOptions(NamedTuple):
+    dtype: str | None
+    quantize: str | None
+    backend: str
+    mesh: Mesh
+
+
+class Model(paddle.nn.Layer, QuietStarMixin, NetworkGeneration):
+    """For inference only. Weights are held in the form that the backend computes with, so `state_dict` gives copies."""
+
+    config_class: ClassVar[type[ModelConfig]]
+    base_model_prefix: ClassVar[str] = "model"  # which a checkpoint's names may lack
+    config: Any
+
+    @staticmethod
+    def build(config: Any, weights: Weights) -> Network:
+        """A family's layers."""
+        raise TypeError("A model family must define build(config, weights).")
+
+    def __init__(
+        self,
+        config: ModelConfig,
+        *,
+        dtype: Any = None,
+        quantize: str | None = None,
+        backend: str = "auto",
+        parallel: Mesh | None = None,
+    ) -> None:
+        """Built from a config, a model has random weights, seeded from Paddle's generator."""
+        super().__init__()
+        if not isinstance(config, self.config_class):
+            raise OptionError(
+                f"{type(self).__name__} needs a {self.config_class.__name__}, not a {type(config).__name__}."
+            )
+        if parallel is not None and not isinstance(parallel, Mesh):
+            raise OptionError(f"parallel must be what init_parallel() returned, not {parallel!r}.")
+        # `from_pretrained` leaves the checkpoint on the instance, so a subclass may pass on any config it likes.
+        source = self.__dict__.pop("_checkpoint", None)
+        config.validate()
+        self.config = config
+        self.generation_config = GenerationConfig() if source else GenerationConfig.from_model_config(config)
+        self._checkpoint_options = self.generation_config.to_dict()
+        self._load_options = LoadOptions(_dtype_name(dtype), quantize, backend, parallel or SINGLE)
+        self._files: ModelFiles | None = None
+        self._mesh = mesh = self._load_options.mesh
+        if config.is_encoder_decoder and (mesh.pipeline.size > 1 or mesh.sequence_mode):
+            raise OptionError("Encoder-decoders take tensor and data parallelism, but not pipeline or sequence.")
+        with mesh.together():
+            mesh.agree(
+                lambda: {"the config": config.to_dict(), "dtype": self._load_options.dtype, "quantize": quantize}
+            )
+            if source is None:
+                seed = mesh.world.broadcast_object(paddle.randint(0, 2**31 - 1).item())
+                source = RandomSource(seed, config.initializer_range)
+            # A subclass has yet to make its own parameters, for which the checkpoint may have tensors.
+            self._load(source, whole=type(self).__init__ is Model.__init__)
+        self.eval()
+
+    def _load(self, source: Source, whole: bool = True, unchanged: Collection[str] = ()) -> None:
+        """`whole` says that the source may hold nothing else, and `unchanged` names weights that the model has now."""
+        dtype, quantize, backend, mesh = self._load_options
+        survey = Weights(source)
+        self.build(self.config, survey)
+        self._load_extras(source, survey)
+        if whole:
+            source.check_all_used()
+        sizes = {entry: np.prod(entry.shape) for entry in survey.held.values()}
+        self._dtype = dtype or max(sizes, key=sizes.__getitem__).dtype
+        blocks = sum(size for entry, size in sizes.items() if self.config.vocab_size not in entry.shape)
+        self._head_share = self.config.vocab_size * self.config.hidden_size / max(blocks, 1)
+        self._caches = list(survey.caches)
+        weights = Weights(source, make_backend(backend, self._dtype, quantize), dtype, mesh)
+        if unchanged:
+            weights.previous, weights.unchanged = self._network.matrices, set(unchanged)
+        self._network, self._held = self._build(source, weights), weights.held
+        # A shard has only slices, so it remembers where to read the whole.
+        self._whole = survey.whole if mesh.stage.size * mesh.pipeline.size > 1 else self._held
+
+    def _rebuilt(self, backend: Backend) -> LoadedNetwork:
+        """The same network on another backend."""
+        source = StoredSource("The model", self._whole)
+        return self._build(source, Weights(source, backend, self._load_options.dtype, self._mesh))
+
+    def _build(self, source: Source, weights: Weights) -> LoadedNetwork:
+        weights.head_share = self._head_share
+        decoder, encoder = self.build(self.config, weights)
+        # A stage keeps the books even of a cache in which it has no layer, so that all stages schedule alike.
+        caches = {spec: weights.caches.get(spec, CacheShape(0, 1, 1)) for spec in self._caches}
+        sizes, extras = (self.config.vocab_size, self.config.hidden_size), self._load_extras(source, weights)
+        assert weights.backend is not None
+        return LoadedNetwork(
+            decoder,
+            encoder,
+            weights.backend,
+            self._mesh,
+            caches,
+            weights.cross_attentions,
+            *sizes,
+            extras,
+            weights.matrices,
+        )
+
+    @classmethod
+    def from_pretrained(cls: type[Self], name_or_folder: str | os.PathLike[str], **load_options: Any) -> Self:
+        """Takes `dtype`, `quantize`, `backend` and `parallel`, and for a hub name `revision`, `cache_dir`,
+        `local_files_only`, `token` and `subfolder`."""
+        return cls._from_files(open_files(name_or_folder, load_options), load_options)
+
+    @classmethod
+    def _from_files(cls: type[Self], files: ModelFiles, load_options: dict[str, Any]) -> Self:
+        with _together(load_options):
+            return cls._read(files, load_options)
+
+    @classmethod
+    def _read(cls: type[Self], files: ModelFiles, load_options: dict[str, Any]) -> Self:
+        config = cls.config_class._from_files(files)
+        generation_config = GenerationConfig._of_checkpoint(files, config)
+        stored = folder.read_weights(files)
+        heads = getattr(config, "num_attention_heads", 1)
+        kv_heads = getattr(config, "num_key_value_heads", None) or heads
+        entries = translate_entries(stored.entries, heads, kv_heads, stored.paddle_layout)
+        transposed = turned_kinds(files.read_json(CONFIG)) if stored.paddle_layout else ()
+        source = StoredSource(stored.name, entries, f"{cls.base_model_prefix}.", transposed)
+        model = cls.__new__(cls)
+        model.__dict__["_checkpoint"] = source
+        try:
+            model.__init__(config, **load_options)  # type: ignore[misc]
+            model._load_own_state(source, stored.name)
+        except CheckpointError as error:
+            raise CheckpointError(
+                error.args[0]
+                if files.name in str(error) or stored.name in str(error)
+                else f"{files.path(CONFIG)}: {error}"
+            ) from None
+        model.generation_config, model._files = generation_config, files
+        model._checkpoint_options = generation_config.to_dict()
+        if model._network.extras is not None:
+            model._read_extra_files(files)
+        return model
+
+    def _own_state(self) -> dict[str, Tensor]:
+        """The parameters and buffers that a subclass has added as a `paddle.nn.Layer`."""
+        return paddle.nn.Layer.state_dict(self)
+
+    def _load_own_state(self, source: StoredSource, name: str) -> None:
+        own = self._own_state()
+        for key in filter(source.has, own):
+            array = source.any_entry(key, tuple(own[key].shape)).read()
+            own[key].set_value(to_tensor(np.array(array)).reshape(own[key].shape).astype(own[key].dtype))
+        source.check_all_used()
+        if missing := [key for key in own if not source.has(key)]:
+            warn(f"{name} lacks {', '.join(missing)}, which {type(self).__name__} leaves at the initial values.")
+
+    def save_pretrained(self, save_directory: str | os.PathLike[str]) -> None:
+        """Writes the weights and both configs in Hugging Face's layout."""
+        if self._network.mesh.world.size > 1:
+            raise OptionError("A sharded model cannot be saved: load it in one process for that.")
+        config = copy.deepcopy(self.config)
+        config.architectures, config.dtype, config.torch_dtype = [self._family().__name__], self._dtype, self._dtype
+        if config.tie_word_embeddings is None:
+            config.tie_word_embeddings = "lm_head.weight" not in self._held
+        with folder.staged(save_directory) as stage:
+            config.save_pretrained(stage)
+            precedence.as_config(self.generation_config).save_pretrained(stage)
+            own = {name: Entry.of("the model", name, x.numpy()) for name, x in self._own_state().items()}
+            safetensors_file.write(stage / folder.WEIGHTS, self._held | own)
+        folder.remove_shards(save_directory)
+
+    @classmethod
+    def _family(cls) -> type:
+        return next(base for base in cls.__mro__ if "config_class" in vars(base))
+
+    @property
+    def backend(self) -> str:
+        """Either "native" or "paddle"."""
+        return self._network.backend.name
+
+    @property
+    def context_length(self) -> int | None:
+        return self.config.context_length
+
+    def state_dict(self, *arguments: Any, **keywords: Any) -> dict[str, Tensor]:
+        """Copies of the weights, under Hugging Face's names. A tied head appears only as the embedding."""
+        own = {name: to_tensor(entry.read()) for name, entry in self._held.items()}
+        return own | super().state_dict(*arguments, **keywords)
+
+    def named_parameters(self, prefix: str = "", *arguments: Any, **keywords: Any) -> Iterator[tuple[str, Tensor]]:
+        for name, entry in self._held.items():
+            yield f"{prefix}.{name}" if prefix else name, to_tensor(entry.read())
+        yield from super().named_parameters(prefix, *arguments, **keywords)
+
+    def set_state_dict(
+        self, state_dict: Mapping[str, Any], use_structured_name: bool = True
+    ) -> tuple[list[str], list[str]]:
+        """Replaces the given weights, all or none. Returns the names that were not given, and an empty list."""
+        others = {name: state_dict[name] for name in self._own_state() if name in state_dict}
+        given = {
+            name: value.numpy() if isinstance(value, Tensor) else np.asarray(value)
+            for name, value in state_dict.items()
+        }
+        entries = {name: Entry.of("the state dict", name, array) for name, array in given.items() if name not in others}
+        # An int8 weight comes back from `state_dict` dequantized, and would suffer from being rounded again.
+        changed = {name: entry for name, entry in entries.items() if not self._holds(name, entry)}
+        self._load(StoredSource("The state dict", self._whole | changed), unchanged=self._whole.keys() - changed)
+        if others:
+            super().set_state_dict(others)
+        return [name for name in self._whole if name not in given], []
+
+    set_dict = load_dict = set_state_dict
+
+    def _holds(self, name: str, entry: Entry) -> bool:
+        """Whether this is the value that `state_dict` gives for a quantized model's weight."""
+        held = self._whole.get(name) if self._load_options.quantize and self._whole is self._held else None
+        return held is not None and held.dtype == entry.dtype and np.array_equal(held.read(), entry.read())
+
+    def to(self: Self, device: Any = None, dtype: Any = None, blocking: Any = None) -> Self:
+        """Only accepts where and what the model already is."""
+        here = paddle.get_device()
+        if device not in (None, here, here.partition(":")[0]) or _dtype_name(dtype) not in (None, self._dtype):
+            self._apply()
+        return self
+
+    # Where the device lacks one of these types, Paddle's own methods would only warn.
+    def float16(self: Self, excluded_layers: Any = None) -> Self:
+        return self.to(dtype="float16")
+
+    def bfloat16(self: Self, excluded_layers: Any = None) -> Self:
+        return self.to(dtype="bfloat16")
+
+    def _apply(self, *arguments: Any, **keywords: Any) -> None:
+        raise OptionError(
+            "A loaded model cannot be moved or cast. Call paddle.set_device, and from_pretrained with dtype=."
+        )
+
+    def get_input_embeddings(self) -> "InputEmbeddings":
+        """A function from ids to `inputs_embeds`."""
+        return InputEmbeddings(self._network)
+
+
+class InputEmbeddings:
+    def __init__(self, network: LoadedNetwork) -> None:
+        self._network = network
+
+    def __call__(self, input_ids: Any) -> Tensor:
+        ids = as_array(input_ids, "input_ids")
+        if ids.dtype.kind not in "iu" or not ids.size:
+            raise InputError(f"input_ids must be integers, not {ids.dtype} of shape {list(ids.shape)}.")
+        check_ids(ids, self._network.vocab_size, "input_ids")
+        stack, stages = self._network.encoder or self._network.decoder, self._network.mesh.pipeline
+        found = None if stages.rank else stack.embedding.lookup(ids.astype(np.int64).ravel()).numpy()
+        return to_tensor(stages.broadcast_object(found)).reshape([*ids.shape, -1])
+
+    @property
+    def weight(self) -> Tensor:
+        return self(np.arange(self._network.vocab_size))

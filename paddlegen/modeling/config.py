@@ -1,0 +1,151 @@
+"""The base of each family's config."""
+
+import copy
+import json
+import os
+import types
+import typing
+from typing import Any, ClassVar, TypeVar
+
+from paddlegen._advice import advice
+from paddlegen.checkpoint.folder import staged
+from paddlegen.checkpoint.paddle_forms import translate_config
+from paddlegen.decoding.config import stored
+from paddlegen.decoding.config.generation_config import HUB_OPTIONS, GenerationConfig
+from paddlegen.errors import CheckpointError, OptionError, UnknownOptionError
+from paddlegen.hub import ModelFiles
+
+CONFIG = "config.json"
+Self = TypeVar("Self", bound="ModelConfig")
+# Every other number is a size or a scale, and must be positive.
+_MAY_BE_ZERO = ("max_window_layers", "initializer_range", "_eps", "_epsilon")
+_LARGEST = {int: 2**31 - 1, float: 1e30}
+_RESERVED = ("model_type", "is_encoder_decoder", "aliases")
+
+
+def open_config(name_or_folder: str | os.PathLike[str], hub_options: dict[str, Any]) -> ModelFiles:
+    for name in hub_options.keys() - HUB_OPTIONS:
+        hint = advice(name, HUB_OPTIONS) or " To change a field, set it on the loaded config."
+        raise UnknownOptionError(f"from_pretrained has no option {name!r}.{hint}")
+    return ModelFiles(name_or_folder, **hub_options)
+
+
+def read_config(files: ModelFiles) -> dict[str, Any]:
+    return translate_config(files.read_json(CONFIG), str(files.path(CONFIG)))
+
+
+class ModelConfig:
+    """The fields of a config.json. A subclass declares those that it reads, with their types and defaults."""
+
+    model_type: ClassVar[str]
+    is_encoder_decoder: ClassVar[bool] = False
+    # Common names for fields that a family has its own names for.
+    aliases: ClassVar[dict[str, str]] = {}
+
+    vocab_size: int = 32000
+    tie_word_embeddings: bool | None = None
+    initializer_range: float = 0.02
+    pad_token_id: int | None = None
+    bos_token_id: int | None = None
+    eos_token_id: int | list | None = None
+
+    def __init__(self, /, **fields: Any) -> None:
+        for name, value in copy.deepcopy(fields).items():
+            if name not in _RESERVED and not _is_method(type(self), name):
+                setattr(self, name, value)
+        self.validate()
+
+    def __getattr__(self, name: str) -> Any:
+        if name in self.aliases:
+            return getattr(self, self.aliases[name])
+        raise AttributeError(f"{type(self).__name__} has no field {name!r}.")
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        super().__setattr__(self.aliases.get(name, name), value)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, ModelConfig) and self.to_dict() == other.to_dict()
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__} {json.dumps(self.to_dict(), indent=2, default=repr)}"
+
+    @classmethod
+    def declared(cls) -> dict[str, Any]:
+        """The type of each field that the family reads."""
+        hints = typing.get_type_hints(cls)
+        return {name: hint for name, hint in hints.items() if typing.get_origin(hint) is not ClassVar}
+
+    def validate(self) -> None:
+        if getattr(self, "quantization_config", None):
+            raise CheckpointError(
+                "quantization_config describes a quantized checkpoint, which is not supported. "
+                "Load the model's bfloat16, float16 or float32 release."
+            )
+        for name, hint in self.declared().items():
+            _check_field(name, hint, getattr(self, name))
+        try:
+            GenerationConfig(**stored.token_ids(self))
+        except OptionError as error:
+            raise CheckpointError(str(error)) from None
+
+    def check_divides(self, part: str, whole: str) -> None:
+        """For a subclass's `validate`. A field that is None passes."""
+        divisor, dividend = getattr(self, part), getattr(self, whole)
+        if divisor and dividend % divisor:
+            raise CheckpointError(f"{part}={divisor} does not divide {whole}={dividend}.")
+
+    @property
+    def context_length(self) -> int | None:
+        """The most tokens that a sequence can have."""
+        return self.max_position_embeddings
+
+    def to_dict(self) -> dict[str, Any]:
+        defaults = {name: getattr(self, name) for name in self.declared()}
+        # A null that nobody wrote would override the reader's own default.
+        fields = {name: value for name, value in defaults.items() if value is not None} | vars(self)
+        if self.is_encoder_decoder:
+            fields["is_encoder_decoder"] = True
+        return copy.deepcopy({"model_type": self.model_type, **fields})
+
+    @classmethod
+    def from_dict(cls: type[Self], fields: dict[str, Any]) -> Self:
+        if fields.get("model_type", cls.model_type) != cls.model_type:
+            raise CheckpointError(
+                f"model_type is {fields['model_type']!r}, but {cls.__name__} is for {cls.model_type!r}."
+            )
+        return cls(**fields)
+
+    @classmethod
+    def from_pretrained(cls: type[Self], name_or_folder: str | os.PathLike[str], **hub_options: Any) -> Self:
+        return cls._from_files(open_config(name_or_folder, hub_options))
+
+    @classmethod
+    def _from_files(cls: type[Self], files: ModelFiles) -> Self:
+        fields = read_config(files)
+        try:
+            return cls.from_dict(fields)
+        except CheckpointError as error:
+            raise CheckpointError(f"{files.path(CONFIG)}: {error}") from None
+
+    def save_pretrained(self, folder: str | os.PathLike[str]) -> None:
+        with staged(folder) as stage:
+            (stage / CONFIG).write_text(json.dumps(self.to_dict(), indent=2, sort_keys=True) + "\n")
+
+
+def _check_field(name: str, hint: Any, value: Any) -> None:
+    options = typing.get_args(hint) if typing.get_origin(hint) in (types.UnionType, typing.Union) else (hint,)
+    allowed = [typing.get_origin(option) or option for option in options]
+    kind = float if type(value) is int and int not in allowed else type(value)
+    if kind not in allowed and Any not in allowed:
+        wanted = " or ".join("null" if each is type(None) else each.__name__ for each in allowed)
+        raise CheckpointError(f"{name} must be {wanted}, not {value!r:.80}.")
+    if kind in _LARGEST and not name.endswith("_token_id"):
+        if value > _LARGEST[kind]:
+            raise CheckpointError(f"{name} is too large: {value!r:.80}.")
+        if not (value >= 0 if name.endswith(_MAY_BE_ZERO) else value > 0):
+            raise CheckpointError(f"{name} must be a positive number, not {value!r:.80}.")
+
+
+def _is_method(cls: type, name: str) -> bool:
+    found = getattr(cls, name, None)
+    return callable(found) or isinstance(found, property) or name.startswith("__")

@@ -1,0 +1,136 @@
+"""How activations move between ranks around a block's linear layers and its attention.
+
+These methods take tensors, or the buffers of a program, to which they add their collectives.
+"""
+
+import functools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import paddle
+from paddle import Tensor
+
+from paddlegen.backends.arrays import Constant
+from paddlegen.backends.attention import ForwardBatch
+from paddlegen.backends.operations import FusedLinear
+from paddlegen.backends.program import TOKENS, AllReduce, Collective
+
+# The rows of a buffer that holds only this rank's run of the tokens.
+_OWN_TOKENS = "own tokens"
+Batch = ForwardBatch | None  # None while a program is traced
+
+
+class HeadColumns(NamedTuple):
+    """For each rank of the sequence axis: its heads' columns of [queries | keys | values], and its result's width."""
+
+    columns: Sequence[Constant]
+    widths: Sequence[int]
+
+
+@dataclass(frozen=True)
+class ShardingStrategy:
+    """Megatron's tensor parallelism, in which every rank holds all tokens. With one rank, nothing moves."""
+
+    tensor: Any
+    sequence: Any
+
+    def column_parallel(self, linear: FusedLinear, x: Any, batch: Batch) -> Any:
+        """A linear layer of which each rank computes some outputs."""
+        return linear(x)
+
+    def row_parallel(self, linear: FusedLinear, x: Any, residual: Any, batch: Batch) -> Any:
+        """A linear layer of which each rank has some inputs: sums the ranks' partial outputs and the residual."""
+        partial = linear(x, None if self.tensor.rank else residual)
+        return partial if self.tensor.size == 1 else AllReduce(self.tensor)(partial)
+
+    def attend_own_heads(self, attend: Callable[[Any], Any], qkv: Any, heads: HeadColumns, batch: Batch) -> Any:
+        """Attention on a sequence axis, where each rank has the cache of some heads."""
+        columns = heads.columns[self.sequence.rank]
+        own = Collective(lambda _, x: paddle.index_select(x, columns(), 1), len(columns.array))(qkv)
+        return Collective(lambda _, x: self.sequence.gather(x, heads.widths, 1), sum(heads.widths))(attend(own))
+
+    def scatter_tokens(self, x: Any, batch: Batch) -> Any:
+        """From all tokens to those that this rank holds between blocks."""
+        return x
+
+    def gather_tokens(self, x: Any, batch: Batch) -> Any:
+        return x
+
+
+class _SplitTokens(ShardingStrategy):
+    """Sequence parallelism: between blocks, each rank holds a run of the tokens."""
+
+    @property
+    def _axis(self) -> Any:
+        return self.sequence if self.sequence.size > 1 else self.tensor
+
+    def scatter_tokens(self, x: Any, batch: Batch) -> Any:
+        axis = self._axis
+        return Collective(lambda _, x: paddle.split(x, axis.shares(len(x)))[axis.rank], rows=_OWN_TOKENS)(x)
+
+    def gather_tokens(self, x: Any, batch: Batch) -> Any:
+        axis = self._axis
+        return Collective(lambda batch, x: axis.gather(x, axis.shares(batch.tokens)), rows=TOKENS)(x, batch=batch)
+
+
+class SplitGather(_SplitTokens):
+    """All-gathers the tokens before a column-parallel layer, and reduce-scatters them after a row-parallel one."""
+
+    def column_parallel(self, linear: FusedLinear, x: Any, batch: Batch) -> Any:
+        return linear(self.gather_tokens(x, batch))
+
+    def row_parallel(self, linear: FusedLinear, x: Any, residual: Any, batch: Batch) -> Any:
+        return Collective(lambda _, x: self.tensor.reduce_scatter(x), rows=_OWN_TOKENS)(linear(x)) + residual
+
+
+class Ring(_SplitTokens):
+    """As `SplitGather`, but one run of tokens is multiplied while another travels round a ring."""
+
+    def column_parallel(self, linear: FusedLinear, x: Any, batch: Batch) -> Any:
+        return Collective(functools.partial(self._gather, linear), linear.matrix.outputs, TOKENS)(x, batch=batch)
+
+    def row_parallel(self, linear: FusedLinear, x: Any, residual: Any, batch: Batch) -> Any:
+        return Collective(functools.partial(self._reduce, linear), linear.matrix.outputs, _OWN_TOKENS)(x) + residual
+
+    def _owner(self, hops: int) -> int:
+        """The rank whose run of tokens is here after so many hops."""
+        return (self.tensor.rank - hops) % self.tensor.size
+
+    def _gather(self, linear: FusedLinear, batch: ForwardBatch, x: Tensor) -> Tensor:
+        sizes, results = self.tensor.shares(batch.tokens), {}
+        for hops in range(self.tensor.size - 1):
+            arrived = self.tensor.pass_on(x, [sizes[self._owner(hops + 1)], x.shape[1]])
+            results[self._owner(hops)] = linear(x)
+            x = arrived()
+        results[self._owner(-1)] = linear(x)
+        return paddle.concat([results[rank] for rank in sorted(results)])
+
+    def _reduce(self, linear: FusedLinear, batch: Batch, x: Tensor) -> Tensor:
+        # Each run's sum goes round the ring, and ends at the rank that holds its tokens.
+        sizes = self.tensor.shares(len(x))
+        runs = paddle.split(x, sizes)
+        total = linear(runs[self._owner(1)])
+        for hops in range(2, self.tensor.size + 1):
+            arrived = self.tensor.pass_on(total, [sizes[self._owner(hops)], total.shape[1]])
+            total = linear(runs[self._owner(hops)]) + arrived()
+        return total
+
+
+class AllToAll(_SplitTokens):
+    """Around attention, a rank trades all heads of its tokens for all tokens of its heads (as in Ulysses)."""
+
+    def attend_own_heads(self, attend: Callable[[Any], Any], qkv: Any, heads: HeadColumns, batch: Batch) -> Any:
+        axis, width = self.sequence, len(heads.columns[self.sequence.rank].array)
+
+        def to_heads(batch: ForwardBatch, x: Tensor) -> Tensor:
+            parts = [paddle.index_select(x, columns(), 1) for columns in heads.columns]
+            return paddle.concat(axis.all_to_all(parts, [[size, width] for size in axis.shares(batch.tokens)]))
+
+        def to_tokens(batch: Batch, x: Tensor) -> Tensor:
+            sizes = axis.shares(len(x))
+            shapes = [[sizes[axis.rank], each] for each in heads.widths]
+            return paddle.concat(axis.all_to_all(paddle.split(x, sizes), shapes), 1)
+
+        mixed = attend(Collective(to_heads, width, TOKENS)(qkv, batch=batch))
+        return Collective(to_tokens, sum(heads.widths), _OWN_TOKENS)(mixed)

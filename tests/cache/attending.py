@@ -1,0 +1,27 @@
+"""One attention layer over a block pool, without a model around it."""
+
+import numpy as np
+
+from paddlegen.backends import make_backend
+from paddlegen.backends.attention import CacheShape, CacheSpec, ForwardBatch
+from paddlegen.backends.operations import Attention
+from paddlegen.cache import BlockPool
+
+CACHE = CacheSpec("decoder", 1, 1)
+
+
+class Pool(BlockPool):
+    def __init__(self, backend, shape, block_size, window=0):
+        self.backend = make_backend(backend, "float32")
+        super().__init__(self.backend.cache_storage(CacheShape(*shape), block_size), window)
+
+    def step(self, tables, counts, writable=True):
+        """The batch of `counts[i]` more tokens in each table, or of so many queries that only read it."""
+        places = [
+            place for table, n in zip(tables, counts, strict=False) for place in range(table.length, table.length + n)
+        ]
+        tables = (self.extend if writable else self.read)(tables, counts, np.array(places, np.int64))
+        return ForwardBatch(len(places), {CACHE: tables})
+
+    def attend(self, batch, layer, x, spec, **halves):
+        return Attention(self.backend, CACHE, layer, spec, **halves)(x, batch=batch)
