@@ -7,7 +7,9 @@ import pytest
 
 from tests.support.tiny import TINY, write_tiny
 
-pytest.register_assert_rewrite("tests.support.calls", "tests.support.references", "tests.loading.folders")
+pytest.register_assert_rewrite(
+    "tests.support.calls", "tests.support.references", "tests.loading.folders", "tests.engine.bench"
+)
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 BACKENDS = {"cpu": ["native", "paddle"], "gpu": ["paddle"]}

@@ -1,16 +1,15 @@
-"""The engine is stepped by hand here, so that each seed gives one exact history."""
+"""Whatever shares the engine with a request, it gets the tokens that it gets alone."""
 
-import itertools
 import random
 
 import pytest
 
-from paddlegen import AutoTokenizer
+from paddlegen import ThoughtConfig
 from paddlegen.decoding.results import Done, Progress
 from paddlegen.engine import kv_cache, scheduler
 from paddlegen.errors import GenerationError, InputError
-from paddlegen.generation.text_requests import TextIntake
 from tests.engine.models import write_chat_model
+from tests.generation.test_thoughts import HEADS, head_weights
 
 KINDS = [
     {},
@@ -24,96 +23,67 @@ KINDS = [
 ]
 
 
-class Bench:
-    def __init__(self, model, tokenizer, blocks, batch_size=12):
-        self.model, self.tokenizer = model, tokenizer
-        pools = kv_cache.KVCache(model._network).pools
-        size = sum(pool.storage.block_bytes for pool in pools.values()) // len(pools)
-        self.intake = TextIntake(model, tokenizer, blocks * size, batch_size)
-        self.engine = self.intake.engine
-        self._tickets = itertools.count(1)
-
-    def add(self, ids, **options):
-        """The task, and the list that its events go to."""
-        (task,), events = self.intake.requests(self.intake.options(options), [ids], streamed=True), []
-        task.id, task.deliver = next(self._tickets), events.append
-        self.engine.add(task)
-        return task, events
-
-    def finish(self):
-        for _ in range(5000):
-            if not self.engine.busy:
-                return
-            self.engine.step()
-        pytest.fail("The engine is stuck.")
-
-    def run(self, ids, **options):
-        _, events = self.add(ids, **options)
-        self.finish()
-        return events[-1]
-
-    def check_alone(self, task, events):
-        output = self.model.generate(
-            [(task.prompt.source or task.prompt).ids], tokenizer=self.tokenizer, **task.call.keywords
-        )
-        alone = [row[:length] for row, length in zip(output.sequences.tolist(), output.lengths, strict=True)]
-        *progress, done = events
-        assert [[token.id for token in sample.tokens] for sample in done.results] == alone
-        assert [sample.reason for sample in done.results] == output.finish_reasons
-        for index, sample in enumerate(() if task.plan.beams else done.results):
-            assert [event.token for event in progress if event.sample == index] == sample.tokens
-
-    def check_no_block_is_lost(self):
-        for cache in (self.engine.scheduler.cache, *self.intake._draft_caches.values()):
-            for spec, pool in (cache.pools | cache.encoder_pools).items():
-                assert pool.used == sum(pool.counts) == (len(cache.prefixes[spec].blocks) if cache.prefixes else 0)
-                assert len(pool.counts) <= pool.limit
-
-
-@pytest.fixture
-def bench(load, tmp_path):
-    def bench(blocks, family="llama", backend="auto", **options):
-        folder = write_chat_model(tmp_path / family, family)
-        model = load(folder, backend, seq2seq=family == "t5")
-        return Bench(model, AutoTokenizer.from_pretrained(folder), blocks, **options)
-
-    return bench
+def drafting_kinds(model, other):
+    """A model that drafts for itself is always right, and another hardly ever."""
+    kinds = [
+        {"prompt_lookup_num_tokens": 4},
+        {"prompt_lookup_num_tokens": 3, "temperature": 0.3, "repetition_penalty": 1.05},
+        {"assistant_model": model},
+        {"assistant_model": model, "temperature": 1.0, "regex": "[a-z]{3,20}"},
+        {"assistant_model": other, "temperature": 1.0},
+    ]
+    if not model.config.is_encoder_decoder:
+        model.attach_talk_head(head_weights(**HEADS["one layer"]), **HEADS["one layer"])
+        kinds.append({"thoughts": ThoughtConfig(n_ahead=3)})
+    return kinds
 
 
 @pytest.mark.parametrize(
-    ("seed", "family", "block_size", "blocks"), [(0, "llama", 2, 80), (1, "cohere", 5, 34), (2, "t5", 2, 130)]
+    ("seed", "family", "block_size", "blocks"),
+    [(0, "llama", 2, 80), (1, "cohere", 5, 34), (2, "t5", 2, 130), (3, "mistral", 2, 68)],
 )
-def test_each_request_gets_what_it_gets_alone(bench, backend, monkeypatch, seed, family, block_size, blocks):
+def test_each_request_gets_what_it_gets_alone(
+    bench, backend, load, tmp_path, monkeypatch, seed, family, block_size, blocks
+):
     monkeypatch.setattr(kv_cache, "BLOCK_SIZE", block_size)
     monkeypatch.setattr(scheduler, "STEP_TOKENS", 19)
-    rng, bench = random.Random(seed), bench(blocks, family, backend)
+    # Wide enough that requests outgrow the cache, and narrow enough that it slides.
+    window = {"sliding_window": 24} if family == "mistral" else {}
+    rng, bench = random.Random(seed), bench(blocks, family, backend, window)
+    other = load(write_chat_model(tmp_path / "other", family, seed=8), backend, seq2seq=family == "t5")
+    kinds = KINDS + drafting_kinds(bench.model, other)
+    kinds = rng.sample(kinds, len(kinds)) + rng.choices(kinds, k=36 if backend == "native" else 4)
     stems = [[rng.randrange(3, 600) for _ in range(40)] for _ in range(3)]
     requests = []
-    for _ in range(40 if backend == "native" else 16):
+    for kind in kinds:
         ids = rng.choice(stems)[: rng.randint(1, 40)] + [rng.randrange(3, 600) for _ in range(rng.randint(0, 4))]
-        requests.append(
-            bench.add(ids, max_new_tokens=rng.choice([1, 3, 20, 28]), seed=rng.randrange(99), **rng.choice(KINDS))
-        )
+        requests.append(bench.add(ids, max_new_tokens=rng.choice([1, 3, 20, 28]), seed=rng.randrange(99), **kind))
         for _ in range(rng.choice([0, 0, 1, 8])):
             bench.engine.step()
         if rng.random() < 0.15:
-            task, events = requests.pop(rng.randrange(-min(len(requests), 8), 0))
-            bench.engine.cancel(task.id)
+            request, events = requests.pop(rng.randrange(-min(len(requests), 8), 0))
+            bench.engine.cancel(request.id)
     # These begin small enough to run together, and outgrow the cache.
     for kind in KINDS[1], KINDS[2], KINDS[-2], KINDS[2] | {"num_return_sequences": 3}:
         requests.append(bench.add(stems[0][:7], min_new_tokens=34, max_new_tokens=34, seed=len(requests), **kind))
     bench.finish()
-    for task, events in requests:
-        bench.check_alone(task, events)
+    for request, events in requests:
+        bench.check_alone(request, events)
     bench.check_no_block_is_lost()
     assert bench.engine.load.preemptions
     assert any(events[-1].cached_tokens for _, events in requests) == (family != "t5")
 
 
-def test_plain_requests_at_different_steps_share_one_draw(bench, backend, monkeypatch):
+def test_requests_with_their_own_options_and_at_different_steps_share_one_draw(bench, backend, monkeypatch):
     bench, requests = bench(100, backend=backend), []
-    for seed in range(4):
-        requests.append(bench.add([5 + seed], temperature=1.0, seed=seed, min_new_tokens=30, max_new_tokens=30))
+    kinds = [
+        {"temperature": 1.0},
+        {"temperature": 0.7, "top_p": 0.8, "repetition_penalty": 1.2, "stop_strings": "never", "top_logprobs": 3},
+        {"presence_penalty": 0.5, "sequence_bias": {(400,): 2.0}, "bad_words_ids": [[400, 400]]},
+        {"temperature": 1.3, "min_p": 0.05, "regex": "[a-z]{200}"},
+    ]
+    for seed, kind in enumerate(kinds):
+        requests.append(bench.add([5 + seed], seed=seed, min_new_tokens=30, max_new_tokens=30, **kind))
         bench.engine.step()
     backend, rows = bench.model._network.backend, []
     sample = backend.sample
@@ -152,15 +122,15 @@ def test_what_a_request_left_unfinished_serves_the_next_turn(bench, end):
     if end == "stopped":
         whole = bench.model.generate([ids], **bench.intake.options(options).keywords).sequences[0].tolist()
         options["stop_strings"] = bench.tokenizer.decode(whole[36:39]).strip()
-    task, events = bench.add(ids, **options)
+    request, events = bench.add(ids, **options)
     for _ in range(40):
         bench.engine.step()
     assert bench.engine.busy == (end == "cancelled")
-    bench.engine.cancel(task.id)
+    bench.engine.cancel(request.id)
     made = [event.token.id for event in events if isinstance(event, Progress)]
-    task, events = bench.add([*ids, *made, 7], max_new_tokens=8)
+    request, events = bench.add([*ids, *made, 7], max_new_tokens=8)
     bench.finish()
-    bench.check_alone(task, events)
+    bench.check_alone(request, events)
     assert events[-1].cached_tokens == 48
 
 

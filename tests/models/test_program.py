@@ -78,7 +78,7 @@ def test_rows_that_nobody_wants_are_dropped_without_a_trace(native, name, layers
 @pytest.mark.parametrize("name", TINY)
 @pytest.mark.parametrize(
     "options",
-    [{}, {"do_sample": True, "top_p": 0.9, "repetition_penalty": 1.2, "logprobs": 3, "bad_words_ids": [[7, 8]]}],
+    [{}, {"do_sample": True, "top_p": 0.9, "repetition_penalty": 1.2, "top_logprobs": 3, "bad_words_ids": [[7, 8]]}],
     ids=["greedy", "sampled"],
 )
 def test_a_step_is_one_call_for_the_forward_pass_and_one_for_the_sampler(native, name, options, monkeypatch):

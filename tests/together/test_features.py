@@ -4,7 +4,9 @@ import functools
 import json
 from pathlib import Path
 
+import numpy as np
 import pytest
+from numpy.testing import assert_allclose
 
 import paddlegen
 from tests.engine.models import write_chat_model
@@ -31,7 +33,8 @@ class Bench:
     def _launch(self, way):
         run(ways.__file__, 2, way, self.llama, self.place)
         first, second = (json.loads((self.place / f"{rank}.json").read_text()) for rank in range(2))
-        assert first == second
+        # Only the first rank streams.
+        assert second == first | {"`streamer`": [{"tokens": row["tokens"]} for row in first["`streamer`"]]}
         return first
 
     def _exported(self, options):
@@ -41,7 +44,13 @@ class Bench:
 
     def _engine(self, options):
         options = {name: value for name, value in options.items() if name != "tokenizer"}
-        return [result.token_ids for result in self.llm.generate(ways.PROMPTS, **options)]
+        rows = []
+        for result in self.llm.generate(ways.PROMPTS, **options):
+            rows.append({"tokens": result.token_ids})
+            if "top_logprobs" in options:
+                rows[-1]["top_token_ids"] = [list(top) for top in result.top_logprobs]
+                rows[-1]["top_logprobs"] = [list(top.values()) for top in result.top_logprobs]
+        return rows
 
     def cell(self, way, feature):
         """What this way gives, its options, and the model that says what it should give."""
@@ -67,7 +76,13 @@ def bench(tmp_path_factory):
 def test_a_cell(bench, way, feature, works):
     found, options, plain = bench.cell(way, feature)
     if works == "yes":
-        assert found == ways.reference(plain, options)
+        assert not isinstance(found, str), found
+        for row, expected in zip(found, ways.reference(plain, options), strict=True):
+            assert row.keys() == expected.keys()
+            assert row["tokens"] == expected["tokens"]
+            for name, values in expected.items():
+                assert np.size(values)
+                assert_allclose(row[name], values, atol=1e-4, err_msg=name, strict=True)
     else:
         assert works == "no"
         assert isinstance(found, str)
@@ -77,7 +92,11 @@ def test_a_cell(bench, way, feature, works):
 def test_the_table_has_every_feature_and_each_option_changes_the_text(bench):
     features, model = bench.features(bench.llama), bench.model(bench.llama)
     assert list(features) == [line[0] for line in LINES]
-    greedy = ways.reference(model, bench.common)
+
+    def tokens(options):
+        return [row["tokens"] for row in ways.reference(model, options | bench.common)]
+
+    greedy = tokens({})
     for name, options in list(features.items())[1:]:
         shows_only = next(iter(options)).startswith(("output_", "top_logprobs", *ways.SPEED_ONLY))
-        assert (ways.reference(model, options | bench.common) == greedy) == shows_only, name
+        assert (tokens(options) == greedy) == shows_only, name

@@ -85,16 +85,37 @@ class OwnLayer(paddle.nn.Layer, paddlegen.GenerationMixin):
 
 
 def generate(model, prompts, options):
+    """For each sequence its tokens, and the numbers that the options ask for beside them."""
     if options.get("inputs_embeds"):
         ids = [[0] * (7 - len(prompt)) + prompt for prompt in prompts]
         mask = [[int(token > 0) for token in row] for row in ids]
         prompts, options = None, {**options, "inputs_embeds": model.get_input_embeddings()(ids), "attention_mask": mask}
-    return new_tokens(model.generate(prompts, **options, return_dict_in_generate=True))
+    if "streamer" in options:
+        options = options | {"streamer": Collector()}
+    output = model.generate(prompts, **options, return_dict_in_generate=True)
+    return [{"tokens": row, **_shown(output, index, options)} for index, row in enumerate(new_tokens(output))]
+
+
+def _shown(output, row, options):
+    shown, length = {}, output.lengths[row]
+    if "streamer" in options and options["streamer"].steps:
+        _, *steps, end = options["streamer"].steps
+        shown["streamed"] = [step[row] for step in steps[:length]] + [end == "end"]
+    if "top_logprobs" in options:
+        shown |= {name: output[name][row, :length].tolist() for name in ("top_token_ids", "top_logprobs")}
+    if "output_scores" in options:
+        shown["scores"] = [step[row].tolist() for step in output.scores[:length]]
+    if "output_hidden_states" in options:
+        # Of each step's last token. Padding is on the left, and every row has seen a token for each step.
+        shown["hidden_states"] = [[x[row, -1].tolist() for x in step] for step in output.hidden_states[:length]]
+        shown["attentions"] = [[x[row, :, -1, -1].tolist() for x in step] for step in output.attentions[:length]]
+    return shown
 
 
 def reference(model, options):
     plain = {name: value for name, value in options.items() if name not in SPEED_ONLY}
-    return [row for prompt in PROMPTS for row in generate(model, [prompt], plain)]
+    rows = [row for prompt in PROMPTS for row in generate(model, [prompt], plain)]
+    return [row | {"streamed": [*row["tokens"], True]} for row in rows] if "streamer" in options else rows
 
 
 def attempt(run, *arguments):

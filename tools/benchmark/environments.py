@@ -3,12 +3,15 @@
 import sys
 from pathlib import Path
 
-from .commands import Failure, run_command, say
+from .commands import ROOT, Failure, run_command, say
+
+RELEASE = "d471085"
 
 # PaddleNLP holds numpy, tokenizers and the hub client at versions that transformers refuses.
 REQUIREMENTS = {
     "peers": ("torch==2.13.0", "transformers>=5", "ctranslate2", "gguf", "sentencepiece", "llama-cpp-python"),
     "paddlenlp": ("paddlepaddle", "paddlenlp==3.0.0b4", "aistudio-sdk==0.2.6", "pyarrow==21.0.0", "setuptools"),
+    "release": (f"paddlegen[cpu] @ git+{ROOT.as_uri()}@{RELEASE}",),
 }
 
 

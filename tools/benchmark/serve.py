@@ -55,6 +55,8 @@ def main() -> None:
     # Libraries print as they like, so the answers get the pipe to themselves.
     answers = os.fdopen(os.dup(1), "w")
     os.dup2(2, 1)
+    # The checkout goes last, so that an environment's own paddlegen is the one measured.
+    sys.path.append(sys.path.pop(0))
     server = Server()
     for line in sys.stdin:
         method, arguments = json.loads(line)

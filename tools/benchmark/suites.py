@@ -74,6 +74,11 @@ SUITES = {
     ),
     # Sampling takes under 10% more time than greedy decoding. A machine can drift by more in a round of `core`.
     "sampling": Suite((Ratio("paddlegen", _OURS, ("sample",), 1 / 1.1, peer_workload="decode"),)),
+    # Users' requests each have options of their own, which must cost little in a shared batch.
+    "options": Suite((Ratio("paddlegen-llm-int8", ("paddlegen-llm-int8",), ("options32",), 0.88, "greedy32"),)),
+    "release": Suite(
+        (Ratio("paddlegen", ("release",), HEADLINE, 0.97), Ratio("paddlegen-int8", ("release-int8",), HEADLINE, 0.97))
+    ),
     "families": Suite((Ratio("paddlegen", ("ctranslate2",), ("gpt2", "t5-beam4"), 1.0),)),
     "int8": Suite(
         bounds=tuple(

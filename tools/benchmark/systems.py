@@ -87,6 +87,8 @@ SYSTEMS = {
     for system in (
         replace(_native("paddlegen"), weight_bytes=2),
         replace(_native("paddlegen-int8", quantize="int8"), weight_bytes=1),
+        replace(_native("release", ".release"), environment="release"),
+        replace(_native("release-int8", ".release", quantize="int8"), environment="release"),
         System("paddlegen-paddle", ".paddlegen", None, (Setting("", {"backend": "paddle"}, _PADDLE_MKL),)),
         System("paddlegen-export", ".exported", None, (Setting("", {}, _PADDLE_MKL),), _ALL_THREADS),
         _one_thread(_native("paddlegen-1-thread")),
@@ -96,6 +98,7 @@ SYSTEMS = {
         _native("paddlegen-draft", assistant=SMOLLM.hub_name),
         _native("paddlegen-batches", batch_size=16),
         _native("paddlegen-llm", ".llm"),
+        _native("paddlegen-llm-int8", ".llm", quantize="int8"),
         replace(_native("paddlegen-server", ".server", stream=False), shows_ids=False),
         replace(_native("paddlegen-server-stream", ".server", stream=True), shows_ids=False),
         System("paddlenlp", ".paddlenlp", "paddlenlp", (Setting("", {}, _PADDLE_MKL, ("paddlenlp",)),)),

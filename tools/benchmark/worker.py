@@ -63,7 +63,8 @@ class Worker:
         """Run the workload once, and make sure that all of it was done. The answer gains a `rate`."""
         lengths, may_end = [new for _, new in workload.shapes], workload.task is not None
         shape = {"lengths": lengths, "may_end": may_end, "beams": workload.beams, "later": workload.counts == "later"}
-        answer = self.ask("generate", prompts=prompts, options=workload.options, **shape)
+        options = {"options": workload.options, "own_options": workload.own_options}
+        answer = self.ask("generate", prompts=prompts, **options, **shape)
         # A row that ended early may come back padded to full length.
         made = [[*row, end_token].index(end_token) for row in answer["rows"]]
         if not (all(made) if may_end else made == lengths):

@@ -41,6 +41,8 @@ class Workload:
     counts: Literal["new", "prompt", "later"] = "new"
     # Further keywords of paddlegen's `generate`.
     options: dict[str, Any] = field(default_factory=dict)
+    # Keywords that differ between requests, one dict for each. Only `LLM` takes them.
+    own_options: tuple[dict[str, Any], ...] = ()
     # Each request has lengths of its own, up to `prompt` and `new`.
     mixed: bool = False
     # So many leading tokens are the same in every call.
@@ -77,6 +79,20 @@ class Workload:
         return replace(self, prompt=prompt, new=new, prefix=self.prefix * prompt // self.prompt)
 
 
+# The stop string is searched for at every step, and is too odd to be found.
+_OWN_OPTIONS = tuple(
+    {
+        "temperature": 0.6 + index / 64,
+        "seed": index,
+        "top_k": 0,
+        "top_p": 0.8 + index / 256,
+        "repetition_penalty": 1.05 + index / 128,
+        "stop_strings": f"<stop {index}>",
+        "top_logprobs": 5,
+    }
+    for index in range(32)
+)
+
 WORKLOADS = {
     workload.name: workload
     for workload in (
@@ -98,6 +114,8 @@ WORKLOADS = {
         Workload("360m-edit-code", SMOLLM_360M, new=128, task="edit-code"),
         Workload("360m-free-text", SMOLLM_360M, new=128, task="free-text"),
         Workload("mixed64", batch=64, prompt=512, new=256, mixed=True, long=True),
+        Workload("greedy32", batch=32),
+        Workload("options32", batch=32, options={"do_sample": True}, own_options=_OWN_OPTIONS),
         Workload("new-prefix", prompt=1016, new=1, counts="prompt"),
         Workload("same-prefix", prompt=1016, new=1, counts="prompt", prefix=1000),
     )

@@ -104,7 +104,8 @@ def logsumexp(logits: Tensor) -> Tensor:
     top = logits.max(-1, keepdim=True)
     # float64, since the last bit of a float32 `exp` depends on the row's place in the batch.
     total = paddle.exp((logits - paddle.clip(top, -_LARGEST, _LARGEST)).astype("float64")).sum(-1, keepdim=True)
-    return (top + paddle.log(total).astype("float32")).masked_fill(top == math.inf, math.nan)
+    # The last term is NaN for plus infinity. A saved graph cannot hold NaN as a constant.
+    return top + paddle.log(total).astype("float32") + 0 * paddle.nn.functional.relu(top)
 
 
 def top_k(x: Tensor, k: int | Tensor) -> tuple[Tensor, Tensor]:

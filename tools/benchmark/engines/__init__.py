@@ -35,6 +35,8 @@ class Job:
     may_end: bool
     beams: int
     options: dict[str, Any]
+    # Empty, or further options for each prompt.
+    own_options: list[dict[str, Any]]
     # Set only where the steps are timed apart from the prompt.
     clock: Clock | None
 

@@ -1,6 +1,7 @@
 """`paddlegen.LLM`, with a calling thread for each request."""
 
 from concurrent.futures import ThreadPoolExecutor
+from itertools import repeat
 from pathlib import Path
 from typing import Any
 
@@ -17,11 +18,11 @@ class Engine:
         self._llm = LLM(folder, **options)
 
     def prepare(self, job: Job) -> Call:
-        def request(prompt: list[int], new: int) -> list[int]:
-            return list(self._llm.generate(prompt, **keywords_for(job, new)).token_ids)
+        def request(prompt: list[int], new: int, own: dict[str, Any]) -> list[int]:
+            return list(self._llm.generate(prompt, **keywords_for(job, new), **own).token_ids)
 
         def call() -> list[list[int]]:
             with ThreadPoolExecutor(len(job.prompts)) as callers:
-                return list(callers.map(request, job.prompts, job.lengths))
+                return list(callers.map(request, job.prompts, job.lengths, job.own_options or repeat({})))
 
         return call
