@@ -1,6 +1,5 @@
 """The sequences of one prompt, together with the search that extends them."""
 
-from functools import cached_property
 from typing import Any
 
 from paddlegen.decoding.batching import Batched
@@ -18,12 +17,13 @@ class SequenceGroup:
         self.plan, self.prompt, self.runner, self.proposer = plan, prompt, runner, proposer
         self.sequences = [runner.open(prompt)]
         self._drafts: dict[Sequence, DraftState] = {}
+        self._search: Any = None
         if plan.plugin is not None:
             self.follow(plan.plugin.start(self.sequences[0], plan))
 
-    @cached_property
-    def _search(self) -> Any:
-        return self.plan.search(self.prompt)
+    def start(self) -> None:
+        """Comes before each forward pass. The first one makes the search, and with it the clock of `max_time`."""
+        self._search = self._search or self.plan.search(self.prompt)
 
     def search_step(self, logits: Logits, first: int) -> Batched[StepOutput]:
         """The sequences' outputs are the rows of `logits` from `first` on."""

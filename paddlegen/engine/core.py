@@ -1,6 +1,7 @@
 """The engine's step. One thread at a time may use an engine, and all ranks must make the same calls."""
 
 import itertools
+import sys
 from collections import defaultdict, deque
 from typing import Any, NamedTuple
 
@@ -9,7 +10,7 @@ from paddlegen.decoding.logits.vocabulary import Logits
 from paddlegen.decoding.results import Done, Result
 from paddlegen.decoding.search.base import StepOutput
 from paddlegen.decoding.sequence import Runner
-from paddlegen.decoding.speculative.proposers import DraftRequest, Proposer
+from paddlegen.decoding.speculative.proposers import Proposer
 from paddlegen.engine.kv_cache import KVCache
 from paddlegen.engine.request import EngineRequest, Event, RequestState
 from paddlegen.engine.scheduler import ScheduledRequest, Scheduler
@@ -30,10 +31,10 @@ class Load(NamedTuple):
 
 
 class Engine:
-    """`limits` are the scheduler's cache and batch size."""
+    """`cache` and `batch_size` are the limits of a long-lived engine. `generate` has neither."""
 
-    def __init__(self, mesh: Mesh, *limits: Any) -> None:
-        self.mesh, self.scheduler = mesh, Scheduler(mesh.pipeline.size, *limits)
+    def __init__(self, mesh: Mesh, cache: KVCache | None = None, batch_size: int = sys.maxsize) -> None:
+        self.mesh, self.scheduler = mesh, Scheduler(mesh.pipeline.size, cache, batch_size)
         self._requests: dict[int, EngineRequest] = {}  # of all data replicas
         self._states: dict[int, RequestState] = {}  # of this replica
         self._replicas = itertools.cycle(range(mesh.data.size))
@@ -93,7 +94,8 @@ class Engine:
         """Finishes the steps that are in flight."""
         while self._in_flight:
             self._update(*self._in_flight.popleft())
-            self._deliver()
+        # Once, since data replicas meet there, and need not have equally many steps in flight.
+        self._deliver()
 
     def _execute(self, scheduled: list[ScheduledRequest]) -> tuple[list[RequestState], _Outputs]:
         # There is one runner, unless some requests began before the model got new weights, or use a user's Layer.
@@ -118,6 +120,8 @@ class Engine:
         return states, outputs
 
     def _forward_and_sample(self, runner: Runner, scheduled: list[ScheduledRequest]) -> _Outputs:
+        for each in scheduled:
+            each.state.group.start()
         hidden, values = runner.forward([span for each in scheduled for span in each.spans])
         if values is None:
             return []
@@ -131,7 +135,7 @@ class Engine:
     def _update(self, states: list[RequestState], outputs: _Outputs) -> None:
         if states and not self.mesh.is_last_stage:
             outputs = self.mesh.from_last_stage(None)
-        drafting: dict[Proposer, list[DraftRequest]] = defaultdict(list)
+        drafting: dict[Proposer, list[RequestState]] = defaultdict(list)
         for state, output in zip(states, outputs, strict=True):
             request, state.awaiting_update = state.request, False
             if request.id not in self._states:
@@ -147,15 +151,25 @@ class Engine:
             state.group.follow(output.continuations)
             state.steps += 1
             if request.proposer is not None and state in self.scheduler.running:
-                drafting[request.proposer] += state.group.draft_requests()
-        for proposer, requests in drafting.items():
-            self._add_drafts(proposer, requests)
+                drafting[request.proposer].append(state)
+        for proposer, own in drafting.items():
+            self._add_drafts(proposer, own)
 
-    def _add_drafts(self, proposer: Proposer, requests: list[DraftRequest]) -> None:
-        # One rank drafts for its replica, since a draft model's last bits may differ between machines.
-        stage, pipeline = self.mesh.stage, self.mesh.pipeline
-        drafts = None if stage.rank or pipeline.rank else proposer.propose(requests)
-        drafts = pipeline.broadcast_object(stage.broadcast_object(drafts, topic="drafts"), topic="drafts")
+    def _add_drafts(self, proposer: Proposer, states: list[RequestState]) -> None:
+        requests = [request for state in states for request in state.group.draft_requests()]
+        drafts: Any = None
+        # A replica's first rank drafts for all of it, since a draft model's last bits may differ between machines.
+        if self.mesh.stage.rank == self.mesh.pipeline.rank == 0:
+            try:
+                drafts = proposer.propose(requests)
+            except Exception as error:
+                drafts = error if self.mesh.world.size == 1 else portable(error)
+        for axis in (self.mesh.stage, self.mesh.pipeline):
+            drafts = axis.broadcast_object(drafts, topic="drafts")
+        if isinstance(drafts, Exception):
+            for state in states:
+                self._finish(state, drafts)
+            return
         for request, draft in zip(requests, drafts, strict=True):
             request.sequence.tokens += draft
             request.sequence.tentative, request.sequence.outputs = len(draft), 1 + len(draft)

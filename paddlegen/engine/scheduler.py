@@ -9,17 +9,18 @@ Three rules keep it fair:
 import itertools
 import sys
 from collections import Counter, deque
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterable
 from typing import Any, NamedTuple
 
-from paddlegen.decoding.sequence import TokenSpan
+from paddlegen.backends.attention import CacheSpec
+from paddlegen.decoding.sequence import Sequence, TokenSpan
 from paddlegen.engine.kv_cache import KVCache
 from paddlegen.engine.request import EngineRequest, RequestState
 from paddlegen.errors import InputError
 
 STEP_TOKENS = 256  # enough to keep the processor busy, and few enough that streams flow while a prompt is read
-_MUCH_LONGER = 4  # times the tokens that are left to compute
-_LEAST_STEPS = 16  # that a request takes before it makes way again, so that it too comes to an end
+_MUCH_LONGER = 4  # a request makes way for one with a quarter of its tokens left to compute
+_LEAST_STEPS = 16  # a request runs for so many steps before it makes way again, so that it too comes to an end
 
 
 class ScheduledRequest(NamedTuple):
@@ -50,7 +51,8 @@ class Scheduler:
         if self.cache is None or request.runner.cache is None or not prompt.limit:
             return
         length = len(prompt.ids) + prompt.limit - 1 + (request.plan.plugin.lookahead if request.plan.plugin else 0)
-        blocks = max((self._most_blocks(spec, request, length, width) for spec in self._pools), default=0)
+        needs = [_most_blocks(self.cache, spec, request, length, width, self._longest_span) for spec in self._pools]
+        blocks = max(needs, default=0)
         if blocks > self.cache.blocks:
             raise InputError(
                 f"A prompt of {len((prompt.source or prompt).ids)} tokens with {width} x {prompt.limit} new ones needs "
@@ -88,7 +90,7 @@ class Scheduler:
                 spans = [TokenSpan(sequence, len(sequence.tokens), 1) for sequence in state.group.sequences]
                 scheduled.append(ScheduledRequest(state, spans, True))
             elif state.width <= rows or not scheduled:
-                spans, samples = self._spans(state, min(tokens, self._longest_span))
+                spans, samples = self._prepare_spans(state, min(tokens, self._longest_span))
                 if spans and self._reserve(state, spans, promised, scheduled):
                     scheduled.append(ScheduledRequest(state, spans, samples))
                     count = sum([span.stop - span.sequence.computed for span in spans])
@@ -98,12 +100,12 @@ class Scheduler:
                         self.running[state] = self.running.pop(state)
         return scheduled
 
-    def _spans(self, state: RequestState, budget: int) -> tuple[list[TokenSpan], bool]:
-        """As many uncomputed tokens as the budget allows, and whether that is all. Plain decoding is always allowed."""
+    def _prepare_spans(self, state: RequestState, budget: int) -> tuple[list[TokenSpan], bool]:
+        """Gives the sequences the cache that others have computed for them, and then returns `_spans`."""
         group = state.group
         first, *others = sequences = group.sequences
         end = len(first.tokens) - first.outputs
-        # Sequences that have no cache, as after a preemption, compute their prompt once, and then part.
+        # After a preemption no sequence has a cache. The first then computes the prompt, and the others fork it.
         sharing = bool(others) and end > 0 and not (others[0].computed or group.plan.records_layers)
         if sharing:
             end = min(len(group.prompt.ids), *(len(each.tokens) - each.outputs for each in sequences))
@@ -116,7 +118,11 @@ class Scheduler:
             for other in others:
                 group.runner.release(other, reusable=False)
                 other.cache, other.computed = group.runner.fork(first).cache, first.computed
+        return self._spans(sequences, budget)
 
+    @staticmethod
+    def _spans(sequences: list[Sequence], budget: int) -> tuple[list[TokenSpan], bool]:
+        """As many uncomputed tokens as the budget allows, and whether that is all. Plain decoding is always allowed."""
         lacking = sum([len(each.tokens) - each.computed for each in sequences])
         if lacking <= budget or lacking == sum([each.outputs for each in sequences]):
             return [TokenSpan(each, len(each.tokens), each.outputs) for each in sequences], True
@@ -143,31 +149,37 @@ class Scheduler:
         return True
 
     def _admit(self) -> None:
+        """Moves waiting requests to the running ones, until the next one finds no room in the cache."""
         rows: Counter[Hashable] = Counter()
         for state in self.running:
             rows[state.request.call] += state.width
-        room = None
-        while heads := [
-            queue[0]
-            for call, queue in self.waiting.items()
-            if not rows[call] or rows[call] + queue[0].width <= self.batch_size
-        ]:
-            state = min(heads, key=lambda state: state.queued_at + state.work_left)
+        free = None  # counted only when needed, as that visits every block in use
+        while state := self._next_waiting(rows):
             request = state.request
             if request.runner.cache is None:
+                # A user's Layer needs no blocks, and starts its whole batch at once.
                 admitted = [each for each in self.waiting[request.call] if each.request.runner is request.runner]
             else:
-                admitted, room = [state], room or _Room(self)
-                if not room.take(state) and self.running:
+                admitted, free = [state], free or _FreeBlocks(request.runner.cache, self.running, self._longest_span)
+                if not free.take(state) and self.running:
                     if not self._make_way(state):
                         return
-                    room = None
+                    free = None
                     continue
             for each in admitted:
                 self._dequeue(each)
                 each.admission, each.steps_at_admission = next(self._admissions), each.steps
                 self.running[each] = None
                 rows[request.call] += each.width
+
+    def _next_waiting(self, rows: Counter[Hashable]) -> RequestState | None:
+        """Of the queues' heads, the shortest after credit for waiting. No call has more than a batch of `rows`."""
+        heads = [
+            queue[0]
+            for call, queue in self.waiting.items()
+            if not rows[call] or rows[call] + queue[0].width <= self.batch_size
+        ]
+        return min(heads, key=lambda state: state.queued_at + state.work_left, default=None)
 
     def _make_way(self, short: RequestState) -> bool:
         """Preempts the longest running request of another call, if that is much longer than this one."""
@@ -196,25 +208,26 @@ class Scheduler:
         else:
             del self.waiting[state.request.call]
 
-    def _most_blocks(self, spec: Any, request: EngineRequest, length: int, width: int) -> int:
-        assert self.cache is not None
-        plugin, proposer = request.plan.plugin, request.proposer
-        tentative = plugin.lookahead if plugin else min(proposer.most, request.prompt.limit) if proposer else 0
-        return self.cache.most_blocks(spec, request.prompt, length, width, self._longest_span + 2 * tentative)
-
     def _unread_source(self, state: RequestState) -> int:
         source = state.request.prompt.source
         return len(source.ids) if source and not state.group.sequences[0].computed else 0
 
 
-class _Room:
+def _most_blocks(cache: KVCache, spec: CacheSpec, request: EngineRequest, length: int, width: int, span: int) -> int:
+    """`span` is the most tokens that a sequence reads in one step."""
+    plugin, proposer = request.plan.plugin, request.proposer
+    tentative = plugin.lookahead if plugin else min(proposer.most, request.prompt.limit) if proposer else 0
+    return cache.most_blocks(spec, request.prompt, length, width, span + 2 * tentative)
+
+
+class _FreeBlocks:
     """The blocks of each pool that running requests neither hold, nor need for their present tokens and one more."""
 
-    def __init__(self, scheduler: Scheduler) -> None:
-        self._scheduler, self._cache = scheduler, scheduler.cache
-        self._held: dict[Any, set[int]] = {spec: set() for spec in scheduler._pools}
-        self._free = {spec: pool.limit for spec, pool in scheduler._pools.items()}
-        for state in scheduler.running:
+    def __init__(self, cache: KVCache, running: Iterable[RequestState], longest_span: int) -> None:
+        self._cache, self._longest_span = cache, longest_span
+        self._held: dict[CacheSpec, set[int]] = {spec: set() for spec in cache.pools}
+        self._free = dict.fromkeys(cache.pools, cache.blocks)
+        for state in running:
             for spec, held in self._held.items():
                 own = {block for each in state.group.sequences for block in each.cache[spec].held()}
                 self._free[spec] -= len(own - held) + max(self._wanted(spec, state) - len(own), state.width)
@@ -223,12 +236,12 @@ class _Room:
     def take(self, state: RequestState) -> bool:
         """Counts a waiting request in, and says whether it fits."""
         runner: Any = state.request.runner
-        _, known = runner.cache.find(state.request.prompt.ids, runner.network.version)
+        _, known = self._cache.find(state.request.prompt.ids, runner.network.version)
         for spec, held in self._held.items():
             self._free[spec] -= self._wanted(spec, state) - len(held.intersection(known.get(spec, ())))
         return all(free >= 0 for free in self._free.values())
 
-    def _wanted(self, spec: Any, state: RequestState) -> int:
+    def _wanted(self, spec: CacheSpec, state: RequestState) -> int:
         sequences = state.group.sequences
-        length = max(len(each.tokens) for each in sequences)
-        return self._scheduler._most_blocks(spec, state.request, length, len(sequences)) + state.width
+        length, width = max(len(each.tokens) for each in sequences), len(sequences)
+        return _most_blocks(self._cache, spec, state.request, length, width, self._longest_span) + state.width

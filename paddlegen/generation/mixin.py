@@ -89,9 +89,9 @@ class GenerationMixin(PaddleNLPMethods, hooks.Hooks):
 
         engine, cancelled = Engine(self._engine_mesh()), call.plan.stops.cancelled
         for index, prompt in enumerate(call.prompts):
-            engine.add(
-                EngineRequest(prompt, call.plan, runner, proposer, streamed, None, index, partial(deliver, index))
-            )
+            request = EngineRequest(prompt, call.plan, runner, proposer, streamed)
+            request.id, request.deliver = index, partial(deliver, index)
+            engine.add(request)
         while engine.busy:
             engine.step()
             if cancelled is not None:

@@ -63,6 +63,10 @@ def _dtype_name(dtype: Any) -> str | None:
     return name
 
 
+def _assign(parameter: Tensor, array: np.ndarray) -> None:
+    parameter.set_value(to_tensor(np.array(array)).reshape(parameter.shape).astype(parameter.dtype))
+
+
 class LoadOptions(NamedTuple):
     dtype: str | None
     quantize: str | None
@@ -117,17 +121,17 @@ class Model(paddle.nn.Layer, QuietStarMixin, NetworkGeneration):
             if source is None:
                 seed = mesh.world.broadcast_object(paddle.randint(0, 2**31 - 1).item())
                 source = RandomSource(seed, config.initializer_range)
-            # A subclass has yet to make its own parameters, for which the checkpoint may have tensors.
-            self._load(source, whole=type(self).__init__ is Model.__init__)
+            # A subclass with an `__init__` has yet to make its own parameters, which may claim further tensors.
+            self._load(source, allow_unused=type(self).__init__ is not Model.__init__)
         self.eval()
 
-    def _load(self, source: Source, whole: bool = True, unchanged: Collection[str] = ()) -> None:
-        """`whole` says that the source may hold nothing else, and `unchanged` names weights that the model has now."""
+    def _load(self, source: Source, allow_unused: bool = False, unchanged: Collection[str] = ()) -> None:
+        """`unchanged` names the weights whose present packed form is kept."""
         dtype, quantize, backend, mesh = self._load_options
         survey = Weights(source)
         self.build(self.config, survey)
         self._load_extras(source, survey)
-        if whole:
+        if not allow_unused:
             source.check_all_used()
         sizes = {entry: np.prod(entry.shape) for entry in survey.held.values()}
         self._dtype = dtype or max(sizes, key=sizes.__getitem__).dtype
@@ -139,11 +143,11 @@ class Model(paddle.nn.Layer, QuietStarMixin, NetworkGeneration):
             weights.previous, weights.unchanged = self._network.matrices, set(unchanged)
         self._network, self._held = self._build(source, weights), weights.held
         # A shard has only slices, so it remembers where to read the whole.
-        self._whole = survey.whole if mesh.stage.size * mesh.pipeline.size > 1 else self._held
+        self._unsharded = survey.whole if mesh.stage.size * mesh.pipeline.size > 1 else self._held
 
     def _rebuilt(self, backend: Backend) -> LoadedNetwork:
         """The same network on another backend."""
-        source = StoredSource("The model", self._whole)
+        source = StoredSource("The model", self._unsharded)
         return self._build(source, Weights(source, backend, self._load_options.dtype, self._mesh))
 
     def _build(self, source: Source, weights: Weights) -> LoadedNetwork:
@@ -210,8 +214,7 @@ class Model(paddle.nn.Layer, QuietStarMixin, NetworkGeneration):
     def _load_own_state(self, source: StoredSource, name: str) -> None:
         own = self._own_state()
         for key in filter(source.has, own):
-            array = source.any_entry(key, tuple(own[key].shape)).read()
-            own[key].set_value(to_tensor(np.array(array)).reshape(own[key].shape).astype(own[key].dtype))
+            _assign(own[key], source.any_entry(key, tuple(own[key].shape)).read())
         source.check_all_used()
         if missing := [key for key in own if not source.has(key)]:
             warn(f"{name} lacks {', '.join(missing)}, which {type(self).__name__} leaves at the initial values.")
@@ -258,24 +261,30 @@ class Model(paddle.nn.Layer, QuietStarMixin, NetworkGeneration):
         self, state_dict: Mapping[str, Any], use_structured_name: bool = True
     ) -> tuple[list[str], list[str]]:
         """Replaces the given weights, all or none. Returns the names that were not given, and an empty list."""
-        others = {name: state_dict[name] for name in self._own_state() if name in state_dict}
+        own = self._own_state()
         given = {
             name: value.numpy() if isinstance(value, Tensor) else np.asarray(value)
             for name, value in state_dict.items()
         }
-        entries = {name: Entry.of("the state dict", name, array) for name, array in given.items() if name not in others}
+        entries = {name: Entry.of("the state dict", name, array) for name, array in given.items() if name not in own}
+        others = {name: given[name] for name in own if name in given}
+        for name, array in others.items():
+            if list(array.shape) != own[name].shape:
+                raise CheckpointError(f"The state dict's {name} has shape {list(array.shape)}, not {own[name].shape}.")
         # An int8 weight comes back from `state_dict` dequantized, and would suffer from being rounded again.
         changed = {name: entry for name, entry in entries.items() if not self._holds(name, entry)}
-        self._load(StoredSource("The state dict", self._whole | changed), unchanged=self._whole.keys() - changed)
-        if others:
-            super().set_state_dict(others)
-        return [name for name in self._whole if name not in given], []
+        self._load(
+            StoredSource("The state dict", self._unsharded | changed), unchanged=self._unsharded.keys() - changed
+        )
+        for name, array in others.items():
+            _assign(own[name], array)
+        return [name for name in (*self._unsharded, *own) if name not in given], []
 
     set_dict = load_dict = set_state_dict
 
     def _holds(self, name: str, entry: Entry) -> bool:
         """Whether this is the value that `state_dict` gives for a quantized model's weight."""
-        held = self._whole.get(name) if self._load_options.quantize and self._whole is self._held else None
+        held = self._unsharded.get(name) if self._load_options.quantize and self._unsharded is self._held else None
         return held is not None and held.dtype == entry.dtype and np.array_equal(held.read(), entry.read())
 
     def to(self: Self, device: Any = None, dtype: Any = None, blocking: Any = None) -> Self:

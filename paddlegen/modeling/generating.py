@@ -10,7 +10,7 @@ from paddlegen.decoding.sequence import Runner
 from paddlegen.decoding.speculative.proposers import DraftModel, PromptLookup, Proposer
 from paddlegen.engine.kv_cache import KVCache
 from paddlegen.engine.runner import ModelRunner
-from paddlegen.errors import OptionError
+from paddlegen.errors import OptionError, UnknownOptionError
 from paddlegen.generation import intake
 from paddlegen.generation.custom_layer import hooks
 from paddlegen.generation.inputs import refuse_patterns
@@ -32,6 +32,7 @@ class NetworkGeneration(GenerationMixin):
         return cache.select(beam_idx)
 
     def _has_own_hooks(self) -> bool:
+        """Whether a subclass has changed how inputs reach the network, so that only its hooks can drive it."""
         bases = [base for base in type(self).__mro__ if issubclass(base, NetworkGeneration) and "forward" in vars(base)]
         return any(hooks.overrides(self, name, bases[-1]) for name in ("forward", "prepare_inputs_for_generation"))
 
@@ -51,11 +52,17 @@ class NetworkGeneration(GenerationMixin):
 
     def _read_plan(self, generation_config: Any, keywords: dict[str, Any], inputs: list[str]) -> SearchPlan:
         if self._has_own_hooks():
+            for name in ("assistant_model", *self._plugin_keywords):
+                if name not in inputs and keywords.get(name, getattr(self, name, None)) is not None:
+                    raise UnknownOptionError(
+                        f"{name} is not an option of {type(self).__name__}, which overrides forward or "
+                        "prepare_inputs_for_generation."
+                    )
             return super()._read_plan(generation_config, keywords, inputs)
         plan = intake.read_plan(self, generation_config, keywords, [*inputs, "assistant_model", *self._plugin_keywords])
         plan.plugin, plan.assistant = self._plugin(keywords, plan), keywords.get("assistant_model")
         if hooks.overrides(self, "adjust_logits_during_generation"):
-            plan.processors.adjust = self.adjust_logits_during_generation
+            plan.processors = plan.processors.preceded_by(self.adjust_logits_during_generation)
         if plan.assistant is not None or plan.config.prompt_lookup_num_tokens:
             self._check_speculation(plan, keywords)
         return plan
@@ -104,9 +111,8 @@ class NetworkGeneration(GenerationMixin):
         )
         if assistant is not None:
             return runner, DraftModel(ModelRunner(assistant._network, cache_of(assistant)), assistant.context_length)
-        return runner, PromptLookup(
-            plan.config.prompt_lookup_num_tokens
-        ) if plan.config.prompt_lookup_num_tokens else None
+        lookup_tokens = plan.config.prompt_lookup_num_tokens
+        return runner, PromptLookup(lookup_tokens) if lookup_tokens else None
 
     def _engine_mesh(self) -> Mesh:
         return super()._engine_mesh() if self._has_own_hooks() else self._mesh

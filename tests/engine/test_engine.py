@@ -1,11 +1,14 @@
 """Whatever shares the engine with a request, it gets the tokens that it gets alone."""
 
 import random
+import time
+from types import SimpleNamespace
 
 import pytest
 
 from paddlegen import ThoughtConfig
 from paddlegen.decoding.results import Done, Progress
+from paddlegen.decoding.stopping import criteria
 from paddlegen.engine import kv_cache, scheduler
 from paddlegen.errors import GenerationError, InputError
 from tests.engine.models import write_chat_model
@@ -163,3 +166,27 @@ def test_a_failing_request_disturbs_no_other(bench):
     assert (type(raised[-1]), type(banned[-1])) == (ZeroDivisionError, GenerationError)
     bench.check_alone(*good)
     bench.check_no_block_is_lost()
+
+
+def test_a_failing_draft_model_ends_only_the_requests_that_it_drafts_for(bench, load, tmp_path, monkeypatch):
+    bench, draft = bench(20), load(tmp_path / "llama")
+    monkeypatch.setattr(draft._network.decoder, "run", lambda *given: 1 / 0)
+    _, drafted = bench.add([5, 6], max_new_tokens=9, assistant_model=draft)
+    good = bench.add([5, 6], max_new_tokens=9, prompt_lookup_num_tokens=2)
+    bench.finish()
+    assert type(drafted[-1]) is ZeroDivisionError
+    bench.check_alone(*good)
+    bench.check_no_block_is_lost()
+
+
+def test_max_time_counts_the_prompt_and_not_the_queue(bench, monkeypatch):
+    monkeypatch.setattr(scheduler, "STEP_TOKENS", 10)
+    bench, now = bench(20), [time.time()]
+    monkeypatch.setattr(criteria, "time", SimpleNamespace(time=lambda: now[0]))
+    for late_step, reason in [(0, "length"), (1, "time")]:
+        _, events = bench.add([5 + late_step] * 30, max_time=5, min_new_tokens=3, max_new_tokens=3)
+        for _ in range(late_step):
+            bench.engine.step()
+        now[0] += 10
+        bench.finish()
+        assert events[-1].results[0].reason == reason

@@ -11,21 +11,25 @@ from paddlegen.parallel.launch import rank_environments
 from tests.engine.models import write_chat_model
 
 
-@pytest.mark.parametrize("axis", ["sequence", "data"])
-def test_every_rank_gets_the_results_of_one_process(tmp_path, pytestconfig, load, axis):
-    command = [sys.executable, "-m", "tests.engine.ranks", write_chat_model(tmp_path), axis]
+@pytest.mark.parametrize("axes", [["sequence"], ["data"], ["pipeline"], ["data", "pipeline"]], ids=" x ".join)
+def test_every_rank_gets_the_results_of_one_process(tmp_path, pytestconfig, load, axes):
+    command = [sys.executable, "-m", "tests.engine.ranks", write_chat_model(tmp_path), *axes]
     with contextlib.ExitStack() as stack:
         ranks = []
-        for variables in rank_environments(2):
+        for variables in rank_environments(2 ** len(axes)):
             rank = subprocess.Popen(
                 command, stdout=subprocess.PIPE, env=os.environ | variables, cwd=pytestconfig.rootpath
             )
             ranks.append(stack.enter_context(rank))
             stack.callback(rank.kill)
-        first, second = (json.loads(rank.communicate(timeout=200)[0].splitlines()[-1]) for rank in ranks)
+        first, *others = (json.loads(rank.communicate(timeout=200)[0].splitlines()[-1]) for rank in ranks)
     llm = LLM(tmp_path)
     beams = llm.generate(["one", "two " * 30, "three"], num_beams=2, max_new_tokens=9)
-    assert first == second
+    assert others == [first] * len(others)
+    plain = llm.generate(["one", "two", "three", "four"], min_new_tokens=20, max_new_tokens=20)
+    assert first["drafted"] == [result.text for result in plain]
+    assert first["steps overlap"] == ("pipeline" in axes)
+    assert first["failure"] == "division by zero"
     assert first["beams"] == [result.text for result in beams]
     assert first["stream"] == llm.generate("one", regex="[a-z ]{30}", temperature=1.0, seed=3, max_new_tokens=20).text
     assert "differ in the prompts" in first["refusal"]

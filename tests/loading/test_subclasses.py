@@ -5,8 +5,8 @@ import paddle
 import pytest
 from numpy.testing import assert_array_equal
 
-from paddlegen import LlamaConfig, LlamaForCausalLM, PaddlegenWarning
-from paddlegen.errors import CheckpointError
+from paddlegen import LlamaConfig, LlamaForCausalLM, PaddlegenWarning, ThoughtConfig
+from paddlegen.errors import CheckpointError, OptionError
 
 IDS = [[5, 6, 7]]
 
@@ -48,6 +48,30 @@ def test_a_subclass_saves_and_loads_its_own_parameters(tiny, tmp_path):
         assert_array_equal(after[name].numpy(), weight.numpy(), err_msg=name)
     with pytest.raises(CheckpointError, match="value_head"):
         LlamaForCausalLM.from_pretrained(tmp_path / "saved")
+
+
+def test_set_state_dict_counts_a_subclass_s_own_parameters_and_sets_all_or_none(tiny):
+    model = WithValueHead(LlamaConfig.from_pretrained(tiny()))
+    before, norm = logits_of(model), {"model.norm.weight": 2 * model.state_dict()["model.norm.weight"]}
+    with pytest.raises(CheckpointError, match=r"value_head\.bias has shape \[4\]"):
+        model.set_state_dict(norm | {"value_head.bias": np.ones(4, np.float32)})
+    assert_array_equal(logits_of(model), before)
+    missing, _ = model.set_state_dict(norm | {"value_head.bias": np.ones(3, np.float32)})
+    assert ("value_head.weight" in missing, "value_head.bias" in missing) == (True, False)
+    assert model.value_head.bias.tolist() == [1, 1, 1]
+
+
+def test_a_subclass_with_its_own_forward_refuses_what_it_cannot_do(tiny):
+    class OwnForward(LlamaForCausalLM):
+        def forward(self, input_ids):
+            return super().forward(input_ids)
+
+    model = OwnForward.from_pretrained(tiny())
+    with pytest.raises(OptionError, match="assistant_model is not an option of OwnForward, which overrides forward"):
+        model.generate(IDS, assistant_model=model)
+    model.thoughts = ThoughtConfig()
+    with pytest.raises(OptionError, match="thoughts is not an option of OwnForward"):
+        model.generate(IDS)
 
 
 @pytest.mark.parametrize("family", ["llama", "gpt2", "t5"])

@@ -48,7 +48,7 @@ def from_options(config: GenerationConfig, prefix_allowed_tokens_fn: Any = None)
         c.suppress_tokens not in (None, []) and p.SuppressTokensLogitsProcessor(c.suppress_tokens),
         c.begin_suppress_tokens not in (None, []) and p.SuppressTokensAtBeginLogitsProcessor(c.begin_suppress_tokens),
     ]
-    # First, so that it mends what the model gave and lifts no ban.
+    # `remove_invalid_values` comes first, so that it mends the model's logits and lifts no ban.
     return [
         processor for processor in [c.remove_invalid_values and p.InfNanRemoveLogitsProcessor(), *wanted] if processor
     ]
@@ -81,7 +81,7 @@ class ProcessorChain:
 
     def __init__(self, processors: Sequence[Any], beam_groups: int, adjust: Any = None) -> None:
         self.processors, self._beam_groups = processors, beam_groups
-        self.adjust = adjust  # a subclass's `adjust_logits_during_generation`, which comes first
+        self._adjust = adjust
         # Beam search processes log-probabilities, which need `remove_invalid_values` before them too.
         mending = [each for each in processors[:1] if type(each) is p.InfNanRemoveLogitsProcessor]
         self._steps = [lambda ids, logits: adjust(logits)] if adjust else []
@@ -93,7 +93,11 @@ class ProcessorChain:
 
     def for_request(self) -> "ProcessorChain":
         own = [each._for_request() if is_built_in(each) else each for each in self.processors]
-        return ProcessorChain(own, self._beam_groups, self.adjust)
+        return ProcessorChain(own, self._beam_groups, self._adjust)
+
+    def preceded_by(self, adjust: Any) -> "ProcessorChain":
+        """`adjust` is a subclass's `adjust_logits_during_generation`."""
+        return ProcessorChain(self.processors, self._beam_groups, adjust)
 
     def prepare(
         self,

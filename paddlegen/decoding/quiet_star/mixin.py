@@ -68,12 +68,12 @@ class AttachesTalkHead:
             raise UnknownOptionError(f"A talk head has no flag {name!r}.{suggestion(name, FLAGS)}")
         if "start_embedding" not in state_dict:
             raise InputError("A talk head's state dict must have start_embedding and end_embedding.")
-        config, whole = self.config, self._whole
+        config, whole = self.config, self._unsharded
         self.config = copy.deepcopy(config)
         vars(self.config).update(FLAGS | flags)
-        self._whole = {name: entry for name, entry in whole.items() if not name.startswith("talk_head.")}
+        self._unsharded = {name: entry for name, entry in whole.items() if not name.startswith("talk_head.")}
         try:
             self.set_state_dict(state_dict)
         except Exception:
-            self.config, self._whole = config, whole
+            self.config, self._unsharded = config, whole
             raise

@@ -31,10 +31,10 @@ class StopChecker:
         self._last_tokens = {ids[-1] for ids in self._ends}
         # A token holds at least a byte, so a string that the newest token completes lies within so many.
         self._reach = max((len(string.encode(errors="replace")) for string in self.strings), default=0) + 8
-        self.ways = len(self._ends) + len(self.strings)  # of one beam's candidates, about so many can end
+        self.ways = len(self._ends) + len(self.strings)  # roughly how many candidates of one beam can end at once
 
     def for_request(self) -> "StopChecker":
-        """Starts the clock of `max_time`, which so leaves out the wait in the queue."""
+        """A checker whose clock for `max_time` starts now."""
         if self._max_time is None:
             return self
         own = copy.copy(self)
