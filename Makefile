@@ -2,14 +2,18 @@ PYTHON ?= python3
 VENV ?= .venv
 NLP_VENV ?= .venv-paddlenlp
 BUILD_INPUTS := pyproject.toml setup.py $(wildcard paddlegen/backends/native/csrc/*)
+PYTEST := PADDLEGEN_NUM_THREADS=1 $(VENV)/bin/pytest --numprocesses 2 --dist loadfile
 
-.PHONY: demo test test-paddlenlp test-install sanitize lint benchmark
+.PHONY: demo test test-slow test-paddlenlp test-install sanitize lint benchmark
 
 demo: $(VENV)/.installed
 	$(VENV)/bin/paddlegen generate HuggingFaceTB/SmolLM2-135M-Instruct "Why is the sky blue?" --chat --max-new-tokens 120
 
 test: $(VENV)/.installed
-	PADDLEGEN_NUM_THREADS=1 $(VENV)/bin/pytest --numprocesses 2 --dist loadfile $(ARGS)
+	$(PYTEST) -m "not slow" $(ARGS)
+
+test-slow: $(VENV)/.installed
+	$(PYTEST) -m slow $(ARGS)
 
 test-paddlenlp: $(NLP_VENV)/.installed
 	$(NLP_VENV)/bin/pytest tests/paddlenlp $(ARGS)

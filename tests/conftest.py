@@ -20,9 +20,8 @@ def pytest_addoption(parser):
 
 
 def pytest_configure(config):
-    config.addinivalue_line(
-        "markers", "large: is slow, or needs a download of over a gigabyte; runs only under -m large"
-    )
+    config.addinivalue_line("markers", "slow: is left out of `make test`, and run by `make test-slow`")
+    config.addinivalue_line("markers", "large: needs a download of over a gigabyte; runs only under -m large")
 
 
 def pytest_collection_modifyitems(config, items):

@@ -11,7 +11,11 @@ from paddlegen.parallel.launch import rank_environments
 from tests.engine.models import write_chat_model
 
 
-@pytest.mark.parametrize("axes", [["sequence"], ["data"], ["pipeline"], ["data", "pipeline"]], ids=" x ".join)
+@pytest.mark.parametrize(
+    "axes",
+    [["sequence"], ["data"], ["pipeline"], pytest.param(["data", "pipeline"], marks=pytest.mark.slow)],
+    ids=" x ".join,
+)
 def test_every_rank_gets_the_results_of_one_process(tmp_path, pytestconfig, load, axes):
     command = [sys.executable, "-m", "tests.engine.ranks", write_chat_model(tmp_path), *axes]
     with contextlib.ExitStack() as stack:

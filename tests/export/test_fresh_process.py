@@ -88,13 +88,13 @@ def test_tiny_models(usual, name):
     usual(name)
 
 
-@pytest.mark.large
+@pytest.mark.slow
 @pytest.mark.parametrize("name", FURTHER)
 def test_further_tiny_models(further, name):
     further(name)
 
 
-@pytest.mark.large
+@pytest.mark.slow
 @pytest.mark.parametrize("config", [{}, {"num_beams": 3}], ids=["sampling", "beams"])
 @pytest.mark.parametrize(("name", "weights"), [(SMOLLM, 134_515_008), ("google-t5/t5-small", 60_506_624)])
 def test_real_models(load, tmp_path, name, weights, config):

@@ -72,9 +72,9 @@ class Counting(nn.Layer, GenerationMixin):
         (Counting, {"pad_token_id": 0}),
         (Cached, {"num_beams": 3}),
         (Translator, {"decoder_start_token_id": 0}),
-        pytest.param(Bag, {"num_beams": 3}, marks=pytest.mark.large),
-        pytest.param(Cached, {"do_sample": True, "num_return_sequences": 2}, marks=pytest.mark.large),
-        pytest.param(Translator, {"decoder_start_token_id": 0, "num_beams": 2}, marks=pytest.mark.large),
+        pytest.param(Bag, {"num_beams": 3}, marks=pytest.mark.slow),
+        pytest.param(Cached, {"do_sample": True, "num_return_sequences": 2}, marks=pytest.mark.slow),
+        pytest.param(Translator, {"decoder_start_token_id": 0, "num_beams": 2}, marks=pytest.mark.slow),
     ],
 )
 def test_a_layer_exports(tmp_path, kind, config):

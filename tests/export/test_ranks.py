@@ -31,7 +31,7 @@ def test_each_rank_exports_its_own_program(llama_export, tmp_path):
         ExportedModel(tmp_path / "out" / "llama.rank1")
 
 
-@pytest.mark.large
+@pytest.mark.slow
 def test_another_job_runs_the_programs(tmp_path):
     for name in ("llama", "t5"):
         write_tiny(tmp_path / name, name)

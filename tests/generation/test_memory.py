@@ -11,9 +11,8 @@ from tests.support.calls import STRATEGIES
 from tests.support.memory import growth
 
 
-@pytest.mark.parametrize(
-    ("backend", "calls"), [("native", 1000), ("paddle", 250), pytest.param("paddle", 1000, marks=pytest.mark.large)]
-)
+@pytest.mark.slow
+@pytest.mark.parametrize(("backend", "calls"), [("native", 1000), ("paddle", 250), ("paddle", 1000)])
 def test_memory_levels_off_over_varied_calls(load_tiny, backend, calls):
     # One call's cache is about a megabyte, so that a leak would stand out.
     model, rng = load_tiny("llama-mha", backend, head_dim=256, num_hidden_layers=1), random.Random(0)
@@ -31,6 +30,7 @@ def test_memory_levels_off_over_varied_calls(load_tiny, backend, calls):
     assert objects < 0.22 * calls
 
 
+@pytest.mark.slow
 def test_late_steps_make_no_more_calls_than_early_ones(load_tiny, backend, strategy):
     model = load_tiny("llama", backend)
 

@@ -24,6 +24,7 @@ def test_each_prompt_alone(recorded_model, case):
     case.check(recorded_model(LLAMA), "alone")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("case", SMOLLM.cases.values(), ids=str)
 def test_smollm(recorded_model, smollm_tokenizer, case):
     needed = {"tokenizer": smollm_tokenizer} if "stop_strings" in case.options else {}

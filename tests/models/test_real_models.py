@@ -16,6 +16,7 @@ def test_smollm_logits(smollm, layout):
     SMOLLM.check_forward(smollm, layout)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_smollm_gives_the_same_64_greedy_tokens(smollm, layout):
     case = SMOLLM.cases["greedy"]
@@ -23,6 +24,7 @@ def test_smollm_gives_the_same_64_greedy_tokens(smollm, layout):
     case.check(smollm, layout)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("reference", OTHERS, ids=str)
 def test_logits_and_tokens(recorded_model, reference, backend):
     # One test a model, so that each is loaded once and then let go.

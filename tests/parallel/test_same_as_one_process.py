@@ -39,8 +39,8 @@ LAYOUTS = {
     "sequence 2 x tensor 2": ({"sequence": 2, "tensor": 2}, ["all_to_all"], [], []),
     "data 2 x tensor 2": ({"data": 2, "tensor": 2}, [None], [], []),
 }
-# These only combine what the others cover, and each launch takes many seconds.
-LARGE = ("sequence 2 x tensor 2", "data 2 x tensor 2", "tensor 3, split_gather", "tensor 4, split")
+# Each launch takes many seconds. The feature table and tests/engine/test_ranks.py touch the other axes.
+QUICK = ["tensor 2"]
 
 alone = functools.cache(cases.answers_of)
 
@@ -62,7 +62,7 @@ def assert_same(found, wanted, where):
 
 
 @pytest.mark.parametrize(
-    "layout", [pytest.param(name, marks=[pytest.mark.large] * (name in LARGE)) for name in LAYOUTS]
+    "layout", [pytest.param(name, marks=[pytest.mark.slow] * (name not in QUICK)) for name in LAYOUTS]
 )
 def test_logits_loss_and_tokens(layout, folder_of, tmp_path, load):
     degrees, modes, families, real = LAYOUTS[layout]

@@ -6,7 +6,9 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 
-@pytest.mark.parametrize("flags", [[], ["--tensor-parallel", 2], ["--pipeline-parallel", 2]], ids=str)
+@pytest.mark.parametrize(
+    "flags", [[], pytest.param(["--tensor-parallel", 2], marks=pytest.mark.slow), ["--pipeline-parallel", 2]], ids=str
+)
 def test_it_serves_on_any_layout_and_finishes_its_work_after_sigterm(serve, llm, flags):
     server = serve(*flags, "--cache-bytes", "2M")
     assert server.url.startswith("http://127.0.0.1:")
@@ -44,6 +46,7 @@ def test_a_port_that_is_taken(server, folder):
     assert (done.returncode, done.stderr) == (1, f"Error: Cannot listen on 127.0.0.1:{port}: Address already in use.\n")
 
 
+@pytest.mark.slow
 def test_a_short_load_run(folder, pytestconfig):
     tool = pytestconfig.rootpath / "tools" / "load_run.py"
     command = [sys.executable, tool, folder, "--requests", "60", "--clients", "8", "--cache-bytes", "1M"]

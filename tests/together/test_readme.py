@@ -5,11 +5,14 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
 from tests.parallel.launching import ROOT, run
 
 README = (ROOT / "README.md").read_text()
 
 
+@pytest.mark.slow
 def test_its_python_and_the_example_that_runs_its_export(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     names = {}
@@ -22,6 +25,7 @@ def test_its_python_and_the_example_that_runs_its_export(tmp_path, monkeypatch, 
     assert "Paris" in subprocess.run(command, capture_output=True, text=True, check=True).stdout
 
 
+@pytest.mark.slow
 def test_the_sharded_example():
     for rank, log in enumerate(run(ROOT / "examples/sharded.py", 2)):
         assert f"rank {rank}: Paris. Paris is the largest city in France" in log
