@@ -1,4 +1,4 @@
-"""What to tell someone who passes an option that we lack, most often one from PaddleNLP or transformers."""
+"""Advice for an unsupported option, which most often comes from PaddleNLP or transformers."""
 
 from collections.abc import Iterable
 
@@ -31,5 +31,5 @@ _INSTEAD = {
 
 
 def advice(name: str, known: Iterable[str]) -> str:
-    """A sentence to follow the refusal of this option, or nothing."""
+    """A sentence to append to the error about this option, or "" if there is no advice."""
     return next((f" {text}" for text, names in _INSTEAD.items() if name in names), "") or suggestion(name, known)

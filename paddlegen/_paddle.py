@@ -11,7 +11,7 @@ from paddlegen.errors import MissingDependencyError
 
 
 def require() -> Any:
-    """The `paddle` module."""
+    """Imports and returns `paddle`, without the import's warning and its changes to logging."""
     if "paddle" not in sys.modules and importlib.util.find_spec("paddle") is None:
         raise MissingDependencyError(
             "PaddlePaddle is not installed. Run `pip install 'paddlegen[cpu]'`, or install paddlepaddle-gpu for a GPU."
@@ -20,10 +20,10 @@ def require() -> Any:
     level, handlers = root.level, list(root.handlers)
     try:
         with warnings.catch_warnings():
-            # It is about building custom operators, which we never do.
+            # Paddle needs ccache only to build custom operators, which paddlegen never does.
             warnings.filterwarnings("ignore", message="No ccache found")
             return importlib.import_module("paddle")
     finally:
-        # The import turns on the root logger, after which every library's notes are printed.
+        # Importing Paddle lowers the root logger's level, which would print every library's INFO messages.
         root.setLevel(level)
         root.handlers[:] = handlers

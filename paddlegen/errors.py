@@ -1,11 +1,11 @@
-"""What paddlegen raises and warns with. Each message names the cause in one line."""
+"""paddlegen's exceptions and warnings. Each message names the cause in one line."""
 
 import difflib
 from collections.abc import Iterable
 
 
 class PaddlegenError(Exception):
-    """Base of every refusal. Each one is also a ValueError, a TypeError or an OSError."""
+    """Base class of paddlegen's errors. Each one is also a ValueError, a TypeError or an OSError."""
 
 
 class InputError(PaddlegenError, ValueError):

@@ -1,4 +1,4 @@
-"""Between NumPy arrays and tensors. NumPy has no bfloat16, so its bits travel as uint16, as they do in Paddle."""
+"""Conversion between NumPy arrays and tensors. NumPy has no bfloat16, so it is held as uint16, as in Paddle."""
 
 import ctypes
 from typing import Any
@@ -64,7 +64,7 @@ def pick(x: paddle.Tensor, columns: paddle.Tensor) -> paddle.Tensor:
 
 
 class Constant:
-    """An array that becomes a tensor where it is used: once on each device, or anew in a graph."""
+    """A constant array. Calling it gives a tensor: cached for each device in eager mode, and new in a traced graph."""
 
     def __init__(self, values: Any, dtype: Any) -> None:
         self.array = np.asarray(values, dtype)

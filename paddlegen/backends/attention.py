@@ -1,4 +1,4 @@
-"""What layers, the block pool and backends tell each other about attention and its cache."""
+"""Descriptions of attention and its key-value cache, shared by layers, block pools and backends."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
@@ -11,7 +11,7 @@ from paddle import Tensor
 
 @dataclass(frozen=True, eq=False)
 class Rope:
-    """Rotary positions: pair i of a head turns by `position * frequencies[i]`."""
+    """Rotary position embedding: pair i of a head is rotated by the angle `position * frequencies[i]`."""
 
     frequencies: np.ndarray  # float32 [head_dim / 2]
     scale: float = 1.0
@@ -20,7 +20,7 @@ class Rope:
 
 @dataclass(frozen=True, eq=False)
 class DistanceBias:
-    """T5's bias on the scores, by the key's position minus the query's. Greater distances count as the greatest."""
+    """T5's relative position bias, indexed by key position minus query position, clipped to `reach` on either side."""
 
     table: np.ndarray  # float32 [heads, 2 * reach + 1]
 
@@ -43,7 +43,7 @@ class AttentionSpec(NamedTuple):
 
 
 class CacheSpec(NamedTuple):
-    """The cache that a layer asks for. Layers with equal specs share a block pool. It is the same on all ranks."""
+    """The cache that a layer needs, described alike on all ranks. Layers with equal specs share a block pool."""
 
     role: Literal["decoder", "cross", "encoder"]  # "cross" holds the encoder's output for cross-attention
     kv_heads: int  # of the whole model
@@ -60,10 +60,10 @@ class CacheShape(NamedTuple):
 
 
 class PagedSequence(NamedTuple):
-    """One sequence's part in a forward pass."""
+    """One sequence's block table and token counts for a forward pass."""
 
     blocks: list[int]
-    freed: int  # leading blocks that a sliding window has left behind, whose numbers mean nothing
+    freed: int  # leading blocks that fell out of the sliding window; their entries in `blocks` are invalid
     length: int  # of the cache after this pass
     count: int  # type: ignore[assignment]  # tokens in this pass
 
@@ -78,21 +78,21 @@ class CacheStorage(ABC):
 
     @abstractmethod
     def grow(self, wanted: int) -> int:
-        """Adds between one and `wanted` blocks, and says how many."""
+        """Allocates between one and `wanted` more blocks, and returns how many."""
 
     @abstractmethod
     def copy(self, source: int, target: int) -> None:
-        """Copies a block, at the latest when the next batch is made."""
+        """Copies a block. The copy may be deferred until the next call of `batch`."""
 
     @abstractmethod
     def batch(self, sequences: Sequence[PagedSequence], positions: np.ndarray, writable: bool) -> Any:
-        """The backend's own form of these block tables, for its attention."""
+        """Converts these block tables to the form that the backend's attention reads."""
 
 
 class ForwardBatch(NamedTuple):
-    """What a program needs of a step besides its input tensors. Sequences' tokens are packed end to end."""
+    """The attention metadata of one forward pass. The sequences' tokens are packed end to end, without padding."""
 
-    tokens: Any  # their number
+    tokens: Any  # the number of tokens in the pass; None in an exported graph
     caches: dict[CacheSpec, Any]  # from `CacheStorage.batch`
     # If it is a list, each attention appends its weights as [tokens, heads, longest sequence].
     attentions: list[Tensor] | None = None

@@ -14,12 +14,12 @@ from paddlegen.backends.program import Buffer, HostOperation, Instruction, Opera
 from paddlegen.backends.sampling import Sampled, SamplerRow
 from paddlegen.errors import InputError
 
-# A compiled program: from a batch and the program's inputs to its outputs.
+# A compiled program: takes a ForwardBatch and the program's inputs, and returns its outputs.
 Executable = Callable[[Any, Sequence[Any]], Sequence[Any]]
 
 
 class Matrix(ABC):
-    """Weights of shape [outputs, inputs], made of parts that lie side by side, such as query, key and value.
+    """A weight matrix [outputs, inputs], fused from parts along the output axis, such as query, key and value.
 
     A gated matrix has two parts, and its linear layer gives `activation(first) * second`.
     """
@@ -50,7 +50,7 @@ class Matrix(ABC):
         return FusedLinear(self.backend, self, held, norm, activation, gives_logits)
 
     def embedding(self, id_count: int | None = None, first_id: int = 0) -> Embed:
-        """The lookup of this matrix's rows, which may be a part of a table with `id_count` rows."""
+        """An embedding lookup. This matrix may be the shard, from `first_id` on, of a table of `id_count` rows."""
         return Embed(self.backend, self, id_count or self.outputs, first_id)
 
     @abstractmethod
@@ -62,7 +62,7 @@ class Matrix(ABC):
 
 
 class Kept(NamedTuple):
-    """Parts of a new matrix that equal those of an older one. Quantizing them a second time would change them."""
+    """The parts that a new matrix keeps from an older one. Their integers are reused, since requantizing is lossy."""
 
     matrix: Matrix
     parts: Sequence[int]
@@ -72,9 +72,9 @@ class Backend(ABC):
     name: str
     dtype = "float32"  # of activations
     quantize: str | None = None  # or "int8"
-    # Tokens in one forward pass, which bounds its working memory.
+    # The most tokens in one forward pass, which bounds the memory for activations.
     chunk = 512
-    # The same in a pipeline, where a stage waits for the first chunk of the stage before it.
+    # The same limit under pipeline parallelism, where a stage idles until the stage before it finishes a chunk.
     pipeline_chunk = 512
 
     @abstractmethod
@@ -91,14 +91,14 @@ class Backend(ABC):
 
     @abstractmethod
     def run(self, operation: Operation, batch: ForwardBatch | None, inputs: Sequence[Any]) -> Any:
-        """One operation, outside any program."""
+        """Runs one operation at once, outside any program."""
 
     def compile(self, program: Program) -> Executable:
-        stages = _split(program, self._fuse)
+        parts = _split(program, self._fuse)
 
         def execute(batch: Any, inputs: Sequence[Any]) -> list[Any]:
             values = dict(zip(program.inputs, inputs, strict=True))
-            for run, reads, writes, dead in stages:
+            for run, reads, writes, dead in parts:
                 values.update(zip(writes, run(batch, [values[buffer] for buffer in reads]), strict=True))
                 for buffer in dead:
                     del values[buffer]
@@ -112,31 +112,31 @@ class Backend(ABC):
 
     @abstractmethod
     def edit(self, logits: Tensor, rows: Sequence[SamplerRow], first_id: int = 0) -> Tensor:
-        """Only the first half of `sample`: a new tensor with these rows' edited logits."""
+        """Applies the rows' edits as `sample` does, but draws nothing. Returns the edited logits as a new tensor."""
 
     @abstractmethod
     def _hold_floats(self, array: np.ndarray) -> Any:
-        """A small weight, in float32."""
+        """Stores a small weight, such as a norm's, as float32 in the backend's own form."""
 
     @abstractmethod
     def _fuse(self, program: Program) -> Executable:
         """Compiles a program without host operations."""
 
 
-class _Stage(NamedTuple):
+class _ProgramPart(NamedTuple):
     run: Executable
     reads: Sequence[Buffer]
     writes: Sequence[Buffer]
-    dead: Sequence[Buffer]  # buffers that no later stage reads
+    dead: Sequence[Buffer]  # buffers that no later part reads, and that are freed after this one
 
 
-def _split(program: Program, fuse: Callable[[Program], Executable]) -> list[_Stage]:
-    """Each host operation is a stage, and so is each run of instructions between two of them."""
+def _split(program: Program, fuse: Callable[[Program], Executable]) -> list[_ProgramPart]:
+    """Splits a program into parts: one for each host operation, and one for each run of instructions between them."""
     runs: list[tuple[Instruction, ...]] = []
     for on_host, run in itertools.groupby(program.instructions, lambda each: isinstance(each.operation, HostOperation)):
         group = tuple(run)
         runs += zip(group) if on_host else [group]
-    stages, needed = [], set(program.outputs)
+    parts, needed = [], set(program.outputs)
     for instructions in reversed(runs):
         made, first = [each.output for each in instructions], instructions[0].operation
         if isinstance(first, HostOperation):
@@ -145,9 +145,9 @@ def _split(program: Program, fuse: Callable[[Program], Executable]) -> list[_Sta
             reads = tuple(dict.fromkeys(x for each in instructions for x in each.inputs if x not in made))
             writes = tuple(x for x in made if x in needed)
             execute = fuse(Program(reads, instructions, writes))
-        stages.append(_Stage(execute, reads, writes, list(set(reads) - needed)))
+        parts.append(_ProgramPart(execute, reads, writes, list(set(reads) - needed)))
         needed.update(reads)
-    return stages[::-1]
+    return parts[::-1]
 
 
 def _calling(function: Callable[..., Any]) -> Executable:

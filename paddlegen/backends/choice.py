@@ -1,4 +1,4 @@
-"""Which backend runs."""
+"""Chooses a backend for the current device."""
 
 import functools
 
@@ -26,7 +26,7 @@ def _say_slow() -> None:
 
 def _usable(dtype: str) -> str:
     if dtype == "bfloat16" and 0 < capability() < 80:
-        warn("This GPU has no bfloat16 products, so the model runs in float32. dtype='float16' takes half the memory.")
+        warn("This GPU has no bfloat16 matmul, so the model runs in float32. dtype='float16' takes half the memory.")
         return "float32"
     return dtype
 
@@ -47,7 +47,7 @@ def make_backend(name: str, dtype: str, quantize: str | None = None) -> Backend:
         return NativeBackend(quantize)
     if quantize:
         advice = "use backend='native'" if runtime.kernels is not None else _NOT_BUILT
-        raise OptionError(f"quantize='int8' is not available, since Paddle has no int8 product on a CPU: {advice}.")
+        raise OptionError(f"quantize='int8' is not available, since Paddle has no int8 matmul on a CPU: {advice}.")
     if name == "auto":
         _say_slow()
     # Paddle's CPU operators lack half precision, or are slower in it.
@@ -55,7 +55,7 @@ def make_backend(name: str, dtype: str, quantize: str | None = None) -> Backend:
 
 
 def sampling_backend() -> Backend:
-    """The fastest backend for the logits of a model that is not ours."""
+    """The fastest backend for sampling from the logits of a user's own Layer."""
     native = runtime.kernels is not None and _on_cpu()
     return NativeBackend() if native else PaddleBackend("float32")
 

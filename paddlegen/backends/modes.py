@@ -1,4 +1,4 @@
-"""Paddle traces in a mode that holds for the whole process, so an export and other threads' calls take turns."""
+"""A lock between exports and eager calls, since tracing switches the whole process to Paddle's static mode."""
 
 import contextlib
 import os
@@ -15,7 +15,7 @@ class _Modes:
 
 _modes = _Modes()
 if hasattr(os, "register_at_fork"):
-    # The other threads are not in the child, and would never leave their blocks.
+    # A forked child has none of the other threads, so their entries would never be removed.
     os.register_at_fork(after_in_child=_modes.__init__)  # type: ignore[misc]
 
 

@@ -1,6 +1,6 @@
 """Randomness as a function of (seed, stream, step, token). Each function takes Python ints or int64 tensors.
 
-native/csrc/sampling.h holds the same hash. Changing it changes the text of every seed.
+native/csrc/sampling.h has the same hash. Changing it changes the text that every seed gives.
 """
 
 import functools

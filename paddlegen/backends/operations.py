@@ -1,4 +1,4 @@
-"""The operations that hold weights or use the cache. Their arrays are in the form that their backend computes with."""
+"""The operations that hold weights or use the cache. Weights are in their backend's own format."""
 
 import math
 from dataclasses import dataclass
@@ -22,7 +22,7 @@ def _require(operation: Operation, widths: tuple[int, ...], *wanted: int) -> Non
 
 @dataclass(eq=False)
 class Embed(Operation):
-    """Looks ids up in a table of `id_count` rows. `matrix` holds those from `first_id` on, and the rest give zeros."""
+    """Embedding lookup among `id_count` ids. `matrix` is the shard from `first_id` on, and other ids give zeros."""
 
     backend: "Backend"
     matrix: "Matrix"
@@ -74,12 +74,12 @@ class FusedLinear(Operation):
 class Attention(Operation):
     """Takes [queries | keys | values] side by side, rotates them, stores the keys and values, and attends.
 
-    Cross-attention does this in two halves: once it only `stores`, and at each step it only `reads`.
+    Cross-attention is two such operations: one `stores` the encoder's keys and values, and one `reads` at each step.
     """
 
     backend: "Backend"
     cache: CacheSpec
-    layer: int  # among those of its cache
+    layer: int  # its index among the layers that share this cache
     spec: AttentionSpec
     reads: bool = True
     stores: bool = True

@@ -13,7 +13,8 @@ if TYPE_CHECKING:
     from paddlegen.backends.attention import ForwardBatch
     from paddlegen.backends.base import Backend
 
-# What a buffer has a row for. The counts change from step to step, and are read off the program's inputs.
+# The kinds of row in a buffer: one for each token, or one for each token whose output is needed. Their counts change
+# from step to step, and are read from the program's inputs.
 TOKENS, OUTPUTS = "tokens", "outputs"
 # The width of a buffer that holds one int64 index a row, and no activations.
 INDICES = 0
@@ -22,7 +23,7 @@ INDICES = 0
 class Buffer:
     """Stands for a tensor of shape [rows, width] while a program is traced. Only `+` and scaling work on it."""
 
-    __array_ufunc__ = None  # makes a NumPy scalar leave the product to `__rmul__`
+    __array_ufunc__ = None  # makes `numpy_scalar * buffer` call `__rmul__`
 
     def __init__(self, tracer: "Tracer", rows: str, width: int) -> None:
         self.tracer, self.rows, self.width = tracer, rows, width
@@ -58,7 +59,7 @@ class Operation:
     row_wise: ClassVar[bool] = True
 
     def output_width(self, *widths: int) -> int:
-        """Raises if inputs of these widths do not fit."""
+        """The result's width. Raises if inputs of these widths do not fit."""
         return widths[0]
 
     def output_rows(self, *rows: str) -> str:
@@ -93,7 +94,7 @@ class SelectRows(Operation):
 
 @dataclass(eq=False)
 class HostOperation(Operation):
-    """A Python function `(batch, *tensors)` between the backend's own operations."""
+    """Calls a Python function `(batch, *tensors)`, which splits the compiled program at this point."""
 
     function: Callable[..., Any]
     width: int | None = None  # of the result, where it differs from the first input's
@@ -182,6 +183,6 @@ class Tracer:
 
     def finish(self, *outputs: Buffer) -> Program:
         program = Program(tuple(self._inputs), tuple(self.instructions), outputs)
-        # Buffers point back here, and that cycle would keep the weights alive until a garbage collection.
+        # Buffers refer to the tracer, and that cycle would keep the weights alive until a garbage collection.
         self._inputs, self.instructions = [], []
         return program

@@ -6,9 +6,9 @@ from typing import NamedTuple
 
 
 class SamplingParams(NamedTuple):
-    temperature: float = 0.0  # 0 takes the best token
+    temperature: float = 0.0  # 0 means greedy
     top_k: int = 0  # 0 sets no limit; tokens that tie with the k-th stay
-    top_p: float = 1.0  # a token stays while the likelier ones hold less than this
+    top_p: float = 1.0  # a token is kept while the likelier ones sum to less than this
     min_p: float = 0.0
 
 
@@ -39,12 +39,12 @@ class SamplerRow(NamedTuple):
     source: int  # its row of the logits, which several may share
     edits: Sequence[LogitEdit] = ()  # applied in order, to a copy
     params: SamplingParams = GREEDY
-    key: int = 0  # of the noise; see noise.step_key
+    key: int = 0  # the key of the Gumbel noise; see noise.step_key
     top_count: int = 0  # how many of the best tokens to return
 
 
 class Sampled(NamedTuple):
-    """Logits here are after the edits, and before the temperature."""
+    """The sampler's result for one row. Its logits are after the edits, and before the temperature."""
 
     token: int
     logit: float

@@ -17,7 +17,7 @@ def branch(condition: Any, then: Callable[[], T], otherwise: Callable[[], T]) ->
 
 
 def size(x: paddle.Tensor, axis: int) -> Any:
-    """An int, or a scalar tensor where the graph leaves that axis open."""
+    """The length of an axis: an int, or a scalar tensor if the axis is dynamic in the graph."""
     known = x.shape[axis]
     return known if known >= 0 else paddle.shape(x)[axis].astype("int64")
 
@@ -27,19 +27,19 @@ def repeat_rows(x: paddle.Tensor, times: int) -> paddle.Tensor:
 
 
 def loop(condition: Callable[[T], paddle.Tensor], body: Callable[[T], T], state: T) -> T:
-    """A `while` in a graph. The state is nested tuples and lists of tensors, and each axis that changes is open."""
+    """A `while` in a graph. The state is nested tuples and lists of tensors; an axis that changes must be dynamic."""
     return paddle.static.nn.while_loop(condition, lambda state: [body(state)], [state])[0]
 
 
 def growing(x: paddle.Tensor, axis: int) -> paddle.Tensor:
-    """`x`, with an axis left open in a graph. A loop is traced once, and would take its first length for good."""
+    """`x`, with this axis made dynamic in a graph. A loop is traced once, and would otherwise fix its first length."""
     if paddle.in_dynamic_mode():
         return x
     return x.reshape([paddle.shape(x)[each] if each == axis else size(x, each) for each in range(x.ndim)])
 
 
 def rewritten(function: Any) -> Any:
-    """A user's function or Layer as Paddle rewrites it for a graph, so that its `if` and `for` work on tensors."""
+    """A user's function or Layer converted by Paddle's dy2static, so that its `if` and `for` work on tensors."""
     if inspect.isfunction(function) and function.__name__ != "<lambda>":
         # Unlike `Call`, this also takes a function that is defined inside another.
         with contextlib.suppress(OSError):
@@ -48,7 +48,7 @@ def rewritten(function: Any) -> Any:
 
 
 def cause(error: BaseException) -> str:
-    """The line that says most in one of Paddle's long messages."""
+    """The most informative line of one of Paddle's long error messages."""
     lines = [line.strip() for line in str(error).splitlines() if line.strip()]
     telling = [line for line in lines if "Error: " in line] or lines or [type(error).__name__]
     return telling[0][:300].rstrip(".")

@@ -1,6 +1,6 @@
 """A pool of reference-counted blocks.
 
-A sequence's cache is a list of block numbers, so sharing a prompt, reordering beams and taking tokens back all edit
+A sequence's cache is a list of block numbers, so sharing a prompt, reordering beams and dropping tokens all edit
 small lists. A shared block that is not full is copied before it is written.
 """
 
@@ -34,7 +34,7 @@ class BlockTable:
         return BlockTable(self.pool, self.blocks, self.length, self.freed)
 
     def truncate(self, length: int) -> None:
-        """Forgets the tokens from `length` on. At 0 the table holds no blocks."""
+        """Drops the tokens from `length` on, and releases their blocks. At 0 the table holds no blocks."""
         self.length = min(length, self.length)
         kept = self.pool.blocks_for(self.length)
         for block in reversed(self.blocks[max(kept, self.freed) :]):
@@ -50,12 +50,12 @@ class BlockTable:
 
 
 class BlockPool:
-    """Takes memory from its storage as it is needed."""
+    """Allocates blocks and counts their references. It grows its storage on demand."""
 
     def __init__(self, storage: CacheStorage, window: int = 0) -> None:
         self.storage, self.block_size, self.window = storage, storage.block_size, window
-        self.counts: list[int] = []  # each block's holders
-        self.limit = sys.maxsize  # of blocks; whoever lowers it must see that sequences need no more
+        self.counts: list[int] = []  # each block's reference count
+        self.limit = sys.maxsize  # the most blocks; whoever lowers it must keep the sequences within it
         self._free: list[int] = []
 
     @property
@@ -84,7 +84,7 @@ class BlockPool:
         return added
 
     def extend(self, tables: Sequence[BlockTable], counts: Sequence[int], positions: np.ndarray) -> Any:
-        """Makes room for `counts[i]` more tokens in each table, and gives the backend's batch for attending."""
+        """Allocates room for `counts[i]` more tokens in table i, and returns the backend's attention batch."""
         self._check(tables, counts, positions)
         for table, count in zip(tables, counts, strict=True):
             if self._must_copy(table):
@@ -97,7 +97,7 @@ class BlockPool:
         return self._batch(tables, counts, positions, writable=True)
 
     def read(self, tables: Sequence[BlockTable], counts: Sequence[int], positions: np.ndarray) -> Any:
-        """The batch for cross-attention, in which `counts[i]` queries only read each table."""
+        """The backend's batch for cross-attention, in which `counts[i]` queries read table i and write nothing."""
         self._check(tables, counts, positions)
         if not all(table.length for table in tables):
             raise InputError("An empty cache cannot be read.")

@@ -18,7 +18,8 @@ _ARRAY_TYPES: dict[str, Any] = {**DTYPES, "float64": np.dtype(np.float64)}
 _CODES = {"float32": "F32", "float16": "F16", "bfloat16": "BF16", "float64": "F64"}
 # PaddleNLP and PaddleFormers save bfloat16 as uint16 bit patterns.
 _DTYPES = {**{code: dtype for dtype, code in _CODES.items()}, "U16": "bfloat16"}
-# Only a subclass's own buffers have these. A stored one keeps its code as its dtype, which is what errors show.
+# Integers and bools occur only in buffers that a user's subclass adds. When read, such a tensor keeps its safetensors
+# code as its dtype, which is what error messages show.
 _INTEGERS = {"int64": "I64", "int32": "I32", "int16": "I16", "int8": "I8", "uint8": "U8", "bool": "BOOL"}
 _ARRAY_TYPES |= {key: np.dtype(name) for name, code in _INTEGERS.items() for key in (name, code)}
 _CODES |= _INTEGERS

@@ -111,11 +111,11 @@ class StoredSource(Source):
             # Whether Paddle's libraries transpose the LM head depends on their version and on tying, so go by shape.
             stored = entry.shape
         _check_shape(entry, stored)
-        turned = stored != shape or (kind in self._transposed and len(set(shape)) == 1)
+        needs_transpose = stored != shape or (kind in self._transposed and len(set(shape)) == 1)
         if entry.dtype == "float64":
             wide = entry.read
             entry = entry._replace(dtype="float32", read=lambda: wide().astype(np.float32))
-        return entry.transposed() if turned else entry
+        return entry.transposed() if needs_transpose else entry
 
     def tie(self, name: str, owner: str) -> str:
         if name not in self._ties:

@@ -29,12 +29,12 @@ def _commands(context: click.Context) -> None:
 
 
 def main() -> NoReturn:
-    """Runs a command. A mistake gets one line on stderr and a non-zero exit."""
+    """Runs a command. A user's error is reported in one line on stderr, with a non-zero exit status."""
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # a model may write what the terminal cannot show
     warnings.showwarning = lambda message, *_: _warn_once(str(message))
     try:
-        # Click itself ends quietly when the reader of stdout has gone.
+        # Click itself exits quietly on a broken pipe.
         sys.exit(_commands.main(prog_name="paddlegen", standalone_mode=False))
     except (click.Abort, KeyboardInterrupt):
         sys.exit(INTERRUPTED)

@@ -12,7 +12,7 @@ import click
 from paddlegen.cli import _options
 from paddlegen.cli._console import is_first_rank, note, show
 from paddlegen.cli._loading import follow, load_tokenizer, open_llm
-from paddlegen.cli._prompts import Prompt
+from paddlegen.cli._prompts import InputPrompt
 from paddlegen.cli._ranks import spread
 from paddlegen.cli._writer import LiveWriter
 from paddlegen.errors import InputError
@@ -36,8 +36,8 @@ def chat(
         follow(model, loading, layout)
         return
     tokenizer = load_tokenizer(model, loading)
-    # A model that cannot chat is refused before anyone has waited or typed.
-    Prompt({"prompt": "Hello"}).encode(tokenizer, True, system)
+    # Fails early if there is no chat template, before the model loads and the user types.
+    InputPrompt({"prompt": "Hello"}).encode(tokenizer, True, system)
     with open_llm(model, loading, layout, tokenizer) as llm:
         _converse(LiveWriter(llm, generation), tokenizer, system)
 
@@ -45,17 +45,17 @@ def chat(
 def _converse(writer: LiveWriter, tokenizer: Any, system: str | None) -> None:
     def answered(messages: list[dict[str, str]]) -> list[dict[str, str]]:
         kept = messages
-        request = Prompt({"messages": kept}).encode(tokenizer, True, system)
+        request = InputPrompt({"messages": kept}).encode(tokenizer, True, system)
         while len(kept) > 1 and not writer.has_room_to_answer(request):
             kept = kept[2:]
-            request = Prompt({"messages": kept}).encode(tokenizer, True, system)
+            request = InputPrompt({"messages": kept}).encode(tokenizer, True, system)
         outputs = writer.start([request], streamed=True)
         if len(kept) < len(messages):
             note(f"The context is full, so the oldest {len(messages) - len(kept)} messages are forgotten.")
         return [*kept, {"role": "assistant", "content": writer.print(outputs)[0].text}]
 
     if isinstance(sys.stdin, io.TextIOWrapper):
-        sys.stdin.reconfigure(errors="surrogateescape")  # the tokenizer then refuses that message alone
+        sys.stdin.reconfigure(errors="surrogateescape")  # bad bytes then fail only their own message
     in_terminal = sys.stdin.isatty()
     history: list[dict[str, str]] = []
     for line in _typed_lines() if in_terminal else _piped_lines():

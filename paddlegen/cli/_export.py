@@ -30,7 +30,7 @@ def export(
 
     from paddlegen.generation.text_requests import default_strategy, default_tokens
 
-    # With these the export writes what `paddlegen generate MODEL` does. A model may well have no tokenizer.
+    # With these defaults the export gives the same text as `paddlegen generate MODEL`. The tokenizer is optional.
     defaults = default_strategy(generation)
     with contextlib.suppress(PaddlegenError):
         defaults |= default_tokens(network.generation_config, load_tokenizer(model, loading))

@@ -7,16 +7,16 @@ from typing import Any
 import click
 
 from paddlegen.cli._loading import start_paddle
-from paddlegen.cli._prompts import Request
-from paddlegen.cli._writer import Outputs, Result, Writer
+from paddlegen.cli._prompts import EncodedPrompt
+from paddlegen.cli._writer import Outputs, ResultRecord, Writer
 from paddlegen.errors import InputError
 
-_BATCH_SIZE = 16  # a program pads its batch, and runs it until the last row ends
+_BATCH_SIZE = 16  # small, since an export pads its batch and runs it until the last row ends
 
 
 def open_export(path: str, flags: dict[str, Any], layout: dict[str, Any]) -> Any:
     """The `ExportedModel` with this prefix, or None if there is none."""
-    # A glance first, so that other names need not wait for Paddle to have their mistakes found.
+    # A cheap check first, so that a mistyped model name is reported without waiting for Paddle's import.
     if os.path.isdir(path) or not glob.glob(glob.escape(os.path.expanduser(path)) + ".*json"):
         return None
     start_paddle(flags.get("device"), flags.get("threads"))
@@ -38,7 +38,7 @@ def open_export(path: str, flags: dict[str, Any], layout: dict[str, Any]) -> Any
 
 
 def follow_export(exported: Any) -> None:
-    """For the ranks other than the first, which make the calls that it makes."""
+    """Runs on every rank but 0: receives rank 0's calls, and makes them too."""
     for call in exported._mesh.world.broadcast_object(None):
         exported._run(exported._read_call(**call))
 
@@ -51,7 +51,7 @@ class ExportWriter(Writer):
         self._exported, self._batch_size = exported, batch_size or _BATCH_SIZE
         self._keywords = default_length(flags, exported._config) | default_strategy(flags) | flags
 
-    def start(self, requests: list[Request], streamed: bool = False) -> Outputs:
+    def start(self, requests: list[EncodedPrompt], streamed: bool = False) -> Outputs:
         for request in requests:
             try:
                 self._exported._read_call(**self._arguments([request]))
@@ -59,12 +59,12 @@ class ExportWriter(Writer):
                 raise request.prompt.refusal(error) from error
         return self._run(requests)
 
-    def _arguments(self, requests: list[Request]) -> dict[str, Any]:
-        # With a mask, since a prompt may hold the padding id.
+    def _arguments(self, requests: list[EncodedPrompt]) -> dict[str, Any]:
+        # An explicit mask, since a prompt may contain the padding id.
         ids, mask = [each.ids for each in requests], [[1] * len(each.ids) for each in requests]
         return {"input_ids": ids, "mask": mask, "generation_config": None, "keywords": dict(self._keywords)}
 
-    def _run(self, requests: list[Request]) -> Outputs:
+    def _run(self, requests: list[EncodedPrompt]) -> Outputs:
         from paddlegen.generation.transcript import Transcript
 
         exported, starts = self._exported, range(0, len(requests), self._batch_size)
@@ -75,4 +75,4 @@ class ExportWriter(Writer):
             for index, (prompt, done) in enumerate(zip(call.prompts, exported._run(call), strict=True), start):
                 transcript = Transcript(prompt, call.plan.config, requests[index].is_chat, exported.tokenizer)
                 transcript.read(done)
-                yield index, transcript.completions[0].text, list(map(Result.of, transcript.completions))
+                yield index, transcript.completions[0].text, list(map(ResultRecord.of, transcript.completions))

@@ -14,13 +14,13 @@ from paddlegen.cli import _options
 from paddlegen.cli._console import is_first_rank, note, note_speed, progress, read_input
 from paddlegen.cli._exported import ExportWriter, follow_export, open_export
 from paddlegen.cli._loading import follow, load_tokenizer, open_llm
-from paddlegen.cli._prompts import FORMATS, Prompt, Request, read_prompts
+from paddlegen.cli._prompts import FORMATS, EncodedPrompt, InputPrompt, read_prompts
 from paddlegen.cli._ranks import spread
 from paddlegen.cli._results import results_to
-from paddlegen.cli._writer import LiveWriter, Outputs, Result, Writer
+from paddlegen.cli._writer import LiveWriter, Outputs, ResultRecord, Writer
 from paddlegen.errors import PaddlegenWarning
 
-_RESULT_FIELDS = {*Result._fields, "sample"}
+_RESULT_FIELDS = {*ResultRecord._fields, "sample"}
 _GENERATION = [*_options.GENERATION, _options.SEQUENCES]
 
 
@@ -73,13 +73,13 @@ def generate(
             _save(writer.start(requests), requests, output or "-")
 
 
-def _gather(prompt: str | None, source: str | None, input_format: str | None, output: str | None) -> list[Prompt]:
+def _gather(prompt: str | None, source: str | None, input_format: str | None, output: str | None) -> list[InputPrompt]:
     if source is None:
         if prompt is None:
             raise click.UsageError("Give a PROMPT, or a file of them with --input.")
         if input_format is not None:
             raise click.UsageError("--input-format needs --input.")
-        return [Prompt({"prompt": read_input("-")[0].removesuffix("\n") if prompt == "-" else prompt})]
+        return [InputPrompt({"prompt": read_input("-")[0].removesuffix("\n") if prompt == "-" else prompt})]
     if prompt is not None:
         raise click.UsageError("Give a PROMPT or --input, not both.")
     prompts = read_prompts(source, input_format)
@@ -95,7 +95,7 @@ def _gather(prompt: str | None, source: str | None, input_format: str | None, ou
     return prompts
 
 
-def _save(outputs: Outputs, requests: list[Request], path: str) -> None:
+def _save(outputs: Outputs, requests: list[EncodedPrompt], path: str) -> None:
     started, tokens, done = time.perf_counter(), 0, 0
     shares_screen = path == "-" and sys.stdout.isatty()
     try:
@@ -115,8 +115,8 @@ def _save(outputs: Outputs, requests: list[Request], path: str) -> None:
     note_speed(tokens, time.perf_counter() - started)
 
 
-def _in_order(outputs: Outputs, count: Callable[[], object]) -> Iterator[list[Result]]:
-    """`count` hears of each result as it comes, so that one long text does not hold up the progress bar."""
+def _in_order(outputs: Outputs, count: Callable[[], object]) -> Iterator[list[ResultRecord]]:
+    """Yields results in prompt order. `count` is called as each arrives, so the progress bar does not stall."""
     early, due = {}, 0
     for place, _, results in outputs:
         count()

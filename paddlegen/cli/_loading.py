@@ -1,4 +1,4 @@
-"""Load what the model flags describe. The tokenizer needs no Paddle, so mistakes in the input show before the wait."""
+"""Loads the model and tokenizer. The tokenizer needs no Paddle, so bad input is reported before that slow import."""
 
 import contextlib
 import glob
@@ -29,7 +29,7 @@ def load_tokenizer(name: str, flags: dict[str, Any]) -> Any:
 
 
 def _refuse_export(name: str) -> None:
-    """Its prefix, its folder or one of its files would otherwise pass for a broken checkpoint or a hub name."""
+    """Raises if `name` is an export's prefix, folder or file, which would look like a bad checkpoint or hub name."""
     path = os.path.expanduser(name)
     is_folder = os.path.isdir(path)
     folder = path if is_folder else os.path.dirname(path)
@@ -51,16 +51,16 @@ def load_model(name: str, flags: dict[str, Any], layout: dict[str, Any]) -> Any:
 
 @contextlib.contextmanager
 def open_llm(name: str, flags: dict[str, Any], layout: dict[str, Any], tokenizer: Any) -> Iterator["LLM"]:
-    """For the first rank."""
+    """Loads the `LLM` on rank 0, which takes the requests and broadcasts them to the other ranks."""
     with contextlib.closing(_load_llm(name, flags, layout, tokenizer)) as llm:
         llm._lead()
         yield llm
 
 
 def follow(name: str, flags: dict[str, Any], layout: dict[str, Any]) -> None:
-    """For the other ranks, which compute whatever the first one is asked for."""
+    """Runs on every rank but 0: loads the model, and computes the requests that rank 0 broadcasts."""
     llm = _load_llm(name, flags, layout, None)
-    # A launcher signals all ranks, but the first has requests to finish.
+    # A launcher signals all ranks, but these must keep running until rank 0 has finished its requests.
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, signal.SIG_IGN)
     llm._follow()
@@ -86,8 +86,8 @@ def start_paddle(device: str | None = None, threads: int | None = None) -> Any:
     if threads is not None:
         os.environ["PADDLEGEN_NUM_THREADS"] = str(threads)
     paddle = _import_paddle()
-    paddle.disable_signal_handler()  # it answers a plain `kill` with a C++ stack trace
-    logging.getLogger().setLevel(logging.WARNING)  # Paddle lowers it, and every request to the hub would show
+    paddle.disable_signal_handler()  # Paddle's handler prints a C++ stack trace on SIGTERM
+    logging.getLogger().setLevel(logging.WARNING)  # Paddle lowers the level, which logs every hub request
     if device is not None:
         usable = ["cpu", *(paddle.device.get_available_device() if device != "cpu" else [])]
         if device not in usable and f"{device}:0" not in usable:

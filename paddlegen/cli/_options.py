@@ -1,4 +1,4 @@
-"""The flags that commands share. A flag is a Python option with dashes, and is passed on only where it is given."""
+"""Flags that commands share. Each is a Python option spelled with dashes, and is passed on only if it is given."""
 
 import functools
 import re
@@ -101,7 +101,7 @@ SYSTEM = click.option("--system", metavar="TEXT", help="A system message to open
 
 
 def in_flags(message: str) -> str:
-    """A message of the library, with its keywords written as flags. What it quotes stays as it is."""
+    """Rewrites the option names in a library message as flags. Quoted text stays as it is."""
     names = "|".join(str(flag.name) for flag in [*GENERATION, SEQUENCES, *PARALLEL, *ENGINE] if "_" in str(flag.name))
     keyword = rf"(?<![\w/.-])({names}|temperature|^(?:seed|regex|choices))(=True|=|(?![\w/-]|\.\w))"
 

@@ -52,7 +52,7 @@ def perplexity(
     if stride >= window:
         raise OptionError(f"--stride is {stride}, but must be less than the window of {window} tokens.")
 
-    # A model that was trained with a BOS is lost without it, so each window starts with one.
+    # A model that was trained with a BOS token predicts badly without it, so each window starts with one.
     keeps_first = tokenizer.encode("")[:1] == [tokenizer.bos_token_id]
     paddle = _paddle.require()
     started, total, count = time.perf_counter(), 0.0, len(ids) - 1

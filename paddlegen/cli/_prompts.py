@@ -15,27 +15,27 @@ _TABLE_SUFFIXES = (".csv", ".tsv", ".xls", ".xlsx")
 
 
 @dataclass(frozen=True)
-class Prompt:
-    # "prompt" or "messages", and whatever else its line holds.
+class InputPrompt:
+    # "prompt" or "messages", and any other fields of its JSON line, which are copied to the results.
     fields: dict[str, Any]
     where: str = ""
 
     def refusal(self, cause: object) -> InputError:
         return InputError(f"{self.where}: {cause}" if self.where else str(cause))
 
-    def encode(self, tokenizer: Any, chat: bool, system: str | None) -> "Request":
+    def encode(self, tokenizer: Any, chat: bool, system: str | None) -> "EncodedPrompt":
         """`chat` makes plain text a user's message. `system` opens each conversation that has no such message."""
         from paddlegen.text._chat_template import check_messages
         from paddlegen.text.prompts import encode_chat, encode_text
 
         try:
             if self.fields.get("prompt") == "" or not self.is_chat(chat):
-                return Request(self, encode_text(tokenizer, self.fields["prompt"]), False)
+                return EncodedPrompt(self, encode_text(tokenizer, self.fields["prompt"]), False)
             messages = self.fields.get("messages", [{"role": "user", "content": self.fields.get("prompt")}])
             check_messages(messages)
             if system is not None and messages[0]["role"] != "system":
                 messages = [{"role": "system", "content": system}, *messages]
-            return Request(self, encode_chat(tokenizer, messages), True)
+            return EncodedPrompt(self, encode_chat(tokenizer, messages), True)
         except InputError as error:
             raise self.refusal(error) from error
 
@@ -44,26 +44,26 @@ class Prompt:
 
 
 @dataclass(frozen=True)
-class Request:
-    prompt: Prompt
+class EncodedPrompt:
+    prompt: InputPrompt
     ids: list[int]
     is_chat: bool
 
 
-def read_prompts(path: str, form: str | None) -> list[Prompt]:
-    """Every line that is not blank. Without a `form`, the file's name and content say which it has."""
+def read_prompts(path: str, form: str | None) -> list[InputPrompt]:
+    """One prompt for each line that is not blank. Without a `form`, the file's name and content decide the format."""
     suffix = os.path.splitext(path)[1].lower()
     if form is None and suffix in _TABLE_SUFFIXES:
         raise InputError(f"{path} is a table. Save it as JSON Lines, or pass --input-format text to use whole lines.")
     text, name = read_input(path)
-    # Joined files have byte-order marks in the middle. splitlines would also split at characters inside a prompt.
+    # Concatenated files have byte-order marks in the middle. splitlines would also split at characters inside a prompt.
     numbered = enumerate((line.removeprefix("\ufeff") for line in text.split("\n")), 1)
     lines = {f"{name}, line {number}": line for number, line in numbered if line.strip()}
     if not lines:
         raise InputError(f"{name} holds no prompts.")
     if form == "jsonl" or (form is None and _is_json(suffix, list(lines.values()))):
         return [_from_json(line, where) for where, line in lines.items()]
-    return [Prompt({"prompt": line}, where) for where, line in lines.items()]
+    return [InputPrompt({"prompt": line}, where) for where, line in lines.items()]
 
 
 def _is_json(suffix: str, lines: list[str]) -> bool:
@@ -90,7 +90,7 @@ def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     return fields
 
 
-def _from_json(line: str, where: str) -> Prompt:
+def _from_json(line: str, where: str) -> InputPrompt:
     try:
         fields = json.loads(line, object_pairs_hook=_without_repeats)
     except InputError as error:
@@ -109,4 +109,4 @@ def _from_json(line: str, where: str) -> Prompt:
     expected, described = _KINDS[kinds[0]]
     if not isinstance(fields[kinds[0]], expected):
         raise InputError(f'{where}: "{kinds[0]}" must be {described}, not {json.dumps(fields[kinds[0]]):.40}.')
-    return Prompt(fields, where)
+    return InputPrompt(fields, where)

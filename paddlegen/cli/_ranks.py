@@ -1,4 +1,4 @@
-"""From the parallel flags to a job of several ranks."""
+"""Turns the parallel flags into a job of several ranks."""
 
 import math
 import os
@@ -13,7 +13,7 @@ from paddlegen.parallel.launch import launch, under_launcher
 def spread(flags: dict[str, Any]) -> dict[str, Any]:
     """The options of `init_parallel`, or none for a single process.
 
-    Where several ranks are asked for and no launcher has started them, it runs the whole command on them, and exits.
+    If several ranks are needed and no launcher has started them, this runs the whole command on them, and exits.
     """
     degrees = {axis: flags.get(f"{axis}_parallel", 1) for axis in ("tensor", "pipeline", "sequence", "data")}
     mode = flags.get("sequence_mode")

@@ -1,4 +1,4 @@
-"""Write results as JSON Lines, so that whatever ends the run leaves the finished ones behind."""
+"""Writes results as JSON Lines, flushed as they come, so that an interrupted run keeps the finished ones."""
 
 import contextlib
 import json
@@ -14,7 +14,7 @@ Save = Callable[[list[dict[str, Any]]], None]
 
 @contextlib.contextmanager
 def results_to(path: str) -> Iterator[Save]:
-    """Gives a function that saves records. An older file keeps its content until the first ones come."""
+    """Yields a function that saves records. An existing file keeps its content until the first records arrive."""
     if path == "-":
         yield lambda records: _write(sys.stdout.buffer, records)
         return

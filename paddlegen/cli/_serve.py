@@ -56,7 +56,7 @@ def serve(
     if not is_first_rank():
         follow(model, loading, layout)
         return
-    # A port that is taken shows before the model loads.
+    # The port is bound first, so that a port in use is reported before the model loads.
     with _bound(host, port) as listener, open_llm(model, loading, layout, load_tokenizer(model, loading)) as llm:
         import uvicorn
 
@@ -64,7 +64,7 @@ def serve(
 
         app = make_app(llm, served_model_name or model, api_key, max_requests)
         server = uvicorn.Server(uvicorn.Config(app, log_level="warning", lifespan="off", ws="none", backlog=_BACKLOG))
-        # When it has finished, uvicorn sends itself the signal again, and the model has yet to be closed.
+        # uvicorn raises the signal again after its shutdown, which must not end the process before the model is closed.
         for number in (signal.SIGINT, signal.SIGTERM):
             signal.signal(number, lambda *_: setattr(server, "should_exit", True))
         listener.listen(_BACKLOG)

@@ -7,39 +7,41 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from paddlegen.cli._console import note, note_speed, show
-from paddlegen.cli._prompts import Request
+from paddlegen.cli._prompts import EncodedPrompt
 
 if TYPE_CHECKING:
     from paddlegen.llm import LLM, Completion
 
 
-class Result(NamedTuple):
+class ResultRecord(NamedTuple):
+    """One generated text. Its fields are those of a line that --output writes."""
+
     text: str
     finish_reason: str
     prompt_tokens: int
     new_tokens: int
 
     @classmethod
-    def of(cls, made: "Completion") -> "Result":
+    def of(cls, made: "Completion") -> "ResultRecord":
         return cls(made.text, made.finish_reason, len(made.prompt_token_ids), len(made.token_ids))
 
 
-# A request's place, the new text of its first sequence, and its results if it has ended.
-Outputs = Iterator[tuple[int, str, list[Result]]]
+# Each item is a prompt's index, the new text of its first sequence, and its results once it has finished.
+Outputs = Iterator[tuple[int, str, list[ResultRecord]]]
 
 
 class Writer(ABC):
-    """A model and its tokenizer, with the generation flags of one run."""
+    """Generates text for prompts, from an `LLM` or from an export, with the generation flags of one run."""
 
     def __init__(self, flags: dict[str, Any]) -> None:
         self._flags = flags
 
     @abstractmethod
-    def start(self, requests: list[Request], streamed: bool = False) -> Outputs:
-        """Checks all the requests. They run when the result is read."""
+    def start(self, requests: list[EncodedPrompt], streamed: bool = False) -> Outputs:
+        """Validates all the prompts at once. They run as the returned iterator is consumed."""
 
-    def print(self, outputs: Outputs) -> list[Result]:
-        """Shows one request's text on stdout, as it is made where the search allows that, and its speed on stderr."""
+    def print(self, outputs: Outputs) -> list[ResultRecord]:
+        """Prints one prompt's text on stdout, streamed if the search allows that, and its speed on stderr."""
         started, results = time.perf_counter(), []
         for _, text, finished in outputs:
             show(text)
@@ -54,17 +56,17 @@ class Writer(ABC):
 class LiveWriter(Writer):
     def __init__(self, llm: "LLM", flags: dict[str, Any]) -> None:
         super().__init__(flags)
-        self._llm, self._options = llm, llm._intake.options(flags)  # a bad schema shows before anyone has typed
+        self._llm, self._options = llm, llm._intake.options(flags)  # reports a bad schema before the user types
 
-    def has_room_to_answer(self, request: Request) -> bool:
+    def has_room_to_answer(self, request: EncodedPrompt) -> bool:
         context = self._llm.model.context_length or math.inf
         return len(request.ids) + min(self._options.plan.config.max_new_tokens, context / 4) <= context
 
-    def start(self, requests: list[Request], streamed: bool = False) -> Outputs:
+    def start(self, requests: list[EncodedPrompt], streamed: bool = False) -> Outputs:
         rows, chats = [request.ids for request in requests], [request.is_chat for request in requests]
         names = [request.prompt.where for request in requests]
         submitted = self._llm._intake.requests(self._options, rows, streamed, names)
         return (
-            (place, "".join(delta.text for delta in deltas if not delta.sample), list(map(Result.of, completions)))
-            for place, deltas, completions in self._llm._run(submitted, chats)
+            (place, "".join(delta.text for delta in deltas if not delta.sample), list(map(ResultRecord.of, finished)))
+            for place, deltas, finished in self._llm._run(submitted, chats)
         )

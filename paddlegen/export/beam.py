@@ -1,4 +1,4 @@
-"""Beam search in a graph: the twin on tensors of decoding/search/beam.py."""
+"""Beam search in an exported graph: the tensor version of decoding/search/beam.py."""
 
 import math
 from collections.abc import Sequence
@@ -18,21 +18,21 @@ from paddlegen.export.history import FAILED, NO_TOKEN, History, StepTensors, cod
 from paddlegen.export.processors import process
 
 
-class Group(NamedTuple):
-    """The running beams of one group, and as many places for its finished hypotheses."""
+class BeamGroupState(NamedTuple):
+    """The running beams of one beam group, and as many slots for its finished hypotheses."""
 
     history: History  # [prompts * beams] rows
     sums: Tensor  # [prompts, beams]; minus infinity for a beam that is not in use
-    best_scores: Tensor  # [prompts, beams], falling; minus infinity for a free place
+    best_scores: Tensor  # [prompts, beams], descending; minus infinity for an empty slot
     best_tokens: Tensor  # [prompts * beams, as wide as the history]: new tokens, padded on both sides with NO_TOKEN
     done: Tensor  # bool [prompts, 1]
 
 
-Beams = tuple[Group, ...]
+Beams = tuple[BeamGroupState, ...]
 
 
 def _rows(places: Tensor, width: int) -> Tensor:
-    """From places [prompts, n] among each prompt's `width` rows to row numbers."""
+    """Turns indices [prompts, n] within each prompt's `width` rows into row indices of the whole batch."""
     if places.shape[0] == 1:
         return places.reshape([-1])
     return (places + paddle.arange(size(places, 0), dtype="int64").unsqueeze(1) * width).reshape([-1])
@@ -43,7 +43,10 @@ def _joined(groups: Sequence[Tensor]) -> Tensor:
 
 
 def _pick_rows(parts: Sequence[tuple[Tensor, int]], places: Tensor) -> Tensor:
-    """Each part has so many rows of tokens for each prompt. `places` [prompts, n] count through a prompt's parts."""
+    """Gathers token rows from `parts`, each a tensor and its number of rows for each prompt.
+
+    `places` [prompts, n] index a prompt's rows of all the parts, concatenated.
+    """
     pool = paddle.concat([tokens.reshape([-1, count, size(tokens, 1)]) for tokens, count in parts], 1).flatten(0, 1)
     return paddle.gather(pool, _rows(places, sum(count for _, count in parts)))
 
@@ -57,15 +60,15 @@ class GraphBeamSearch:
     def start(self, prompts: History, seeds: Tensor) -> Beams:
         history = prompts.repeat(self._beams)
         zeros = paddle.zeros([size(prompts.tokens, 0), self._beams], "float32")
-        # All beams start alike, so only the first is in use.
+        # All beams start identical, so only the first is live. Otherwise they would all pick the same tokens.
         sums = zeros.masked_fill(paddle.arange(self._beams).unsqueeze(0) > 0, -math.inf)
         free, blanks = paddle.full_like(zeros, -math.inf), growing(history.new(), 1)
-        return (Group(history, sums, free, blanks, prompts.limits < 1),) * self._groups
+        return (BeamGroupState(history, sums, free, blanks, prompts.limits < 1),) * self._groups
 
     def step(self, state: Beams, logits: Tensor) -> tuple[Beams, StepTensors]:
         processors, width = self._plan.processors.processors, logits.shape[1]
-        mending = [each for each in processors[:1] if type(each) is InfNanRemoveLogitsProcessor]
-        logits = process(mending, state[0].history, logits)
+        nan_removal = [each for each in processors[:1] if type(each) is InfNanRemoveLogitsProcessor]
+        logits = process(nan_removal, state[0].history, logits)
         checked = [logsumexp(logits)]  # not finite for a row that holds NaN or plus infinity
         logprobs = (logits - checked[0]).reshape([-1, self._groups, self._beams, width])
         groups, parents, tokens, chosen = [], [], [], None
@@ -95,7 +98,7 @@ class GraphBeamSearch:
         tokens = _pick_rows([(group.best_tokens, self._beams) for group in state], places)
         return scores, tokens[:, -state[0].history.step.sum() :]
 
-    def _advance(self, group: Group, logprobs: Tensor) -> tuple[Group, Tensor]:
+    def _advance(self, group: BeamGroupState, logprobs: Tensor) -> tuple[BeamGroupState, Tensor]:
         """The group after one step, and each beam's parent within it."""
         beams, plan = self._beams, self._plan
         # Enough candidates that the beams can go on even if the best ones all end.
@@ -113,7 +116,7 @@ class GraphBeamSearch:
         ended = candidates.end_reasons(checks.as_lists(plan.config.eos_token_id)).reshape([-1, count]) > 0
 
         merits, running = top_k(merits.masked_fill(ended, -math.inf), beams)
-        # A beam that is not in use follows the best one, so that no processor sees a banned token.
+        # An unused beam copies the best one, so that no processor sees a banned token in its history.
         running = paddle.where(merits == -math.inf, running[:, :1], running)
         running_sums = pick(sums, running).masked_fill(merits == -math.inf, -math.inf)
         history = group.history._replace(
@@ -122,16 +125,17 @@ class GraphBeamSearch:
 
         scoring, limit = plan.beam_scoring, history.limits.reshape([-1, beams])[:, :1]
         length = (paddle.zeros_like(limit) + history.step).astype("float32")
-        # An ending counts only if it would have been one of the beams.
+        # An end token finishes a hypothesis only if it is among the best `beams` candidates.
         counts = ended & (paddle.arange(count, dtype="int64") < beams) & ~group.done
         scores = paddle.concat([group.best_scores, scoring.score(sums, length, 1).masked_fill(~counts, -math.inf)], 1)
         worst, best_running = top_k(scores, beams)[0][:, -1:], running_sums.max(1, keepdim=True)
         settled = scoring.settled(worst, sums.max(1, keepdim=True), best_running, length, limit.astype("float32"))
         done, at_limit = group.done | settled | (best_running == -math.inf), limit <= history.step
-        # At the limit the running beams finish too. PaddleNLP asks first whether it is done; transformers does not.
+        # At the length limit the running beams finish too. PaddleNLP skips them if the search has just settled, and
+        # transformers does not.
         cut_off = at_limit & ~(done if scoring.normalization == "gnmt" else group.done)
         scores = paddle.concat([scores, scoring.score(running_sums, length).masked_fill(~cut_off, -math.inf)], 1)
         scores, places = top_k(scores, beams)
         kept = paddle.concat([group.best_tokens, paddle.full_like(history.limits, NO_TOKEN)], 1)
         best_tokens = _pick_rows([(kept, beams), (candidates.new(), count), (history.new(), beams)], places)
-        return Group(history, running_sums, scores, best_tokens, done | at_limit), pick(parents, running)
+        return BeamGroupState(history, running_sums, scores, best_tokens, done | at_limit), pick(parents, running)

@@ -10,13 +10,13 @@ from paddlegen.export.manifest import Manifest
 from paddlegen.export.runner import ExportedModel
 from paddlegen.export.settings import ExportSettings
 
-# A near-tie may fall differently in a right program, but not for several sets of prompts in a row.
+# A correct export may break a floating-point near-tie differently, but not for several sets of prompts in a row.
 _ATTEMPTS = 3
 _PLAIN = {"do_sample": None, "max_total_length": None, "trunc_input": True, "return_dict_in_generate": False}
 
 
 def probes(vocabulary: int | None, context: int | None, attempt: int = 0) -> dict[str, list[list[int]]]:
-    """Prompts of unequal lengths."""
+    """Random test prompts of unequal lengths, so that padding is exercised."""
     random, longest = np.random.RandomState(attempt), max((context or 8) // 2, 1)
     ids = [random.randint(min(vocabulary or 3, 1000), size=min(length, longest)).tolist() for length in (4, 1, 3)]
     return {"input_ids": ids, "attention_mask": [[1] * len(row) for row in ids]}

@@ -29,7 +29,7 @@ def rank_prefix(prefix: Path, rank: int) -> Path:
 
 @contextlib.contextmanager
 def draft_of(prefix: Path) -> Iterator[Path]:
-    """A prefix in a scratch folder beside the real one."""
+    """Yields a prefix in a temporary folder beside `prefix`, where an export is written before it is published."""
     for path in (file_of(prefix, ending) for ending in _ALL):
         if path.is_dir():
             raise IsADirectoryError(f"{path} is a folder, so the export cannot be saved as {prefix}.")
@@ -50,7 +50,7 @@ def publish(draft: Path, prefix: Path, outdated: list[Path]) -> None:
     for ending in new:
         with file_of(draft, ending).open("rb") as file:
             os.fsync(file.fileno())
-    # The old manifest leaves first and the new one comes last, so that a manifest never lies beside other files.
+    # The old manifest goes first and the new one comes last, so that a manifest never describes another export's files.
     moves = [(path, draft.with_name(f"old-{number}")) for number, path in enumerate(old)]
     moves += [(file_of(draft, ending), file_of(prefix, ending)) for ending in new]
     try:

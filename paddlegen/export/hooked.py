@@ -17,7 +17,10 @@ from paddlegen.generation.intake import GenerateCall
 
 
 class HookedDecoder(GraphDecoder):
-    """`probe` is a call whose prompts differ in length. The loop carries the tensors in the model's keywords."""
+    """Traces a user's own Layer. The loop carries the tensors in the model's keywords from step to step.
+
+    `probe` is a call whose prompts differ in length, which shows whether the Layer can take a padded batch.
+    """
 
     def __init__(self, model: Any, probe: GenerateCall, context: int | None) -> None:
         self.takes_padding = len(group_prompts(model, probe)) == 1
@@ -38,7 +41,7 @@ class HookedDecoder(GraphDecoder):
         with self._refusing():
             carried = iter(cache)
             keywords = map_tensors(lambda _: next(carried), self._form)
-            # Rows trade places only within a prompt, whose other inputs are all alike.
+            # Beams are reordered only within a prompt, whose rows differ in no keyword but the cache.
             if parents is not None and "cache" in keywords:
                 keywords["cache"] = self._hook("reorder_cache")(keywords["cache"], parents)
             logits, keywords = self._forward(paddle.clip(tokens, min=0), keywords)
@@ -58,11 +61,11 @@ class HookedDecoder(GraphDecoder):
         return keywords | {"encoder_output": rewritten(encoder)(paddle.clip(source, min=0), **extras)}
 
     def _forward(self, ids: Tensor, keywords: dict[str, Any]) -> tuple[Tensor, dict[str, Any]]:
-        """Between steps the cache has only the name "cache", so that the loop carries it once."""
+        """One forward pass. Between steps the cache is kept only under "cache", so the loop carries it once."""
         if "cache" in keywords:
             keywords = keywords | dict.fromkeys(CACHE_KEYS, keywords["cache"])
         if self._context is not None and "position_ids" in keywords:
-            # A row that has ended may be carried past the context.
+            # Finished rows keep running, so their positions may exceed the context length.
             keywords = keywords | {"position_ids": paddle.clip(keywords["position_ids"], 0, self._context - 1)}
         outputs = rewritten(self._model)(**self._hook("prepare_inputs_for_generation")(ids, **keywords))
         keywords = {name: value for name, value in keywords.items() if name not in CACHE_KEYS}

@@ -22,11 +22,11 @@ class GraphDecoder(ABC):
 
     @abstractmethod
     def start(self, tokens: Tensor, source: Tensor | None, width: int) -> tuple[Tensor, list[Tensor]]:
-        """The first logits and the cache, with `width` rows for each prompt. `source` is the encoder's input."""
+        """Prefill: the first logits and the cache, with `width` rows a prompt. `source` is the encoder's input."""
 
     @abstractmethod
     def step(self, tokens: Tensor, cache: list[Tensor], parents: Tensor | None) -> tuple[Tensor, list[Tensor]]:
-        """Each row has one more token than the row `parents` [rows] had, or with None, than it had itself."""
+        """One decode step. `parents` [rows] is the row whose cache each row continues, or None for its own."""
 
 
 class _LoopState(NamedTuple):
@@ -34,8 +34,8 @@ class _LoopState(NamedTuple):
     cache: list[Tensor]
     tokens: Tensor
     parents: Tensor | None
-    reasons: Tensor  # [rows, 1]: the first that each row got
-    lengths: Tensor  # [rows, 1]: its steps until then
+    reasons: Tensor  # [rows, 1]: the first finish reason that each row got
+    lengths: Tensor  # [rows, 1]: the row's number of steps until then
 
 
 class GraphLoop(NamedTuple):
@@ -53,7 +53,7 @@ class GraphLoop(NamedTuple):
         return tokens.masked_fill(tokens == NO_TOKEN, self.pad)[:, : _counts(tokens).max()], scores
 
     def _batched(self, tokens: Tensor, limits: Tensor, seeds: Tensor) -> tuple[Tensor, Tensor]:
-        """The ids are padded on the right with NO_TOKEN."""
+        """Generates for all prompts in one batch. The returned ids are padded on the right with NO_TOKEN."""
         search, source, counts = self.search, None, _counts(tokens)
         tokens = tokens[:, -paddle.clip(counts.max(), min=1) :]
         unfit = counts < 1 if self.context is None else (counts < 1) | (counts > self.context)
@@ -94,7 +94,7 @@ class GraphLoop(NamedTuple):
             width = paddle.maximum(size(ids, 1), size(own, 1))
             return row + 1, paddle.concat([_widen(ids, width), _widen(own, width)]), paddle.concat([scores, score])
 
-        # A first row that is dropped afterwards, so that no tensor is empty.
+        # A dummy first row, dropped afterwards, so that no tensor is empty.
         ids, scores = growing(growing(paddle.zeros([1, 1], "int64"), 0), 1), growing(paddle.zeros([1, 1], "float32"), 0)
         _, ids, scores = loop(lambda done: done[0] < size(tokens, 0), add, (paddle.zeros([1], "int64"), ids, scores))
         return ids[1:], scores[1:]
@@ -116,7 +116,7 @@ def _widen(tokens: Tensor, width: Tensor) -> Tensor:
 
 
 def _nan_where(scores: Tensor, where: Tensor) -> Tensor:
-    """NaN in these places. It is computed, since Paddle cannot load a program that holds it as a constant."""
+    """`scores` with NaN where `where` is true. Paddle cannot load a program with a NaN constant, so it is computed."""
     return scores + paddle.sqrt(-where.astype("float32"))
 
 

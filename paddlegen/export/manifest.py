@@ -1,4 +1,4 @@
-"""What a program's runner must know about it. Every later release must read every format that has been written."""
+"""The manifest: what is needed to run an exported program. Later releases must read every format ever written."""
 
 import json
 import zlib
@@ -40,9 +40,9 @@ class Manifest(NamedTuple):
     vocab_size: int | None
     context_length: int | None
     tensor_ranks: int
-    tensor_group: int | None  # the id that the program's collectives name
+    tensor_group: int | None  # the id of the process group that the program's collectives use
     tokenizer: bool
-    crc32: dict[str, str]  # by the files' endings
+    crc32: dict[str, str]  # checksums, by file suffix
 
     def write(self, prefix: Path) -> None:
         fields = {"format_version": FORMAT, **self._asdict()}
@@ -65,7 +65,7 @@ class Manifest(NamedTuple):
             raise CheckpointError(f"{path}: {error}") from None
 
     def check_files(self, prefix: Path) -> None:
-        """The predictor would run another export's weights without a word, or crash on damaged ones."""
+        """Verifies the checksums: the predictor would silently run another export's weights, or crash on bad ones."""
         for ending, found in checksums(prefix).items():
             if found != self.crc32.get(ending):
                 raise CheckpointError(

@@ -15,7 +15,7 @@ from paddlegen.layers.stack import ProgramForm
 
 
 def _places(tokens: Tensor) -> Tensor:
-    """Each token's number in its row, and -1 for padding."""
+    """Each token's position among the real tokens of its row, and -1 for padding."""
     return (tokens >= 0).astype("int64").cumsum(1) - 1
 
 
@@ -72,11 +72,11 @@ class NetworkDecoder(GraphDecoder):
         return logits.reshape([-1, network.vocab_size]), _tensors(caches) if self._use_cache else []
 
     def _positions(self, places: Tensor) -> Tensor:
-        # Padding lies before the context, and a row that has ended may be carried past it.
+        # Clipped, since padding has the position -1, and finished rows keep running past the context length.
         return paddle.clip(places, 0, None if self._context is None else self._context - 1).reshape([-1])
 
     def _batches(self, role: str, queries: Tensor, keys: Tensor, tensors: list[Tensor]) -> dict[CacheSpec, DenseBatch]:
-        """`tensors` are the keys and values of all caches with this role, end to end."""
+        """A `DenseBatch` for each cache with this role. `tensors` lists all their keys and values, cache by cache."""
         batches, at = {}, 0
         for spec, shape in self._network.caches.items():
             if spec.role == role:

@@ -18,11 +18,11 @@ _GARBAGE = "FLAGS_eager_delete_tensor_gb"
 
 @contextlib.contextmanager
 def _freeing_in_batches() -> Iterator[None]:
-    """By default Paddle wakes a thread to free each tensor, which takes a third of a small model's step."""
+    """Makes Paddle free tensors in batches. By default it wakes a thread for each, a third of a small model's step."""
     if paddle.get_flags(_GARBAGE)[_GARBAGE]:
         yield
         return
-    # Each block of the program has its own batch, where a tensor counts as its few bytes but holds a page.
+    # The threshold is small: each block of the program has its own batch, where a tiny tensor still holds a whole page.
     paddle.set_flags({_GARBAGE: 0.0001})
     try:
         yield
@@ -49,7 +49,7 @@ class Predictor:
         self._lock = threading.Lock()
 
     def __call__(self, inputs: dict[str, np.ndarray]) -> list[np.ndarray]:
-        """Takes those of `inputs` that the program names."""
+        """Runs the program. Entries of `inputs` that it does not take are ignored."""
         with self._lock, _freeing_in_batches():
             for name in self._predictor.get_input_names():
                 self._predictor.get_input_handle(name).copy_from_cpu(np.ascontiguousarray(inputs[name]))

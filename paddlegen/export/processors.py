@@ -23,7 +23,7 @@ from paddlegen.export.history import History, pad_left
 
 
 def process(processors: Sequence[Any], history: History, logits: Tensor, chosen: Tensor | None = None) -> Tensor:
-    """`chosen` [prompts, n] has the tokens that earlier beam groups have just chosen."""
+    """Applies the processors in order. `chosen` [prompts, n] has the tokens that earlier beam groups just chose."""
     for each in processors:
         if not is_built_in(each):
             logits = _call_users(each, history, logits)
@@ -134,7 +134,10 @@ def _vocab_limit(processor: p.VocabLimitLogitsProcessor, history: History, logit
 
 
 def _put(logits: Tensor, ids: Tensor, values: Callable[[Tensor], Tensor], idle: float, reduce: str) -> Tensor:
-    """`values` gets columns that are safe to index. Where an id is not its column, `idle` stands in."""
+    """Scatters `values(columns)` into the logits at `ids`, combined by `reduce`.
+
+    `columns` are the ids clipped to the vocabulary. An id outside it gets `idle`, a value that changes nothing.
+    """
     columns = paddle.clip(ids, 0, logits.shape[1] - 1)
     # The public wrapper adds operators for broadcasting.
     return paddle._C_ops.put_along_axis(
@@ -143,10 +146,10 @@ def _put(logits: Tensor, ids: Tensor, values: Callable[[Tensor], Tensor], idle: 
 
 
 def _add(logits: Tensor, ids: Tensor, amounts: Tensor | float, where: Tensor | None = None) -> Tensor:
-    """Adds to each of `ids` [rows, n], as often as it occurs."""
+    """Adds `amounts` to the logits of `ids` [rows, n], once for each time that an id occurs."""
 
     def spread(columns: Tensor) -> Tensor:
-        # A number is not added to zeros: a saved program silently loses an infinite one.
+        # Not `zeros + amounts`: a saved program silently loses an infinite scalar there.
         if isinstance(amounts, float):
             return paddle.full_like(columns, amounts, "float32")
         return paddle.zeros_like(columns, "float32") + amounts
@@ -157,7 +160,7 @@ def _add(logits: Tensor, ids: Tensor, amounts: Tensor | float, where: Tensor | N
 
 
 def _change_once(logits: Tensor, ids: Tensor, change: Callable[[Tensor], Tensor], lowers: bool) -> Tensor:
-    """Changes each of `ids` once, however often it occurs. `change` must only lower, or only raise."""
+    """Applies `change` once to the logit of each id, however often it occurs. It must only lower, or only raise."""
     idle, reduce = (math.inf, "amin") if lowers else (-math.inf, "amax")
     return _put(logits, ids, lambda columns: change(pick(logits, columns)), idle, reduce)
 

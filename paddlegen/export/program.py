@@ -30,7 +30,7 @@ _SAMPLING_INPUTS = {
 }
 
 
-class _Program(paddle.nn.Layer):
+class _TracedLayer(paddle.nn.Layer):
     def __init__(self, trace: Any) -> None:
         super().__init__()
         self.trace = trace
@@ -41,7 +41,7 @@ class _Program(paddle.nn.Layer):
 
 @contextlib.contextmanager
 def _weights_as_operands() -> Iterator[None]:
-    """Paddle's functions take a weight into the graph, but in `x * weight` it would be mistaken for a number."""
+    """Lets traced arithmetic take an eager weight. In `x * weight`, Paddle would otherwise mistake it for a scalar."""
     value, load = paddle.pir.Value, paddle.jit.dy2static.Ld
     operators = {name: getattr(value, name) for name in ("__add__", "__sub__", "__mul__", "__truediv__")}
     try:
@@ -55,7 +55,7 @@ def _weights_as_operands() -> Iterator[None]:
 
 @contextlib.contextmanager
 def _short_stacks() -> Iterator[None]:
-    """Paddle notes the whole Python stack for each operator, which takes half of the tracing and is never saved."""
+    """Shortens the Python stack that Paddle records for each operator. It takes half the tracing time, unused."""
     before = getattr(sys, "tracebacklimit", None)
     try:
         sys.tracebacklimit = 2
@@ -68,7 +68,10 @@ def _short_stacks() -> Iterator[None]:
 
 
 def _silence_one_time_warning() -> None:
-    """Paddle's C++ side warns once, of nothing, at the first operator that has an `out`. No setting stops it."""
+    """Triggers, with stderr muted, the spurious warning that Paddle's C++ prints at the first operator with an `out`.
+
+    No setting turns it off.
+    """
     stderr = os.dup(2)
     try:
         with open(os.devnull, "w") as nowhere:
@@ -82,7 +85,7 @@ def _silence_one_time_warning() -> None:
 def save_program(prefix: Path, decoder: GraphDecoder, plan: SearchPlan, context: int | None, start: int | None) -> None:
     """Writes the program and its weights. `start` is an encoder-decoder's first token."""
     failures: list[Exception] = []
-    # So that even a Layer without weights has the file of them, which the predictor needs.
+    # A dummy weight, so that even a Layer without weights gets the weights file that the predictor needs.
     zero = paddle.zeros([1], "int64")
 
     def generate(ids: Tensor, mask: Tensor, limits: Tensor, *sampling: Tensor) -> tuple[Tensor, Tensor]:
@@ -93,7 +96,7 @@ def save_program(prefix: Path, decoder: GraphDecoder, plan: SearchPlan, context:
             search = GraphSampling(plan, temperature, top_k, top_p)
         return GraphLoop(decoder, search, context, start, plan.pad_token_id)(ids, mask, limits + zero, seeds)
 
-    # Our own code needs none of Paddle's rewriting of Python.
+    # Our own code needs no dy2static conversion.
     @paddle.jit.not_to_static
     def trace(*inputs: Tensor) -> tuple[Tensor, Tensor]:
         _silence_one_time_warning()
@@ -108,14 +111,14 @@ def save_program(prefix: Path, decoder: GraphDecoder, plan: SearchPlan, context:
     with warnings.catch_warnings(), paddle.no_grad(), _weights_as_operands(), _short_stacks():
         warnings.filterwarnings("ignore", module=r"paddle\.")
         try:
-            program = paddle.jit.to_static(_Program(trace), input_spec=[specs], full_graph=True, backend=None)
+            program = paddle.jit.to_static(_TracedLayer(trace), input_spec=[specs], full_graph=True, backend=None)
             # `jit.save` looks in the state dict for each tensor that the graph uses.
             for number, tensor in enumerate(program.forward.concrete_program.parameters[0]):
                 add = program.register_buffer if type(tensor) is Tensor else program.add_parameter
                 add(f"weight_{number}", tensor)
             paddle.jit.save(program, str(prefix))
         except Exception:
-            # Paddle buries the cause in pages of its own, and changes its type.
+            # Paddle wraps the error in a long message and changes its type, so raise the original.
             if failures:
                 raise failures[0] from failures[0].__cause__
             raise

@@ -21,7 +21,7 @@ def own_prefix(prefix: Path, mesh: Mesh) -> Path:
 
 
 def outdated(prefix: Path, mesh: Mesh) -> list[Path]:
-    """What is left of an earlier export at this path for another number of ranks. Rank 0 clears it away."""
+    """The prefixes that an earlier export with another number of ranks left at this path. Only rank 0 lists them."""
     ranks = mesh.tensor.size
     others = itertools.takewhile(_exists, (rank_prefix(prefix, n) for n in itertools.count(ranks if ranks > 1 else 0)))
     return [] if mesh.rank else [*others, *filter(_exists, [prefix] if ranks > 1 else [])]

@@ -112,7 +112,7 @@ def _program_inputs(call: intake.GenerateCall) -> dict[str, np.ndarray]:
 
 
 def _result(prompt: Prompt, tokens: list[int], score: float, config: GenerationConfig) -> Result:
-    """The program gives no lengths, but a row ends at its first end token or at its limit."""
+    """One row's result. The program returns no lengths, so the row is cut at its first end token or at its limit."""
     if math.isnan(score):
         raise GenerationError(
             f"Prompt {prompt.index} has no token to go on with: every token is banned, or the logits hold NaN or "

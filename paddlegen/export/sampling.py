@@ -23,7 +23,7 @@ class Samples(NamedTuple):
 
 
 class GraphSampling:
-    """The three parameters are inputs of the program, of shape [1]."""
+    """Sampling on tensors. `temperature`, `top_k` and `top_p` are inputs of the exported program, of shape [1]."""
 
     def __init__(self, plan: SearchPlan, temperature: Tensor, top_k: Tensor, top_p: Tensor) -> None:
         self.width, self._plan = plan.width, plan

@@ -1,4 +1,4 @@
-"""Which options a program takes at each call, which it holds for good, and which it cannot have."""
+"""Which options an export takes at each call, which are fixed when it is written, and which it cannot have."""
 
 from collections.abc import Mapping
 from typing import Any, NamedTuple
@@ -30,11 +30,11 @@ class ExportSettings(NamedTuple):
     config: GenerationConfig
     processors: list[Any]  # the user's own
     dtype: str | None
-    keywords: dict[str, Any]  # with which the model's `generate` does the same
+    keywords: dict[str, Any]  # the keywords that make the model's `generate` match the export
 
 
 def read_settings(model: Any, given: Any) -> ExportSettings:
-    """From the `config` of `to_static`, over the model's own options."""
+    """Merges the `config` of `to_static` over the model's own options, and refuses what cannot be exported."""
     keywords = dict(given) if isinstance(given, Mapping) else {}
     keywords.pop("tokenizer", None)  # it serves only options that are refused below
     for name in (*_CALLBACKS, *PLUGIN_KEYWORDS):
@@ -60,13 +60,13 @@ def read_settings(model: Any, given: Any) -> ExportSettings:
             )
     if config.decode_strategy != "beam_search":
         config.update(num_beams=None, decode_strategy=config.decode_strategy)
-    # The runner has only the options, so they must go together without the processors.
+    # Validates the options without the user's processors, since that is how `ExportedModel` will see them.
     SearchPlan(config)
     return ExportSettings(config, processors, dtype, {**keywords, "generation_config": whole})
 
 
 def refuse_changes(exported: GenerationConfig, asked: GenerationConfig) -> None:
-    """Raises if a call asks for what the program does not do."""
+    """Raises if a call changes an option that was fixed at export."""
     beams = [config.decode_strategy == "beam_search" for config in (exported, asked)]
     free = {*_AT_EACH_CALL, "do_sample", *(["decode_strategy"] if beams[0] == beams[1] else [])}
     for name in sorted(OPTIONS.keys() - free, key=lambda name: (name != "num_beams", name)):

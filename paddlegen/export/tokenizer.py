@@ -15,7 +15,7 @@ _STARTS = ("tokenizer", "vocab", "merges", "spiece", "sentencepiece", "special_t
 
 
 def write_tokenizer(source: ModelFiles | None, draft: Path) -> bool:
-    """Says whether the model had one."""
+    """Saves the model's tokenizer with the export. Returns whether it had one."""
     names = [name for name in source.names() if name.startswith(_STARTS)] if source else []
     if source is None or not names:
         return False

@@ -43,7 +43,7 @@ def export(model: Any, path: str | os.PathLike[str], config: Any) -> None:
             exported = ExportedModel.__new__(ExportedModel)
             exported._open(draft, mesh)
         with warnings.catch_warnings():
-            # They would be about the check's own calls.
+            # Any warning here would be about the check's own calls, not the user's.
             warnings.simplefilter("ignore", PaddlegenWarning)
             check(model, exported, manifest, settings, dtype)
         with mesh.together():
@@ -97,7 +97,7 @@ def _decoder(model: Any, probe: intake.GenerateCall, context: int | None, dtype:
 
 
 def _dtype(model: Any, asked: str | None) -> str:
-    """A program computes as its model does."""
+    """The export's dtype, which is always the one that the model computes in. Warns if another was asked for."""
     if _is_ours(model):
         dtype = model._network.backend.dtype
     else:
@@ -109,7 +109,7 @@ def _dtype(model: Any, asked: str | None) -> str:
 
 @contextlib.contextmanager
 def _evaluating(model: Any) -> Iterator[None]:
-    """No dropout gets into the program, and a model in training stays so."""
+    """Puts the model in eval mode, so that no dropout is traced, and restores each layer's mode afterwards."""
     before = [(layer, layer.training) for layer in model.sublayers(include_self=True)]
     try:
         for layer, _ in before:

@@ -1,4 +1,4 @@
-"""The parts of which a model family is written. Each loads its own slice of the weights, on either backend."""
+"""The layers that model families are built from. Each loads this rank's shard of its weights, on any backend."""
 
 from paddlegen.layers.attention import Context, CrossAttention, SelfAttention
 from paddlegen.layers.embedding import Embedding, Head

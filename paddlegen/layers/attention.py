@@ -18,7 +18,7 @@ from paddlegen.parallel.sharding import HeadColumns, ShardingStrategy
 
 
 class Context(NamedTuple):
-    """What a block passes on to its layers without looking inside."""
+    """The batch and the sharding strategy, which a block passes on to its layers unchanged."""
 
     batch: ForwardBatch | None  # None while the block is traced
     sharding: ShardingStrategy
@@ -29,7 +29,7 @@ class HeadNorm(NamedTuple):
 
     epsilon: float
     centered: bool = False
-    for_each_head: bool = False  # and not one weight for all
+    for_each_head: bool = False  # each head has its own weight, instead of one shared by all
 
 
 def _span(heads: range, head_dim: int) -> range:
@@ -37,7 +37,7 @@ def _span(heads: range, head_dim: int) -> range:
 
 
 def _projections(names: Sequence[str], share: HeadShare, heads: int, kv_heads: int, head_dim: int) -> list[Part]:
-    """The query, key and value parts, from three stored weights or from one that holds them in turn."""
+    """This rank's query, key and value parts, from three stored weights or from one fused [q | k | v] weight."""
     sizes = [heads * head_dim, kv_heads * head_dim, kv_heads * head_dim]
     runs = [_span(own, head_dim) for own in (share.heads, share.kv_heads, share.kv_heads)]
     if len(names) == 3:
@@ -89,7 +89,7 @@ class SelfAttention:
                 rows.append(np.broadcast_to(stored, (count, head_dim))[own.start : own.stop])
             self._head_norm = weights.make_norm(np.concatenate(rows), None, head_norm.centered, head_norm.epsilon)
         scale = head_dim**-0.5 if scale is None else scale
-        # The cache has this rank's heads, or on a sequence axis a share of those.
+        # This rank caches its tensor-parallel heads. A sequence axis splits those heads further among its ranks.
         sequence, sizes = weights.mesh.sequence, (len(share.heads), len(share.kv_heads))
         shares = [share_heads(sequence, *sizes, rank) for rank in range(sequence.size)]
         own = shares[sequence.rank]

@@ -1,4 +1,4 @@
-"""The two ends of a model. Each rank of a tensor group has a share of the vocabulary."""
+"""The input embedding and the LM head. Under tensor parallelism, both are sharded along the vocabulary."""
 
 from typing import Any
 
@@ -46,7 +46,7 @@ class Embedding:
 
 
 class Head:
-    """`scale * (norm(x) @ weight + bias)`, in float32, for this rank's share of the vocabulary."""
+    """`scale * (norm(x) @ weight + bias)`, in float32, for this rank's shard of the vocabulary."""
 
     def __init__(
         self,
@@ -67,7 +67,7 @@ class Head:
         self._norm, self._scale = norm, scale
 
     def normalise(self, x: Tensor) -> Tensor:
-        """The last hidden state, as the outputs show it."""
+        """Applies the final norm, which gives the last entry of `hidden_states`."""
         return x if self._norm is None else self._norm(x)
 
     def __call__(self, x: Tensor, normalised: bool = False) -> Tensor:

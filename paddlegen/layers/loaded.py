@@ -1,4 +1,4 @@
-"""A family's network together with all that running it needs."""
+"""A model's built network, with the backend, mesh and cache shapes that are needed to run it."""
 
 import itertools
 from collections.abc import Sequence
@@ -21,14 +21,14 @@ class LoadedNetwork:
     encoder: Stack[Any] | None
     backend: Backend
     mesh: Mesh
-    caches: dict[CacheSpec, CacheShape]  # all of the model's, even those of which this stage has no layer
-    cross_attentions: Sequence[Any]  # the layers that store the encoder's output
+    caches: dict[CacheSpec, CacheShape]  # all the model's caches, even those with no layer on this pipeline stage
+    cross_attentions: Sequence[Any]  # the layers that write the cross-attention cache
     vocab_size: int
     width: int
-    extras: Any  # what a plug-in has loaded beside the family's layers
+    extras: Any  # what a plug-in, such as Quiet-STaR, has loaded beside the family's layers
     matrices: dict[tuple[str, ...], Matrix]  # by the names of their parts
-    version: int = field(default_factory=lambda: next(_VERSIONS))  # keeps its cached prefixes apart from others'
+    version: int = field(default_factory=lambda: next(_VERSIONS))  # keeps cached prefixes of other weights apart
 
     def __deepcopy__(self, memo: object) -> "LoadedNetwork":
-        # A copy's programs would keep the addresses of this one's weights.
+        # Shared, not copied: a copy's compiled programs would still point at this network's weights.
         return self

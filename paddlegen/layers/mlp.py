@@ -7,7 +7,7 @@ from paddlegen.errors import CheckpointError
 from paddlegen.layers.attention import Context
 from paddlegen.layers.weights import Part, Weights
 
-# By the names that configs use.
+# From the activation names in configs to those of the backends.
 _ACTIVATIONS = {
     "relu": "relu",
     "silu": "silu",
@@ -21,7 +21,7 @@ _ACTIVATIONS = {
 
 
 def check_activation(activation: str, field: str = "activation") -> None:
-    """`field` is where the config names it."""
+    """Raises if the activation is not supported. `field` is the config field to name in the error."""
     if activation not in _ACTIVATIONS:
         raise CheckpointError(f"{field} is {activation!r}, but only {', '.join(_ACTIVATIONS)} are supported.")
 

@@ -25,7 +25,7 @@ def make_rope(parameters: dict[str, Any], head_dim: int, context: int, interleav
         raise CheckpointError(
             "Rope on only a part of each head (partial_rotary_factor, an odd head_dim) is not supported."
         )
-    # This comes before any weight's shape has been checked.
+    # No weight's shape has been checked yet, so a damaged config could ask for a huge array here.
     if not 0 < head_dim <= _WIDEST_HEAD:
         raise CheckpointError(f"head_dim, or hidden_size over num_attention_heads, cannot be {head_dim}.")
     theta, scale = number("rope_theta"), 1.0
@@ -43,7 +43,7 @@ def make_rope(parameters: dict[str, Any], head_dim: int, context: int, interleav
     elif kind == "yarn":
         trained = number("original_max_position_embeddings", context)
         factor = number("factor", context / trained)
-        # The pairs that make so many turns within the trained context.
+        # YaRN's correction range: the pairs that make beta_fast and beta_slow rotations within the trained context.
         fast, slow = (
             head_dim * math.log(trained / (math.tau * turns)) / (2 * math.log(theta) or 1e-9)
             for turns in (number("beta_fast", 32), number("beta_slow", 1))
@@ -65,6 +65,6 @@ def make_rope(parameters: dict[str, Any], head_dim: int, context: int, interleav
 
 
 def _stretch(frequencies: np.ndarray, factor: float, measure: np.ndarray, low: float, high: float) -> np.ndarray:
-    """Slows by `factor` the pairs whose measure is below `low`, keeps those above `high`, and blends between."""
+    """Divides frequencies by `factor` where `measure` is below `low`, keeps them above `high`, and blends between."""
     kept = np.clip((measure - high) / (high - low or 1e-3) + 1, 0, 1)
     return frequencies * (kept + (1 - kept) / factor)

@@ -24,7 +24,7 @@ class ProgramForm(NamedTuple):
     """Which of a stack's programs to run."""
 
     sharding: ShardingStrategy
-    width: int | None = None  # of the input, if that is embeddings or the last stage's states, and not ids
+    width: int | None = None  # the input's width if it is embeddings or the previous stage's states; None for ids
     selects: bool = False  # only the tokens that `output_rows` names go on to the head
     head: bool = True
     hidden_states: bool = False
@@ -37,7 +37,10 @@ class StackOutput(NamedTuple):
 
 
 class Stack(Generic[End]):
-    """A pipeline stage builds only its own parts. `head` makes a decoder's `Head`, or an encoder's last norm."""
+    """An embedding, blocks and a head, of which each pipeline stage builds only its own.
+
+    `head` makes a decoder's `Head`, or an encoder's final norm.
+    """
 
     def __init__(
         self,
@@ -100,7 +103,7 @@ def _traced(layer: object, call: Callable[..., Any], *inputs: Buffer, width: int
         if not isinstance(output, Buffer):
             raise TypeError(f"it returns a {type(output).__name__}")
     except Exception as error:
-        # A real fault in the layer shows again when it runs.
+        # The layer falls back to Python. If the error is a real bug, it is raised again when the layer runs.
         del instructions[start:]
         name = getattr(layer, "__name__", type(layer).__name__)
         reason = f"{name} does more with its tensors than call layers, add and scale ({cause(error)})"
@@ -109,7 +112,7 @@ def _traced(layer: object, call: Callable[..., Any], *inputs: Buffer, width: int
 
 
 def _own_layers(weights: Weights, depth: int) -> range:
-    """The last stage also has the head to compute, so the others take more layers: up to 14% more weights."""
+    """This pipeline stage's layers. The last stage also computes the LM head, so the others take up to 14% more."""
     stages = weights.mesh.pipeline
     even = depth // stages.size
     extra = min(int(0.14 * even), round(weights.head_share * depth / stages.size), (even - 1) // stages.size)

@@ -1,4 +1,4 @@
-"""Hands layers their weights, and remembers how to read each back for `state_dict`."""
+"""Loads this rank's shard of each layer's weights, and records how to read it back for `state_dict`."""
 
 import copy
 import functools
@@ -18,7 +18,7 @@ from paddlegen.parallel.mesh import SINGLE, Mesh
 
 
 class Part(NamedTuple):
-    """A stored weight with `outputs` rows, of which this rank takes `runs`."""
+    """A stored weight with `outputs` rows, of which this rank loads the ranges in `runs`."""
 
     name: str
     outputs: int
@@ -45,9 +45,9 @@ class Weights:
     ) -> None:
         self._source, self.backend, self._dtype, self._prefix = source, backend, dtype, ""
         self.mesh = mesh
-        self.head_share = 0.0  # the size of the head over that of all blocks
+        self.head_share = 0.0  # the size of the LM head divided by that of all blocks
         self.held: dict[str, Entry] = {}  # this rank's slices, by name
-        self.whole: dict[str, Entry] = {}  # the source's tensors
+        self.whole: dict[str, Entry] = {}  # the source's tensors, unsharded
         self.matrices: dict[tuple[str, ...], Matrix] = {}
         self.caches: dict[CacheSpec, CacheShape] = {}
         self.cross_attentions: list[Any] = []
@@ -145,22 +145,22 @@ class Weights:
         gated: bool = False,
         transposed: bool = False,
     ) -> FusedLinear:
-        """A linear layer of which this rank computes some outputs."""
+        """Column-parallel linear: this rank computes a slice of the outputs."""
         matrix = self.matrix(parts, inputs, gated=gated, transposed=transposed)
         return matrix.linear(self.bias(parts) if bias else None, norm, activation)
 
     def row_parallel(
         self, name: str, outputs: int, inputs: int, columns: range, *, bias: bool, transposed: bool = False
     ) -> FusedLinear:
-        """A linear layer of which this rank has some inputs. The ranks' results add up to the layer's."""
+        """Row-parallel linear: this rank takes a slice of the inputs. Only rank 0 has the bias, so it counts once."""
         parts = [Part(name, outputs, [range(outputs)])]
         offset = self.bias(parts) if bias else None
         matrix = self.matrix(parts, inputs, columns=columns, transposed=transposed)
         return matrix.linear(offset if self.mesh.tensor.rank == 0 else None)
 
     def attention(self, cache: CacheSpec, spec: AttentionSpec) -> Attention:
-        """Adds a layer to the cache that it asks for."""
-        # An encoder never looks back at a layer, so one layer of cache serves all of its own.
+        """An attention operation, registered as the next layer of `cache`."""
+        # An encoder never reads a layer's keys again, so all its layers reuse one layer of cache.
         layer = self.caches[cache].layers if cache in self.caches and cache.role != "encoder" else 0
         self.caches[cache] = CacheShape(layer + 1, spec.kv_heads, spec.head_dim)
         return Attention(self.backend, cache, layer, spec)  # type: ignore[arg-type]

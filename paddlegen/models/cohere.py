@@ -1,4 +1,4 @@
-"""Cohere's Command-R: attention and MLP side by side, off one layer norm."""
+"""Cohere's Command-R: attention and MLP run in parallel on the output of one layer norm."""
 
 from paddle import Tensor
 

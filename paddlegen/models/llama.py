@@ -13,7 +13,7 @@ from paddlegen.modeling.config import ModelConfig
 
 
 class RotaryConfig(ModelConfig):
-    """A decoder with rotary positions, grouped keys and a gated MLP."""
+    """A decoder with rotary positions, grouped-query attention and a gated MLP."""
 
     hidden_size: int = 4096
     intermediate_size: int = 11008
@@ -35,7 +35,7 @@ class RotaryConfig(ModelConfig):
             self.check_divides("num_attention_heads", "hidden_size")
 
     def to_dict(self) -> dict[str, Any]:
-        # Where this is missing, transformers takes 32 for Qwen, and not the number of heads.
+        # If this field is missing, transformers assumes 32 for Qwen instead of the number of heads.
         return super().to_dict() | {"num_key_value_heads": self.num_key_value_heads or self.num_attention_heads}
 
     def rope(self, default_theta: float = 10000.0, interleaved: bool = False) -> Rope:
@@ -44,7 +44,7 @@ class RotaryConfig(ModelConfig):
             "rope_theta": stated.get("rope_theta") or self.rope_theta or default_theta,
             "partial_rotary_factor": getattr(self, "partial_rotary_factor", None),
         }
-        # Users add `rope_scaling` to a saved config by hand, and then none of the other type's fields hold.
+        # `rope_scaling` replaces `rope_parameters`: users add it to a saved config by hand, to change the rope type.
         parameters = beside | (self.rope_scaling or stated)
         if trained := getattr(self, "original_max_position_embeddings", None):
             parameters["original_max_position_embeddings"] = trained
@@ -59,7 +59,7 @@ class RotaryConfig(ModelConfig):
         return MLP(weights / "mlp", self.hidden_size, self.intermediate_size, self.hidden_act, **options)
 
     def network(self, weights: Weights, block: Any, norm: Any, scale: float = 1.0) -> Network:
-        """`block` makes a block from its weights and number, and `norm` the last norm from its name."""
+        """Builds the decoder. `block(weights, index)` makes a block, and `norm(name)` makes the final norm."""
         sizes = self.vocab_size, self.hidden_size
         head = weights.tie("lm_head", "model.embed_tokens", self.tie_word_embeddings)
         return Network(
@@ -100,7 +100,7 @@ class LlamaBlock:
 def llama_network(
     config: Any, weights: Weights, *, mlp_bias: bool = False, window: Any = None, **attention: Any
 ) -> Network:
-    """`window` gives a layer's sliding window from its number. The other options are `SelfAttention`'s."""
+    """Builds a Llama decoder. `window(index)` is a layer's sliding window; other options go to `SelfAttention`."""
 
     def block(weights: Weights, index: int) -> LlamaBlock:
         return LlamaBlock(config, weights, mlp_bias, {**attention, "window": window and window(index)})

@@ -37,7 +37,7 @@ class T5Config(ModelConfig):
     feed_forward_proj: str = "relu"
     dense_act_fn: str | None = None  # by default, as feed_forward_proj says
     tie_word_embeddings: bool | None = True
-    scale_decoder_outputs: bool | None = None  # by default, where the head is tied
+    scale_decoder_outputs: bool | None = None  # by default, true if the LM head is tied
     pad_token_id: int | None = 0
     eos_token_id: int | list | None = 1
     decoder_start_token_id: int | None = 0
@@ -60,7 +60,7 @@ class T5Config(ModelConfig):
 
 
 def _buckets(config: T5Config, causal: bool) -> np.ndarray:
-    """The bucket of each distance from a query to a key: exact ones nearby, then ever wider ones."""
+    """The relative position bucket of each query-key distance: exact nearby, then logarithmically wider."""
     reach = config.relative_attention_max_distance
     count = config.relative_attention_num_buckets // (1 if causal else 2)
     exact, distances = count // 2, np.arange(-reach, reach + 1)

@@ -1,4 +1,4 @@
-"""One direction of the mesh."""
+"""One axis of the mesh, such as the tensor or the pipeline axis."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -9,7 +9,7 @@ from paddlegen.parallel.links import portable
 
 
 class Axis:
-    """An axis of one rank; groups.py has those with several. All of a group's ranks make each call."""
+    """An axis of size 1, whose collectives do nothing; see groups.py for larger ones. All ranks must make each call."""
 
     rank = 0
     size = 1
@@ -23,22 +23,22 @@ class Axis:
         return [len(self.share(count, rank)) for rank in range(self.size)]
 
     def sum(self, x: Tensor) -> Tensor:
-        """May overwrite `x`."""
+        """All-reduce: the sum over all ranks. May overwrite `x`."""
         return x
 
     def gather(self, x: Tensor, sizes: Sequence[int] | None = None, axis: int = 0) -> Tensor:
-        """Every rank's tensor, joined along `axis`. `sizes` are their lengths there, if they differ."""
+        """All-gather: every rank's tensor, joined along `axis`. `sizes` are their lengths there, if they differ."""
         return x
 
     def broadcast_object(self, value: Any, source: int = 0, topic: str = "") -> Any:
-        """The source does not wait. Values on one topic arrive in order, whatever is sent on others."""
+        """Broadcasts a Python object without blocking the source. Order is kept within a topic, not between topics."""
         return value
 
     def gather_objects(self, value: Any) -> list[Any]:
         return [value]
 
     def all_or_none(self, call: Callable[[], Any]) -> Any:
-        """The result of a call without collectives. If it raises on one rank it raises on all, so they stay in step."""
+        """Runs `call`, which must use no collective. If it raises on one rank it raises on all, so none hangs."""
         try:
             result = call()
         except Exception as error:

@@ -1,4 +1,4 @@
-"""Sets up fleet's hybrid communicate group, or adopts the user's, and makes a mesh of it."""
+"""Builds the mesh from fleet's hybrid communicate group, which it sets up unless the user already has."""
 
 import contextlib
 import functools
@@ -75,7 +75,7 @@ def init_parallel(
 
 @contextlib.contextmanager
 def _undisturbed() -> Iterator[None]:
-    """Fleet prints its settings, warns about the groups that a rank is not in, and reseeds Paddle's generators."""
+    """Hides fleet's side effects: it prints its settings, warns about other ranks' groups, and reseeds Paddle."""
     states = {device: paddle.get_rng_state(device) for device in {"cpu", paddle.get_device()}}
     log_util.set_log_level("ERROR")
     with (

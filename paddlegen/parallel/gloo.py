@@ -16,14 +16,14 @@ from paddle.distributed import collective
 from paddlegen.backends.arrays import to_tensor
 from paddlegen.parallel.groups import GroupAxis
 
-# A gloo collective costs hundreds of microseconds however small, so tensors up to this size go over the links.
+# A gloo collective costs hundreds of microseconds however small, so tensors up to this size use `Links` instead.
 _SMALL_BYTES = 64 << 10
 _stores: list[Any] = []  # must outlive their groups
 
 
 @contextlib.contextmanager
 def separate_stores(host: str) -> Iterator[None]:
-    """Gives each new group a store of its own. In one store, all groups meet on the same keys and get crossed."""
+    """Gives each new group its own TCPStore. In a shared one, groups use the same rendezvous keys and get mixed up."""
     make_group = collective._new_process_group_impl
 
     def with_own_store(backend: str, shared: Any, rank: int, size: int, name: str, *rest: Any, **options: Any) -> Any:
@@ -48,12 +48,15 @@ def separate_stores(host: str) -> Iterator[None]:
 
 
 class GlooAxis(GroupAxis):
-    """Gloo gives up any wait after 30 s, so ranks first meet on the links. It lacks reduce-scatter and all-to-all,
-    and its sends block or get crossed, so those are built here. Activations on a CPU are float32, which it sums right.
+    """An axis whose collectives run on gloo.
+
+    Gloo times out after 30 s, so ranks first wait for each other over `Links`. Gloo lacks reduce-scatter and
+    all-to-all, and its sends block or get mixed up, so those use `Links` too. Activations on a CPU are float32, which
+    gloo sums correctly.
     """
 
     def _meet(self, x: Tensor, elements: int) -> list[np.ndarray] | None:
-        """Every rank's tensor if they are small. Otherwise None, once all ranks are here."""
+        """All-gathers small tensors over `Links`. For large ones it is only a barrier, and returns None."""
         if not paddle.in_dynamic_mode():
             return None
         if elements * x.element_size() <= _SMALL_BYTES:

@@ -13,7 +13,7 @@ from paddlegen.parallel.links import Links
 
 
 class LinkedAxis(Axis):
-    """Ranks that exchange only Python objects, over our own connections."""
+    """Ranks that exchange only Python objects, over the TCP connections of `Links`."""
 
     def __init__(self, name: str, ranks: Sequence[int], links: Links) -> None:
         self._name, self._ranks, self._links = name, list(ranks), links
@@ -32,7 +32,7 @@ class LinkedAxis(Axis):
 
 
 class GroupAxis(LinkedAxis):
-    """One of fleet's groups, which also exchanges tensors. It needs all of NCCL's collectives."""
+    """An axis on one of fleet's process groups, which also exchanges tensors. It assumes all of NCCL's collectives."""
 
     def __init__(self, name: str, group: Any, links: Links) -> None:
         super().__init__(name, group.ranks, links)
@@ -46,7 +46,7 @@ class GroupAxis(LinkedAxis):
         return x
 
     def gather(self, x: Tensor, sizes: Sequence[int] | None = None, axis: int = 0) -> Tensor:
-        # All ranks must give the same shape.
+        # all_gather needs the same shape on every rank.
         if sizes is not None and sizes[self.rank] < max(sizes):
             x = _padded(x, max(sizes), axis)
         if paddle.in_dynamic_mode():
@@ -58,7 +58,8 @@ class GroupAxis(LinkedAxis):
             parts = [paddle.slice(part, [axis], [0], [size]) for part, size in zip(parts, sizes, strict=True)]
         return paddle.concat(parts, axis)
 
-    # `jit.save` silently drops the public collectives. Of the operators, few besides these two find their NCCL group.
+    # `jit.save` silently drops the public collectives. These two operators are among the few that find their NCCL group
+    # in a saved program.
     def _traced_sum(self, x: Tensor) -> Tensor:
         return paddle._C_ops.mp_allreduce_sum(x, self._group.id)
 
@@ -66,7 +67,7 @@ class GroupAxis(LinkedAxis):
         return paddle.split(paddle._C_ops.c_concat(x, self.rank, self.size, self._group.id, True, True), self.size, -1)
 
     def reduce_scatter(self, x: Tensor) -> Tensor:
-        """This rank's share of the rows of the sum."""
+        """Sums `x` over the ranks, and returns this rank's slice of the rows."""
         sizes = self.shares(len(x))
         parts = [_padded(part, sizes[0], 0) for part in paddle.split(x, sizes)]
         out = paddle.empty_like(parts[0])
@@ -74,7 +75,7 @@ class GroupAxis(LinkedAxis):
         return out[: sizes[self.rank]]
 
     def all_to_all(self, parts: Sequence[Tensor], shapes: Sequence[list[int]]) -> list[Tensor]:
-        """Gives each rank its part, and returns those that they give, which have these shapes."""
+        """Sends `parts[i]` to rank i, and returns the parts received, which have these shapes."""
         sizes = [int(np.prod(shape)) for shape in shapes]
         out, sent = paddle.empty([sum(sizes)], parts[0].dtype), [part.flatten() for part in parts]
         dist.alltoall_single(out, paddle.concat(sent), [len(part) for part in sent], sizes, group=self._group)
@@ -89,10 +90,10 @@ class GroupAxis(LinkedAxis):
         return out
 
     def pass_on(self, x: Tensor, shape: list[int]) -> Any:
-        """Starts to send `x` to the next rank of the ring. Returns a function that gives the one before's tensor."""
+        """Starts sending `x` to the ring's next rank. The returned function waits for the previous rank's tensor."""
         out = paddle.empty(shape, x.dtype)
         after, before = (self._ranks[(self.rank + way) % self.size] for way in (1, -1))
-        # In one batch, since NCCL would otherwise have every rank wait in its send.
+        # Batched, since on NCCL every rank would otherwise block in its send.
         tasks = dist.batch_isend_irecv(
             [
                 dist.P2POp(dist.isend, x.contiguous(), after, self._group),

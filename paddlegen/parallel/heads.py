@@ -12,7 +12,10 @@ class HeadShare(NamedTuple):
 
 
 def share_heads(axis: Axis, heads: int, kv_heads: int, rank: int | None = None) -> HeadShare:
-    """Whole key-value heads with their queries, or, where there are too few, one copy and some of its queries."""
+    """A rank's heads: whole key-value heads with their query heads.
+
+    With fewer key-value heads than ranks, each is replicated on several ranks, which split its query heads.
+    """
     rank = axis.rank if rank is None else rank
     group = heads // kv_heads
     if kv_heads >= axis.size:

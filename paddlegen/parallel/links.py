@@ -1,6 +1,6 @@
-"""A plain connection between each two ranks, for small messages and for waiting.
+"""A TCP connection between each pair of ranks, for small messages and for barriers.
 
-A wait here has no time limit, and ends at once if the peer dies or leaves the call.
+Unlike a collective, a wait here has no time limit, and ends at once if the peer dies or leaves the call.
 """
 
 import contextlib
@@ -41,7 +41,7 @@ class _Link:
         self._writing: Future[None] | None = None
 
     def write(self, frame: bytes) -> None:
-        """Never blocks, so two ranks may both send first. A dead peer shows when it is next waited for."""
+        """Never blocks, so two ranks may both send first. A dead peer is noticed at the next receive."""
         rest = memoryview(frame)
         if self._writing is None or self._writing.done():
             with contextlib.suppress(OSError):
@@ -67,9 +67,9 @@ def _read_exactly(connection: socket.socket, count: int) -> bytearray:
 
 class Links:
     def __init__(self, rank: int, host: str, exchange: Callable[[Any], list[Any]]) -> None:
-        """`exchange` gives every rank's value. The port is open only until the peers have shown their secret."""
+        """Connects to all peers. `exchange` all-gathers a value. The port closes once all have shown the secret."""
         self.rank, self.sent_bytes = rank, 0
-        # Seconds that a rank which has failed waits for the others, where they may be stuck in a collective.
+        # How many seconds a failed rank waits for the others, which may be stuck in a collective. None means no limit.
         self.patience: float | None = None
         self._links: dict[int, _Link] = {}
         secret = secrets.token_bytes(32)
@@ -167,14 +167,14 @@ class Links:
         return True
 
     def _hang_up(self) -> None:
-        """Every later wait then fails, here and on the peers."""
+        """Shuts down all connections, so that every later wait fails, here and on the peers."""
         for link in self._links.values():
             with contextlib.suppress(OSError):
                 link.connection.shutdown(socket.SHUT_RDWR)
 
 
 def portable(error: Exception | None) -> Exception | None:
-    """The error itself if another rank can rebuild it, or else its text."""
+    """The error itself if it survives pickling, or else a ParallelError with its text."""
     try:
         return pickle.loads(pickle.dumps(error))
     except Exception:

@@ -46,7 +46,7 @@ class Mesh:
         return self.pipeline.broadcast_object(value, self.pipeline.size - 1, topic)
 
     def sharding(self, prompt_tokens: int = 0) -> ShardingStrategy:
-        """The strategy for a pass. Sequence modes split only prompts, and only with a token for each rank."""
+        """The sharding strategy for a pass. Sequence parallelism is only for prefills with a token for each rank."""
         if self.sequence_mode and prompt_tokens >= (self.sequence.size if self.sequence.size > 1 else self.tensor.size):
             return _SEQUENCE_MODES[self.sequence_mode](self.tensor, self.sequence)
         return ShardingStrategy(self.tensor, self.sequence)
@@ -58,7 +58,7 @@ class Mesh:
             yield
 
     def agree(self, facts: Callable[[], dict[str, Any]]) -> None:
-        """Refuses a call that differs between ranks. `facts` gives its arguments, by the names that the error uses."""
+        """Raises if the ranks' calls differ. `facts` returns this rank's arguments, named as in the error."""
         if self.world.size == 1:
             return
         first, *others = self.world.gather_objects(facts())
@@ -70,7 +70,7 @@ class Mesh:
                 )
 
     def relay(self, flag: Callable[[], bool]) -> Callable[[], bool]:
-        """Rank 0's flag, for the rest of this call. Other ranks learn of it soon after rank 0 has asked."""
+        """A function by which all ranks poll rank 0's `flag` in this call. The others see it soon after rank 0."""
         links = self.links
         if links is None:
             return flag

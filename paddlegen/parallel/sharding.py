@@ -1,6 +1,6 @@
 """How activations move between ranks around a block's linear layers and its attention.
 
-These methods take tensors, or the buffers of a program, to which they add their collectives.
+The methods run at once on tensors. Given the `Buffer`s of a traced program, they append their collectives to it.
 """
 
 import functools
@@ -16,7 +16,7 @@ from paddlegen.backends.attention import ForwardBatch
 from paddlegen.backends.operations import FusedLinear
 from paddlegen.backends.program import TOKENS, AllReduce, Collective
 
-# The rows of a buffer that holds only this rank's run of the tokens.
+# The row kind of a buffer that holds only this rank's slice of the tokens.
 _OWN_TOKENS = "own tokens"
 Batch = ForwardBatch | None  # None while a program is traced
 
@@ -36,22 +36,22 @@ class ShardingStrategy:
     sequence: Any
 
     def column_parallel(self, linear: FusedLinear, x: Any, batch: Batch) -> Any:
-        """A linear layer of which each rank computes some outputs."""
+        """Column-parallel linear: each rank computes a slice of the outputs."""
         return linear(x)
 
     def row_parallel(self, linear: FusedLinear, x: Any, residual: Any, batch: Batch) -> Any:
-        """A linear layer of which each rank has some inputs: sums the ranks' partial outputs and the residual."""
+        """Row-parallel linear: all-reduces the ranks' partial outputs. Rank 0 adds the residual, so it counts once."""
         partial = linear(x, None if self.tensor.rank else residual)
         return partial if self.tensor.size == 1 else AllReduce(self.tensor)(partial)
 
     def attend_own_heads(self, attend: Callable[[Any], Any], qkv: Any, heads: HeadColumns, batch: Batch) -> Any:
-        """Attention on a sequence axis, where each rank has the cache of some heads."""
+        """Attention on a sequence axis: each rank attends with the heads that it caches, then all-gathers."""
         columns = heads.columns[self.sequence.rank]
         own = Collective(lambda _, x: paddle.index_select(x, columns(), 1), len(columns.array))(qkv)
         return Collective(lambda _, x: self.sequence.gather(x, heads.widths, 1), sum(heads.widths))(attend(own))
 
     def scatter_tokens(self, x: Any, batch: Batch) -> Any:
-        """From all tokens to those that this rank holds between blocks."""
+        """Selects the tokens that this rank holds between blocks."""
         return x
 
     def gather_tokens(self, x: Any, batch: Batch) -> Any:
@@ -59,7 +59,7 @@ class ShardingStrategy:
 
 
 class _SplitTokens(ShardingStrategy):
-    """Sequence parallelism: between blocks, each rank holds a run of the tokens."""
+    """Sequence parallelism: between blocks, each rank holds a contiguous slice of the tokens."""
 
     @property
     def _axis(self) -> Any:
@@ -85,7 +85,7 @@ class SplitGather(_SplitTokens):
 
 
 class Ring(_SplitTokens):
-    """As `SplitGather`, but one run of tokens is multiplied while another travels round a ring."""
+    """As `SplitGather`, but overlaps the matmul on one slice of the tokens with sending another round a ring."""
 
     def column_parallel(self, linear: FusedLinear, x: Any, batch: Batch) -> Any:
         return Collective(functools.partial(self._gather, linear), linear.matrix.outputs, TOKENS)(x, batch=batch)
@@ -94,7 +94,7 @@ class Ring(_SplitTokens):
         return Collective(functools.partial(self._reduce, linear), linear.matrix.outputs, _OWN_TOKENS)(x) + residual
 
     def _owner(self, hops: int) -> int:
-        """The rank whose run of tokens is here after so many hops."""
+        """The rank whose slice of the tokens has reached this rank after this many hops."""
         return (self.tensor.rank - hops) % self.tensor.size
 
     def _gather(self, linear: FusedLinear, batch: ForwardBatch, x: Tensor) -> Tensor:
@@ -107,7 +107,7 @@ class Ring(_SplitTokens):
         return paddle.concat([results[rank] for rank in sorted(results)])
 
     def _reduce(self, linear: FusedLinear, batch: Batch, x: Tensor) -> Tensor:
-        # Each run's sum goes round the ring, and ends at the rank that holds its tokens.
+        # Each slice's partial sum goes round the ring, and ends at the rank that holds its tokens.
         sizes = self.tensor.shares(len(x))
         runs = paddle.split(x, sizes)
         total = linear(runs[self._owner(1)])

@@ -17,7 +17,7 @@ from paddlegen.server.service import Service
 
 
 class _Answer(Response):
-    """Leaves the whole exchange to the service, which has to see the client leave at any moment."""
+    """A response that hands the raw ASGI call to `Service`, which must notice a client's disconnect at any moment."""
 
     def __init__(self, service: Service, kind: type[Body]) -> None:
         super().__init__()

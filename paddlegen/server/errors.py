@@ -1,4 +1,4 @@
-"""Refusals, in OpenAI's shape."""
+"""Error responses, in OpenAI's format."""
 
 import asyncio
 import logging

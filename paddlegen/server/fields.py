@@ -22,13 +22,13 @@ _Penalty = Annotated[float, Field(ge=-2, le=2)]
 _Stop = Annotated[str, Field(min_length=1, max_length=256)]
 _TokenId = Annotated[str, Field(pattern=r"^[0-9]{1,10}$")]
 
-# Fields that cannot change the answer.
-_IDLE = (
+# Fields that are accepted and ignored, since they cannot change the answer.
+_IGNORED = (
     *("user", "metadata", "store", "service_tier", "safety_identifier", "parallel_tool_calls", "prediction"),
     *("prompt_cache_key", "prompt_cache_options", "prompt_cache_retention", "prompt_cache_breakpoint", "cache_control"),
-    *("include_obfuscation", "parsed"),  # OpenAI's client adds the last to an answer, which programs then send back
+    *("include_obfuscation", "parsed"),  # OpenAI's client adds "parsed" to answers, which programs then send back
 )
-# Fields that are not supported, with the values that ask for nothing.
+# Unsupported fields, with the values that are accepted because they ask for nothing.
 _NEUTRAL: dict[str, list[Any]] = {
     "tools": [[]],
     "functions": [[]],
@@ -41,32 +41,32 @@ _NEUTRAL: dict[str, list[Any]] = {
     "best_of": [1],
     "suffix": [""],
 }
-_AS_THEY_ARE = (
+_PASSED_THROUGH = (
     *("temperature", "top_p", "top_k", "min_p", "seed", "num_beams", "min_new_tokens", "regex", "choices"),
     *("presence_penalty", "frequency_penalty", "repetition_penalty"),
 )
 
 
-class _Fields(BaseModel):
+class _StrictModel(BaseModel):
     model_config = ConfigDict(strict=True, extra="allow", allow_inf_nan=False)
 
     @model_validator(mode="after")
     def _refuse_the_rest(self) -> Any:
         for name, value in (self.model_extra or {}).items():
-            if value is not None and name not in _IDLE and value not in _NEUTRAL.get(name, ()):
+            if value is not None and name not in _IGNORED and value not in _NEUTRAL.get(name, ()):
                 hint = "" if name in _NEUTRAL else suggestion(name[:60], type(self).model_fields)
                 raise Refusal(f"The field {name[:60]!r} is not supported.{hint}", name[:60])
         return self
 
 
-class _Part(_Fields):
+class _ContentPart(_StrictModel):
     type: Literal["text"]
     text: str
 
 
-class _Message(_Fields):
+class _Message(_StrictModel):
     role: str
-    content: list[_Part] | None = None
+    content: list[_ContentPart] | None = None
     name: str | None = None
 
     @field_validator("content", mode="before")
@@ -82,14 +82,14 @@ class _Message(_Fields):
         return {"role": role, "content": "\n".join(part.text for part in self.content or ()), **named}
 
 
-class _Schema(_Fields):
+class _Schema(_StrictModel):
     definition: dict[str, Any] = Field(default_factory=dict, alias="schema")
     name: str | None = None
     description: str | None = None
-    strict: bool | None = None  # it always is
+    strict: bool | None = None  # ignored: the schema is always enforced
 
 
-class _Format(_Fields):
+class _Format(_StrictModel):
     type: Literal["text", "json_object", "json_schema"]
     json_schema: _Schema | None = None
 
@@ -101,15 +101,15 @@ class _Format(_Fields):
         return {"type": "object"} if self.type == "json_object" else None
 
 
-class _StreamOptions(_Fields):
+class _StreamOptions(_StrictModel):
     include_usage: bool | None = None
 
 
 Self = TypeVar("Self", bound="Body")
 
 
-class Body(_Fields):
-    """What both kinds of request take."""
+class Body(_StrictModel):
+    """The fields that chat and text completion requests share."""
 
     is_chat: ClassVar[bool]
 
@@ -129,7 +129,7 @@ class Body(_Fields):
         None
     )
     response_format: _Format | None = None
-    # Beyond OpenAI's.
+    # Extensions to OpenAI's protocol.
     top_k: _Whole | None = None
     min_p: float | None = None
     repetition_penalty: float | None = None
@@ -146,7 +146,7 @@ class Body(_Fields):
     @field_validator("top_k")
     @classmethod
     def _unlimited(cls, value: int | None) -> int | None:
-        return 0 if value == -1 else value  # as clients written for vLLM say it
+        return 0 if value == -1 else value  # vLLM's clients send -1 for no limit
 
     @classmethod
     def parse(cls: type[Self], data: bytes) -> Self:
@@ -160,7 +160,7 @@ class Body(_Fields):
     @property
     @abstractmethod
     def top_count(self) -> int | None:
-        """How many rivals of each token to show, or None for no log-probabilities."""
+        """How many top tokens to return at each position, or None for no log-probabilities."""
 
     @abstractmethod
     def prompts(self) -> list[Any]: ...
@@ -168,7 +168,7 @@ class Body(_Fields):
     def options(self) -> dict[str, Any]:
         if None not in (self.max_tokens, self.max_completion_tokens) and self.max_tokens != self.max_completion_tokens:
             raise Refusal("max_tokens and max_completion_tokens differ. Give one of them.", "max_tokens")
-        options = {name: getattr(self, name) for name in _AS_THEY_ARE} | {
+        options = {name: getattr(self, name) for name in _PASSED_THROUGH} | {
             "max_new_tokens": self.max_completion_tokens if self.max_tokens is None else self.max_tokens,
             "num_return_sequences": self.n or 1,
             "stop_strings": self.stop or None,

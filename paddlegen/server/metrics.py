@@ -1,4 +1,4 @@
-"""What /metrics shows."""
+"""The Prometheus metrics at /metrics."""
 
 from collections.abc import Iterator
 from typing import Any

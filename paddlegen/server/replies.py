@@ -1,4 +1,4 @@
-"""Answers in OpenAI's shapes, whole or in chunks."""
+"""Responses in OpenAI's format, whole or as stream chunks."""
 
 import time
 import uuid
@@ -26,7 +26,7 @@ class Reply:
         prefix = "chatcmpl" if self._chat else "cmpl"
         self._head = {"id": f"{prefix}-{uuid.uuid4().hex}", "created": int(time.time()), "model": model}
         if self._top_count is not None:
-            token_bytes(tokenizer, 0)  # the first call is slow, and here it holds up no other stream
+            token_bytes(tokenizer, 0)  # warms up the slow first call here, off the event loop
 
     def whole(self, events: Sequence[tuple[int, Progress | Done]]) -> dict[str, Any]:
         choices = [choice for place, event in events for choice in self._choices(place, event, "message")]
@@ -45,7 +45,7 @@ class Reply:
         return self._head | {"object": kind, "choices": choices} | ({"usage": None} if self.ends_with_usage else {})
 
     def usage(self) -> dict[str, Any]:
-        """Of the prompts that are done."""
+        """The token counts of the prompts that have finished."""
         done = [transcript.completions for transcript in self._transcripts if transcript.completions]
         read = sum(len(samples[0].prompt_token_ids) for samples in done)
         written = sum(len(sample.token_ids) for samples in done for sample in samples)
@@ -79,7 +79,7 @@ class Reply:
         entries, offsets = [], []
         for delta in deltas:
             if delta.token is not None:
-                entries.append(self._entry(*delta.token[:2]) | {"top_logprobs": self._rivals(delta.token)})
+                entries.append(self._entry(*delta.token[:2]) | {"top_logprobs": self._top_logprobs(delta.token)})
                 offsets.append(offset)
             offset += len(delta.text)
         if self._chat:
@@ -87,12 +87,12 @@ class Reply:
         return {
             "tokens": [entry["token"] for entry in entries],
             "token_logprobs": [entry["logprob"] for entry in entries],
-            # On this route, the token that was chosen is always among them.
+            # On /v1/completions, top_logprobs always includes the chosen token.
             "top_logprobs": [{t["token"]: t["logprob"] for t in [*entry["top_logprobs"], entry]} for entry in entries],
             "text_offset": offsets,
         }
 
-    def _rivals(self, token: Token) -> list[dict[str, Any]]:
+    def _top_logprobs(self, token: Token) -> list[dict[str, Any]]:
         return [self._entry(*pair) for pair in list(token.top.items())[: self._top_count]]
 
     def _entry(self, token: int, logprob: float) -> dict[str, Any]:

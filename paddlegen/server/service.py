@@ -1,4 +1,4 @@
-"""Carries one request from its body, through the engine, to its last byte."""
+"""Serves a completion request: parses its body, submits it to the engine, and sends the response."""
 
 import asyncio
 import contextlib
@@ -49,7 +49,7 @@ class Service:
                     await JSONResponse(whole)(scope, receive, send)
                     return
                 async for place, event in events:
-                    # The status waits for the first token, so that most failures get their own.
+                    # The headers wait for the first token, so that most failures still get their own HTTP status.
                     if not streaming:
                         streaming = True
                         self.metrics.first_token.observe(time.perf_counter() - started)
@@ -98,7 +98,7 @@ class Service:
         return body, requests, Reply(body, requests, self.llm.tokenizer, self.name)
 
     def _check_variables(self, variables: dict[str, Any]) -> None:
-        """A client may set what the template reads, but nothing else: least of all the template itself."""
+        """Allows only variables that the chat template reads, and no argument of `apply_chat_template` itself."""
         tokenizer = self.llm.tokenizer
         reserved = {"self", "messages", *inspect.signature(tokenizer.apply_chat_template).parameters}
         for name in variables:
@@ -109,7 +109,7 @@ class Service:
     async def _running(
         self, requests: Sequence[EngineRequest], reply: Reply, receive: Receive
     ) -> AsyncIterator[_Events]:
-        """The requests' events. Whatever ends the block frees their blocks."""
+        """Submits the requests and yields their events. On exit it cancels the unfinished ones, to free their cache."""
         self._check_room(len(requests))
         loop, inbox = asyncio.get_running_loop(), asyncio.Queue[tuple[int, Event]]()
 

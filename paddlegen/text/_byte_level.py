@@ -27,7 +27,7 @@ def from_merges(vocab_path: Path, merges_path: Path, family: Family, add_prefix_
     return _spec({"vocab": vocab, "merges": merges}, family, add_prefix_space)
 
 
-def from_llama3_ranks(path: Path, family: Family) -> Spec:
+def from_llama3_tiktoken(path: Path, family: Family) -> Spec:
     letters = _letters_of_bytes()
     vocab = {}
     for number, line in enumerate(read_text(path, CheckpointError).strip().split("\n"), 1):

@@ -107,7 +107,7 @@ def _convert(files: ModelFiles, source: Path, family: str, stated: dict[str, Any
     if source.name == "vocab.json":
         return _byte_level.from_merges(source, files.path("merges.txt"), FAMILIES[family], bool(add_prefix_space))
     if family == "llama3":
-        return _byte_level.from_llama3_ranks(source, FAMILIES[family])
+        return _byte_level.from_llama3_tiktoken(source, FAMILIES[family])
     # `legacy` applies only to transformers' tokenizer.model. PaddleNLP, whose file has another name, ignores it.
     prefix_only_first = source.name == "tokenizer.model" and stated.get("legacy") is False
     sentinels = sentinels_of(FAMILIES[family].settings | stated)

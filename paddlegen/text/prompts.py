@@ -1,4 +1,4 @@
-"""From text or messages to ids. It needs no Paddle, so the command line finds mistakes before it loads a model."""
+"""Encodes text or messages. It needs no Paddle, so the command line finds bad input before it loads a model."""
 
 import re
 from collections.abc import Mapping
@@ -17,7 +17,7 @@ def encode_text(tokenizer: Any, text: str) -> list[int]:
 def encode_chat(tokenizer: Any, messages: Any, variables: Mapping[str, Any] | None = None) -> list[int]:
     """`variables` go to the chat template."""
     check_messages(messages)
-    # Many templates write any role as it is, and the model then reads one that it has never seen.
+    # Many templates render any role unchecked, so a misspelt one would silently reach the model.
     for role in (message["role"] for message in messages):
         if role not in _ROLES and not re.search(rf"""['"]{re.escape(role)}\\?['"]""", str(tokenizer.chat_template)):
             raise InputError(f"The chat template knows no role {role!r:.60}.{suggestion(role.lower(), _ROLES)}")

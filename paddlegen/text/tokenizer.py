@@ -255,8 +255,8 @@ class Tokenizer:
             draft = Path(folder, f"{name}.partial")
             draft.write_text(text, encoding="utf-8")
             draft.replace(Path(folder, name))
-        for outranking in _chat_template.FILES:
-            Path(folder, outranking).unlink(missing_ok=True)
+        for overriding in _chat_template.FILES:
+            Path(folder, overriding).unlink(missing_ok=True)
 
     def _encode(self, text: Any, add_special_tokens: bool, limit: int) -> list[int]:
         if not isinstance(text, str):

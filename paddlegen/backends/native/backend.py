@@ -22,7 +22,7 @@ from paddlegen.backends.program import INDICES, TOKENS, Operation, Program, Pyth
 
 class NativeBackend(Backend):
     name = "native"
-    pipeline_chunk = 96  # the kernels are about as fast on so many tokens as on more
+    pipeline_chunk = 96  # small chunks fill a pipeline sooner, and the kernels are near full speed at this size
     sample = staticmethod(sampler.sample)
     edit = staticmethod(sampler.edit)
 
@@ -31,13 +31,13 @@ class NativeBackend(Backend):
         runtime.settings()
         keep_freed_memory()
         self._arena = Arena()
-        self._successor: np.ndarray | None = None  # that of the newest matrix
+        self._successor: np.ndarray | None = None  # the `successor` field of the newest matrix
         self._alone: weakref.WeakKeyDictionary[Operation, dict[Any, Executable]] = weakref.WeakKeyDictionary()
         self._warned = False
 
     def matrix(self, parts: Sequence[np.ndarray], gated: bool = False, kept: Kept | None = None) -> Matrix:
         matrix = NativeMatrix(self, self._arena, parts, gated, kept)
-        # Models make their matrices in about the order in which they use them.
+        # Models create their matrices in about the order of use, so each one is told to prefetch the next.
         if self._successor is not None:
             self._successor[:] = matrix.panels.arguments["data"], matrix.nbytes
         self._successor = matrix.successor

@@ -13,12 +13,12 @@ from paddlegen.backends.native.matrix import LANES, round_up
 from paddlegen.backends.native.memory import SparePages
 
 _LARGEST_SLAB = 32 << 20
-# Each call of `generate` makes a cache of its own, so its pages are kept for the next.
+# Each call of `generate` makes a cache of its own. Fresh pages are slow to get, so they are kept for the next call.
 _SPARE_PAGES = SparePages(128 << 20)
 
 
 class NativeStorage(CacheStorage):
-    """The kernel finds blocks by their addresses, so growing moves nothing."""
+    """Cache blocks in slabs of host memory. Block tables hold addresses, so growing the pool moves no block."""
 
     def __init__(self, shape: CacheShape, block_size: int) -> None:
         super().__init__(shape, block_size)
@@ -31,7 +31,7 @@ class NativeStorage(CacheStorage):
 
     def grow(self, wanted: int) -> int:
         count = max(1, min(wanted, _LARGEST_SLAB // max(self.block_bytes, 1)))
-        # The kernel lets no slot that it has not written reach a result, so a used slab is as good as zeros.
+        # A reused slab needs no zeroing: a slot that the kernel has not written never affects a result.
         slab = _SPARE_PAGES.take(count * self.block_bytes)
         self._slabs.append(slab)
         self._blocks.extend(slab.reshape(count, self.block_bytes))
@@ -48,7 +48,7 @@ class NativeStorage(CacheStorage):
 class NativeBatch:
     """The block tables of one pass, as the arrays that the attention kernel reads."""
 
-    # The kernel's arguments that `values` has, in order.
+    # The names of the attention kernel's arguments in `values`, in order.
     FIELDS = ("block_size", "sequences", "weights_width", "starts", "lengths", "table_starts", "table", "positions")
 
     def __init__(
@@ -68,7 +68,7 @@ class NativeBatch:
         self._rotations: dict[Rope, array] = {}
 
     def rotation(self, rope: Rope) -> int:
-        """The address of zeros, which the first layer with this rope fills with cosines and sines."""
+        """The address of this pass's cosine and sine table. It starts zeroed, and its first user fills it."""
         if rope not in self._rotations:
             self._rotations[rope] = array("f", [0]) * (2 * self.tokens * len(rope.frequencies) + 1)
         return self._rotations[rope].buffer_info()[0]

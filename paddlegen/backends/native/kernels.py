@@ -1,4 +1,4 @@
-"""Encodes kernel calls by the table in csrc/calls.h, which the extension hands over as text."""
+"""Encodes kernel calls from the argument table in csrc/calls.h, which the extension exposes as text."""
 
 import functools
 import operator
@@ -19,7 +19,7 @@ _CPU = paddle.CPUPlace()
 
 
 class FrameSlot(int):
-    """In place of an argument: the index in the frame at which each run of the code finds the value."""
+    """Stands for an argument that changes between runs: its index in the frame, the array that each run is given."""
 
 
 @functools.cache

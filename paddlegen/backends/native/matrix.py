@@ -46,7 +46,7 @@ class _Panels:
 
 
 class NativeMatrix(Matrix):
-    """Held once, in its stored dtype or in int8."""
+    """A matrix packed into panels, in its stored dtype or in int8. No unpacked copy is kept."""
 
     def __init__(
         self, backend: Backend, arena: Arena, parts: Sequence[np.ndarray], gated: bool, kept: Kept | None
@@ -88,7 +88,7 @@ class NativeMatrix(Matrix):
         return packed
 
     def _columns(self, index: int) -> np.ndarray:
-        """Where the outputs of one part lie among the packed ones."""
+        """The packed column of each of this part's outputs."""
         if not self.gated:
             return np.arange(self.starts[index], self.starts[index + 1], dtype=np.int64)
         outputs = np.arange(self.outputs, dtype=np.int64)
@@ -106,7 +106,10 @@ class NativeMatrix(Matrix):
         )
 
     def _quantize_around(self, exact: _Panels, parts: Sequence[np.ndarray], kept: Kept) -> bool:
-        """Copies the kept parts' integers, and rounds the others under the same moments. False if those do not suit."""
+        """Reuses the kept parts' integers, and quantizes the other parts with the old means and standard deviations.
+
+        Returns False if that makes a new part's error too large.
+        """
         assert isinstance(kept.matrix, NativeMatrix)
         self.panels.moments[:] = kept.matrix.panels.moments
         self._quantize(exact, keep_moments=True)

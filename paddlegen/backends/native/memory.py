@@ -12,7 +12,7 @@ _LINE = 64
 
 
 def zeroed(size: int) -> np.ndarray:
-    """Bytes that cost nothing until they are touched, and go back to the system with their last view."""
+    """Zeroed bytes that use no memory until they are touched, and are freed with their last view."""
     if size < _HUGE_PAGE or not hasattr(mmap, "MAP_PRIVATE"):
         return _aligned(np.zeros(size + _LINE, np.uint8), size, _LINE)
     try:
@@ -33,7 +33,7 @@ def _aligned(memory: np.ndarray, size: int, boundary: int) -> np.ndarray:
 def keep_freed_memory() -> None:
     """Stops glibc from handing each large output back to the system, only to fault its pages in again for the next.
 
-    Its threshold for that rises to the largest block freed so far, up to 32 MB. This one is never touched.
+    glibc's mmap threshold rises to the largest block freed so far, up to 32 MB, so this frees one untouched block.
     """
     np.empty(30 << 20, np.uint8)
 

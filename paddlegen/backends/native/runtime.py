@@ -26,7 +26,7 @@ _settings: KernelSettings | None = None
 
 
 def settings() -> KernelSettings:
-    """The settings in force. The environment's are applied at the first use, and not at import."""
+    """The current settings. The environment variables are read at first use, not at import."""
     name = "PADDLEGEN_INSTRUCTION_SET"
     return _settings or configure(os.environ.get(name) or kernels.instruction_sets()[0], default_threads())
 

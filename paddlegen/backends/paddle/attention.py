@@ -1,4 +1,4 @@
-"""Attention in Paddle's operators, on rows padded to one length. The block cache and the dense one share it."""
+"""Attention in Paddle's operators, on sequences padded to one length. The paged and the dense cache both use it."""
 
 import math
 from abc import ABC, abstractmethod
@@ -15,7 +15,8 @@ from paddlegen.backends.attention import AttentionSpec, DistanceBias, Rope
 from paddlegen.backends.operations import Attention
 from paddlegen.backends.static_graph import size
 
-# Finite, so that a padding query that sees no key gives no NaN. In flash attention, -1e30 rounds into one too.
+# The mask value for hidden keys. It is finite, so that a padding query that sees no key gives no NaN. Flash attention
+# gives NaN even for -1e30, so half precision has smaller values.
 _HIDDEN = {"float32": -1e30, "bfloat16": -1e7, "float16": -6e4}
 _TABLES: WeakKeyDictionary[Rope | DistanceBias, Constant] = WeakKeyDictionary()
 
@@ -30,7 +31,7 @@ def _table(owner: Rope | DistanceBias) -> Tensor:
 class PaddedBatch(ABC):
     """The sequences of one pass. Keys and values are [rows, kv_heads, keys, head_dim].
 
-    `query_places` [rows, queries] and `key_places` [rows, keys] number the real tokens of a row from 0, and are
+    `query_places` [rows, queries] and `key_places` [rows, keys] count the real tokens of a row from 0, and are
     negative for a key that is padding.
     """
 
@@ -43,7 +44,7 @@ class PaddedBatch(ABC):
 
     @abstractmethod
     def _write(self, layer: int, keys: Tensor, values: Tensor) -> None:
-        """Takes [tokens, kv_heads, head_dim]."""
+        """Writes new keys and values, each [tokens, kv_heads, head_dim], to the cache."""
 
     @abstractmethod
     def _gather(self, layer: int) -> tuple[Tensor, Tensor]: ...
@@ -94,7 +95,7 @@ class PaddedBatch(ABC):
         return x * cos + partners * sin
 
     def _mask(self, spec: AttentionSpec) -> Tensor:
-        """What to add to the scores: [rows, 1 or heads, queries, keys]."""
+        """The additive attention mask, with any position bias: [rows, 1 or heads, queries, keys]."""
         if spec not in self._masks:
             keys = self._key_places.unsqueeze(1)
             distance = keys - self._query_places.unsqueeze(2)
@@ -126,9 +127,9 @@ class PaddedBatch(ABC):
 
 
 def fused_attention(queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor, spec: AttentionSpec) -> Tensor:
-    """Takes and gives [rows, queries, heads, head_dim]."""
+    """Paddle's fused attention. The queries and the result are [rows, queries, heads, head_dim]."""
     keys, values = keys.transpose([0, 2, 1, 3]), values.transpose([0, 2, 1, 3])
-    # Its flash kernel ignores a `scale`, so the queries carry any difference from the usual one.
+    # Paddle's flash kernel ignores `scale`, so any difference from 1 / sqrt(head_dim) is folded into the queries.
     factor = spec.scale * math.sqrt(spec.head_dim)
     if not math.isclose(factor, 1):
         queries = queries * factor
@@ -138,8 +139,8 @@ def fused_attention(queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor,
 def plain_attention(
     queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor, spec: AttentionSpec
 ) -> tuple[Tensor, Tensor]:
-    """As `fused_attention`, and also the weights as [rows, heads, queries, keys]."""
-    # The heads that share keys count as further queries, so that no key is copied for them.
+    """As `fused_attention`, but unfused, and also returns the attention weights [rows, heads, queries, keys]."""
+    # Grouped-query attention: heads that share a key-value head are folded into the query axis, so no key is copied.
     queries = (queries * spec.scale).transpose([0, 2, 1, 3]).reshape([0, spec.kv_heads, -1, spec.head_dim])
     scores = paddle.matmul(queries, keys, transpose_y=True).reshape([0, spec.heads, -1, 0])
     weights = F.softmax(scores + mask)
@@ -148,7 +149,7 @@ def plain_attention(
 
 
 def single_attention(queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor, spec: AttentionSpec) -> Tensor:
-    """`plain_attention` in half the operators, from [rows, heads, head_dim] to [rows, heads * head_dim]."""
+    """Attention for one query a row, in half as many operators: [rows, heads, head_dim] to [rows, heads * head_dim]."""
     grouped = [-1, spec.kv_heads, spec.heads // spec.kv_heads]
     queries = (queries if spec.scale == 1 else queries * spec.scale).reshape([*grouped, spec.head_dim])
     if spec.bias is not None:

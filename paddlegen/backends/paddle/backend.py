@@ -30,7 +30,7 @@ _ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
 class PaddleMatrix(Matrix):
     def __init__(self, backend: Backend, parts: Sequence[np.ndarray], gated: bool) -> None:
         super().__init__(backend, parts, gated)
-        # Paddle multiplies a third faster by [inputs, outputs] than by its transpose.
+        # Paddle's matmul is a third faster with weights stored as [inputs, outputs] than with their transpose.
         tensors = [to_tensor(convert(part, backend.dtype)).T.contiguous() for part in parts]
         self._hold(paddle.concat(tensors, axis=1) if len(tensors) > 1 else tensors[0])
 

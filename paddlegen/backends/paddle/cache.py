@@ -1,4 +1,4 @@
-"""Blocks in Paddle tensors, on any device."""
+"""The paged key-value cache in Paddle tensors, on any device."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -13,7 +13,7 @@ from paddlegen.backends.attention import CacheShape, CacheStorage, PagedSequence
 from paddlegen.backends.operations import Attention
 from paddlegen.backends.paddle.attention import PaddedBatch
 
-_FREE_PADDING = 2048  # so many padded scores cost less than the operators of one more group
+_FREE_PADDING = 2048  # this many padded attention scores cost less than the operator calls of one more group
 
 
 class PaddleStorage(CacheStorage):
@@ -51,7 +51,7 @@ class PaddleStorage(CacheStorage):
 
 
 def _similar_rows(lengths: Sequence[int], counts: Sequence[int]) -> list[list[int]]:
-    """Groups in which padding at most about doubles the attention scores."""
+    """Groups rows of similar size, so that padding at most about doubles the attention scores of a group."""
     groups: list[list[int]] = []
     real = longest = 0
     for row in sorted(range(len(lengths)), key=lambda row: (-counts[row], -lengths[row])):
@@ -69,7 +69,7 @@ class PagedBatch(PaddedBatch):
     def __init__(self, pool: PaddleStorage, rows: Sequence[PagedSequence], positions: np.ndarray) -> None:
         lengths, new, freed = np.array([[[row.length], [row.count], [row.freed]] for row in rows]).swapaxes(0, 1)
         keys, queries = np.arange(lengths.max()), np.arange(new.max())
-        # Masked keys repeat one of the row's own, since what another row left in a block may be NaN.
+        # Masked positions read one of the row's own keys, since stale data in a block may be NaN, which no mask hides.
         places, offsets = np.clip(keys, freed * pool.block_size, lengths - 1), np.minimum(queries, new - 1)
         super().__init__(
             positions, integers(lengths - new + offsets), integers(np.where(keys < lengths, keys, -1)), pool.dtype
@@ -105,7 +105,7 @@ class PagedBatch(PaddedBatch):
 
 
 class GroupedBatch:
-    """Attends group by group, since one long row or one prompt among decoding rows would pad all others."""
+    """Runs attention on groups of similar rows, since one long row or one prefill would pad all the others."""
 
     def __init__(
         self, pool: PaddleStorage, rows: Sequence[PagedSequence], positions: np.ndarray, groups: list[list[int]]

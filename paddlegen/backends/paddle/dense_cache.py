@@ -1,4 +1,4 @@
-"""The cache of a traced graph: plain tensors that a loop can carry, with the padding left in."""
+"""The key-value cache of an exported graph: padded, unpaged tensors that a traced loop can carry."""
 
 from collections.abc import Sequence
 

@@ -32,7 +32,7 @@ def sample(logits: Tensor, rows: Sequence[SamplerRow], first_id: int = 0) -> lis
         columns = _argmax(logits)
     count = max(row.top_count for row in rows)
     parts = [columns, pick(logits, columns), logsumexp(logits), *(top_k(logits, count) if count else ())]
-    # One tensor, so that the device is read once.
+    # Joined into one tensor, so that there is only one copy from the device to the host.
     table = paddle.concat([part.astype("float64") for part in parts], 1).tolist()
     return [
         Sampled(
@@ -65,7 +65,7 @@ def edit(logits: Tensor, rows: Sequence[SamplerRow], first_id: int = 0) -> Tenso
 
 
 def _apply(x: Tensor, kind: EditKind, edits: list[LogitEdit], first_id: int) -> Tensor:
-    """`edits` has one of this kind for each row."""
+    """Applies `edits[i]` to row i of `x`. All the edits are of this kind."""
     width = x.shape[1]
     if kind == EditKind.MAKE_FINITE:
         return paddle.clip(x.masked_fill(paddle.isnan(x), 0.0), -_LARGEST, _LARGEST)
@@ -99,18 +99,18 @@ def _apply(x: Tensor, kind: EditKind, edits: list[LogitEdit], first_id: int) -> 
 
 
 def logsumexp(logits: Tensor) -> Tensor:
-    """Shape [rows, 1]. See `Sampled.normalizer` for rows that are not finite."""
+    """Each row's log-sum-exp, as [rows, 1]. See `Sampled.normalizer` for rows that are not finite."""
     # Paddle's own gives NaN for a row of minus infinities, and its log_softmax takes seconds on a CPU.
     top = logits.max(-1, keepdim=True)
     # float64, since the last bit of a float32 `exp` depends on the row's place in the batch.
     total = paddle.exp((logits - paddle.clip(top, -_LARGEST, _LARGEST)).astype("float64")).sum(-1, keepdim=True)
-    # The last term is NaN for plus infinity. A saved graph cannot hold NaN as a constant.
+    # The last term makes the result NaN if a logit is plus infinity. A saved graph cannot hold NaN as a constant.
     return top + paddle.log(total).astype("float32") + 0 * paddle.nn.functional.relu(top)
 
 
 def top_k(x: Tensor, k: int | Tensor) -> tuple[Tensor, Tensor]:
-    """The k largest of each row in falling order, and their columns."""
-    # On a GPU, `topk` gives minus infinity and NaN the column -1.
+    """The k largest values of each row in descending order, and their columns."""
+    # On a GPU, `topk` returns the index -1 for minus infinity and for NaN.
     columns = paddle.clip(paddle.topk(paddle.clip(x, min=-_LARGEST), k)[1], min=0)
     return pick(x, columns), columns
 
@@ -123,7 +123,7 @@ def _argmax(x: Tensor) -> Tensor:
 def draw(
     logits: Tensor, temperature: Tensor, k: Tensor, top_p: Tensor, min_p: Tensor, keys: Tensor, first_id: int = 0
 ) -> Tensor:
-    """Each row's column, by Gumbel-max. The parameters have the shape [rows or 1, 1], and all but `k` are float64."""
+    """Samples a column for each row, by Gumbel-max. The parameters are [rows or 1, 1], and float64 except `k`."""
     width, greedy = logits.shape[1], temperature == 0
 
     def scaled(values: Tensor) -> Tensor:
@@ -149,7 +149,7 @@ def draw(
         scores = scaled(values.masked_fill(values < floor, -math.inf))
         weights = paddle.exp(scores)
         outside = (weights.cumsum(-1) - weights >= weights.sum(-1, keepdim=True) * top_p) & (top_p < 1)
-        # A floor, and not the mask itself, so that equal tokens share one fate and the best always stays.
+        # Cut by value and not by `outside` itself, so that tied tokens stay or go together and the best always stays.
         least = paddle.clip(scores.masked_fill(outside, 0.0).min(-1, keepdim=True), max=0.0)
         return pick(columns, winner(scores.masked_fill(scores < least, -math.inf), columns))
 

@@ -14,7 +14,7 @@ from paddlegen.errors import OptionError
 
 # The compute capabilities that both `weight_quantize` and `weight_only_linear` accept.
 _CAPABILITIES = {"float16": (70, 75, 80, 86, 89, 90), "bfloat16": (80, 86, 89, 90)}
-_TILE = 64  # their layout interleaves tiles of this many inputs and outputs
+_TILE = 64  # the operators' weight layout interleaves tiles of this many inputs and outputs
 
 
 def capability() -> int:
@@ -26,7 +26,7 @@ def capability() -> int:
 
 
 class WeightOnlyMatrix(PaddleMatrix):
-    """With one scale for each output, since the GPU's `weight_quantize` makes no finer ones."""
+    """int8 weights with one scale for each output channel, since the GPU's `weight_quantize` has no group scales."""
 
     def _hold(self, weight: Tensor) -> None:
         weight = F.pad(weight, [0, -self.inputs % _TILE, 0, -self.starts[-1] % _TILE])
@@ -42,12 +42,12 @@ class WeightOnlyMatrix(PaddleMatrix):
         return y[:, : self.starts[-1]].contiguous() if self.starts[-1] % _TILE else y
 
     def _plain(self) -> Tensor:
-        # Multiplying by the identity undoes the interleaved layout of every capability.
+        # Multiplying by the identity dequantizes, whichever interleaved layout this GPU uses.
         return self.multiply(paddle.eye(self.inputs).astype(self.backend.dtype))
 
     def rows(self, ids: Tensor) -> Tensor:
         if self._scale is not None:
-            # That layout allows no lookup, so a table, and a head tied to it, go back to half precision.
+            # The int8 layout allows no lookup, so an embedding, and an LM head tied to it, go back to half precision.
             super()._hold(self._plain())
             self._scale = None
         return super().rows(ids)

@@ -28,8 +28,8 @@ _TRACES = ("hidden_states", "attentions")
 class HookBatch:
     """The sequences that share one call of `forward`. Usually the batch shrinks and grows with the search.
 
-    Where we cannot be sure which axis of an input or of the cache is the batch, it is fixed instead: it has a slot for
-    every row of the search from the start, and slots whose rows have ended run on unread.
+    If the batch axis of an input or of the cache is ambiguous, the batch is fixed instead: it has a slot for every
+    sample or beam from the start, and the slots of finished sequences keep running, with their logits ignored.
     """
 
     def __init__(self, model: Any, call: GenerateCall, prompts: list[Prompt], forward: Callable[..., Any]) -> None:
@@ -64,7 +64,7 @@ class HookBatch:
         return paddle.gather(logits.astype("float32"), integers([row.cache for row in rows]))
 
     def _fix(self) -> None:
-        """Switches to a fixed batch, which starts again if a prompt needs more than one slot."""
+        """Switches to a fixed batch. If a prompt needs several slots, the first inputs are expanded and used again."""
         self._fixed = True
         if self._width > 1:
             expand = self._model.expand_inputs_for_generation
@@ -94,7 +94,10 @@ class HookBatch:
         return {name: value for name, value in self._keywords.items() if value is not self._first.get(name)}
 
     def _immovable(self, strictly: bool) -> str | None:
-        """The name of a keyword whose first axis is not the batch, or with `strictly`, whose other axes might be."""
+        """The name of a keyword whose rows cannot safely be reordered, or None.
+
+        That is one whose first axis is not the batch or, with `strictly`, one with another axis as long as the batch.
+        """
         known = [*PER_TOKEN, "attention_mask", *(CACHE_KEYS if overrides(self._model, "reorder_cache") else ())]
         count = len(self._ids)
         for name, value in self._changed().items():
@@ -105,7 +108,7 @@ class HookBatch:
         return None
 
     def _advance(self, rows: list[Sequence]) -> None:
-        """Lays the batch out for these rows, and appends their new tokens."""
+        """Reorders the batch to match these sequences, and appends their new tokens."""
         sources, tokens = self._fixed_layout(rows) if self._fixed else self._free_layout(rows)
         if sources != list(range(len(self._ids))):
             self._reorder(integers(sources))
@@ -124,9 +127,9 @@ class HookBatch:
                 f"Beam search cannot reorder the {name} of {type(self._model).__name__}, whose first axis is not the "
                 f"batch. {advice} reorder_cache."
             )
-        # In a fixed batch, rows trade places only within a prompt, whose first inputs are all alike.
+        # In a fixed batch, beams are reordered only within a prompt, so inputs that have not changed need not move.
         moving = self._changed() if self._fixed else dict(self._keywords)
-        # One cache may go under both names.
+        # One cache may be stored under both CACHE_KEYS, and must be reordered only once.
         caches = {id(moving[name]): moving[name] for name in CACHE_KEYS if name in moving}
         caches = {key: self._model.reorder_cache(cache, index) for key, cache in caches.items()}
         for name, value in moving.items():
@@ -144,7 +147,7 @@ class HookBatch:
         sources, tokens = list(range(len(self._ids))), [0] * len(self._ids)
         for row in rows:
             slot = self._first_slot(row.prompt) + row.row
-            # After the first step a prompt's slots are still all alike.
+            # After the first step a prompt's slots are still identical, so none has to move.
             sources[slot] = row.cache if self._steps > 1 else slot
             tokens[slot], row.cache = row.tokens[-1], slot
         return sources, tokens

@@ -54,10 +54,10 @@ def logits_of(outputs: Any) -> Any:
 
 
 def _longer_mask(mask: Tensor) -> Tensor:
-    """The mask with one more token, which sees what the last one saw."""
+    """Extends an attention mask by one token, which attends to itself and to all that the last token did."""
     if mask.ndim == 2:
         return paddle.concat([mask, paddle.ones_like(mask[:, :1])], 1)
-    # The last token sees itself, so that entry says what "seen" is in this mask.
+    # The last token attends to itself, so that entry shows which value means "visible" in this mask.
     seen = mask[:, :, -1:, -1:]
     last = paddle.concat([mask[:, :, -1:], seen], 3)
     if mask.shape[2] != mask.shape[3]:
@@ -71,7 +71,8 @@ def _longer_mask(mask: Tensor) -> Tensor:
 class Hooks:
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)
-        # These defaults come early in `class Fast(GenerationMixin, SomeModel)`, but that model's hooks must win.
+        # In `class Fast(GenerationMixin, SomeModel)` these defaults come first in the MRO, but SomeModel's hooks must
+        # win.
         for name in _HOOKS:
             owners = [base for base in cls.__mro__ if name in vars(base)]
             later = [base for base in owners[1:] if base.__name__ != "GenerationMixin"]
@@ -126,11 +127,11 @@ class Hooks:
         return repeat_rows(input_ids, expand_size), expanded
 
     def reorder_cache(self, cache: Any, beam_idx: Tensor) -> Any:
-        """The cache of these rows. By default, the first axis of each of its tensors is the batch."""
+        """The cache with its rows reordered by `beam_idx`. By default, the first axis of each tensor is the batch."""
         return map_tensors(lambda x: paddle.gather(x, beam_idx) if x.ndim else x, cache)
 
     def adjust_logits_during_generation(self, logits: Tensor) -> Tensor:
-        """Comes before the processors."""
+        """Changes the logits before any logits processor sees them."""
         return logits
 
     @staticmethod

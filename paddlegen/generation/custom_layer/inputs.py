@@ -21,7 +21,7 @@ _ALONG_TOKENS = (*PER_TOKEN, "attention_mask")
 
 
 def group_prompts(model: Any, call: GenerateCall) -> list[list[Prompt]]:
-    """One padded batch if the model is sure to get the mask and the positions, else groups of equal length."""
+    """Splits the prompts into batches: a padded one if the model is sure to get mask and positions, else by length."""
     prompts = [prompt for prompt in call.prompts if prompt.limit]
     groups = defaultdict(list)
     for prompt in prompts:
@@ -107,9 +107,9 @@ def _token_axes(name: str, x: Tensor, batch: Batch) -> list[int]:
 
 
 def check_taken(model: Any, given: Mapping[str, Any], keywords: Mapping[str, Any], inputs: Mapping[str, Any]) -> None:
-    """Refuses an input of the caller's that the hook, which made `inputs` of `keywords`, has dropped."""
+    """Raises if `prepare_inputs_for_generation`, which turned `keywords` into `inputs`, dropped a caller's input."""
     hook = model.prepare_inputs_for_generation
-    # A user's hook may have good reasons to drop the others, but without its embeddings a prompt is lost.
+    # A user's hook may drop the per-token inputs on purpose, but dropping inputs_embeds loses the prompt.
     ours = getattr(hook, "__module__", "").startswith("paddlegen.")
     for name in ("inputs_embeds", *(PER_TOKEN if ours else ())):
         if given.get(name) is None or name not in keywords or name in inputs or name in parameters(hook):

@@ -28,7 +28,7 @@ class HookRunner(Runner):
 
     @cached_property
     def _batches(self) -> dict[Prompt, HookBatch]:
-        """Made at the first step, since that runs the encoder."""
+        """Each prompt's batch. Built lazily at the first step, since building one runs the encoder."""
         model, batches = self._forward.model, {}
         for prompts in group_prompts(model, self._call):
             batches.update(dict.fromkeys(prompts, HookBatch(model, self._call, prompts, self._forward)))
@@ -50,7 +50,7 @@ class HookRunner(Runner):
 
 
 class _Forward:
-    """Calls the Layer. Under `synced_gpus`, a rank that has finished goes on, for the others' collectives."""
+    """Calls the Layer. With `synced_gpus`, a finished rank keeps calling it, to join the others' collectives."""
 
     def __init__(self, model: Any, synced: bool) -> None:
         self.model, self._synced = model, synced and dist.is_initialized() and dist.get_world_size() > 1

@@ -1,4 +1,4 @@
-"""PaddleNLP's objects for a beam loop of one's own, which score as our search does."""
+"""PaddleNLP's beam scorer classes, for a user's own beam search loop. They score as `generate` does."""
 
 import math
 from typing import Any, NamedTuple
@@ -14,13 +14,13 @@ from paddlegen.decoding.search.beam_scoring import BeamScoring
 from paddlegen.errors import InputError, OptionError
 
 
-class _Hypothesis(NamedTuple):
+class _FinishedBeam(NamedTuple):
     score: float
     tokens: Tensor
     ending: list[int]
 
 
-def _ranked(hypotheses: list[_Hypothesis], count: int) -> list[_Hypothesis]:
+def _best_of(hypotheses: list[_FinishedBeam], count: int) -> list[_FinishedBeam]:
     return sorted(hypotheses, key=lambda each: -each.score)[:count]
 
 
@@ -29,7 +29,7 @@ class BeamHypotheses:
 
     def __init__(self, num_beams: int, length_penalty: float, early_stopping: bool | str) -> None:
         self.num_beams, self.length_penalty, self.early_stopping = num_beams, length_penalty, early_stopping
-        self._best: list[_Hypothesis] = []
+        self._best: list[_FinishedBeam] = []
         self._scoring = BeamScoring(length_penalty, early_stopping)
 
     def __len__(self) -> int:
@@ -47,7 +47,7 @@ class BeamHypotheses:
     def add(self, hyp: Tensor, sum_logprobs: float, origin_len: int = 0, end_token: int | None = None) -> None:
         """`hyp` holds the prompt's `origin_len` tokens and the new ones, without the end token."""
         score = self._scoring.score(float(sum_logprobs), hyp.shape[-1] - origin_len)
-        self._best = _ranked([*self._best, _Hypothesis(score, hyp, checks.as_list(end_token))], self.num_beams)
+        self._best = _best_of([*self._best, _FinishedBeam(score, hyp, checks.as_list(end_token))], self.num_beams)
 
     def is_done(self, best_sum_logprobs: float, cur_len: int, origin_len: int = 0) -> bool:
         worst = self.worst_score if len(self) == self.num_beams else -math.inf
@@ -110,7 +110,7 @@ class BeamSearchScorer:
         ended = np.isin(next_tokens.numpy(), ends)
         rows = next_indices + paddle.arange(prompts).unsqueeze(1).astype(next_indices.dtype) * beams
         idle = self._done[:, [group]]
-        # An ending counts only if it would have been one of the beams.
+        # An end token finishes a hypothesis only if it is among the best `beams` candidates.
         for prompt, place in np.argwhere(ended[:, :beams] & ~idle).tolist():
             tokens, end = input_ids[int(rows[prompt, place])].clone(), int(next_tokens[prompt, place])
             self._beam_hyps[prompt][group].add(tokens, next_scores[prompt, place], origin_len, end)
@@ -145,7 +145,7 @@ class BeamSearchScorer:
                 self._beam_hyps[prompt][group].add(input_ids[row], total, origin_len)
         best = []
         for groups in self._beam_hyps:
-            best += _ranked([each for group in groups for each in group._best], self.num_beam_hyps_to_keep)
+            best += _best_of([each for group in groups for each in group._best], self.num_beam_hyps_to_keep)
         rows = [(each.tokens.tolist() + each.ending)[: self.max_length] for each in best]
         width = max(map(len, rows))
         if pad_token_id is None and min(map(len, rows)) < width:

@@ -1,4 +1,4 @@
-"""PaddleNLP's helper functions, for a decoding loop of one's own."""
+"""PaddleNLP's helper functions, for a user's own decoding loop."""
 
 from typing import Any
 

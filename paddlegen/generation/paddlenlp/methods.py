@@ -1,4 +1,4 @@
-"""PaddleNLP's lower-level methods, each a way into `generate`.
+"""PaddleNLP's lower-level methods, each a wrapper around `generate`.
 
 Their `max_length` counts the prompt with its padding, and they apply only the processors that they are given.
 """

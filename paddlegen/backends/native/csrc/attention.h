@@ -1,12 +1,12 @@
-// Rotation, storing and attention over the block cache.
+// Rotary positions, the cache write, and attention over the paged cache.
 // For each layer and key-value head, a block holds keys as [head_dim][slots] and then values as [slots][head_dim],
 // with the inner size rounded up to kLanes. Sums run in position order, so tiling never changes a result.
 
 constexpr int kTileQueries = kAccumulators / 2;
-// Positions are cut into segments, each with a softmax of its own. Their scores fit the first-level cache, and
-// threads can share one long row.
+// Key positions are split into segments, each with a softmax of its own, as in flash decoding. A segment's scores fit
+// the L1 cache, and several threads can work on one long sequence.
 constexpr Int kSegment = 256;
-// A vector of scores may overhang its segment at either end.
+// Leaves room for a vector store that overhangs its segment at either end.
 constexpr Int kScorePitch = kSegment + 3 * kLanes;
 
 struct BlockLayout {
@@ -38,7 +38,7 @@ inline void prepare_rotation(const AttendCall& call) {
   ready = 1;
 }
 
-// Writes one head's vector, rotated for its token and scaled, `pitch` floats apart.
+// Applies rotary positions and `scale` to one head's vector, and writes it with a stride of `pitch` floats.
 INLINE void rotate(const AttendCall& call, Int token, const float* x, float scale, float* out, Int pitch) {
   if (!call.rotation) {
     for (Int d = 0; d < call.head_dim; ++d) out[d * pitch] = x[d] * scale;
@@ -76,7 +76,7 @@ inline void store_tokens(const AttendCall& call, Int row, Int head) {
   }
 }
 
-// One key-value head of a row, up to the last block that is read.
+// The cache blocks of one key-value head of a sequence. `last` is the last block that is read.
 struct HeadBlocks {
   float* const* blocks;
   Int offset, last;
@@ -88,7 +88,7 @@ struct HeadBlocks {
 struct Segment {
   const AttendCall& call;
   BlockLayout layout;
-  HeadBlocks block, next;  // its own, and those that the thread is likely to read after them
+  HeadBlocks block, next;  // its own blocks, and those that the thread is likely to read next
   Int origin, begin, end;  // positions
   const float* queries;    // [head_dim][count]
   float* scores;           // [count][kScorePitch], from `origin` on
@@ -107,7 +107,7 @@ struct ScoreKeys {
       const float* keys[kVectors];
       Int positions[kVectors];
       UNROLL for (Int v = 0; v < kVectors; ++v) {
-        // Past the end, the last vector is simply done again.
+        // Past the segment's end, the last vector is computed again.
         const bool again = v > 0 && index * size + slot >= end;
         keys[v] = again ? keys[v - 1] : segment.block(index) + slot;
         positions[v] = again ? positions[v - 1] : index * size + slot;
@@ -119,7 +119,7 @@ struct ScoreKeys {
         Floats key[kVectors];
         UNROLL for (Int v = 0; v < kVectors; ++v) {
           key[v] = load(keys[v] + at);
-          // The values lie right behind the keys, and are wanted next.
+          // The block's values follow its keys, and are read next.
           prefetch(keys[v] + key_floats + at);
         }
         UNROLL for (Int q = 0; q < kQueries; ++q) {
@@ -127,7 +127,7 @@ struct ScoreKeys {
           UNROLL for (Int v = 0; v < kVectors; ++v) sums[q][v] = fma(query, key[v], sums[q][v]);
         }
       }
-      // In rising order, so that the next block overwrites what a short block's unused slots gave.
+      // Stored in ascending order, so that the next block overwrites the scores of a short block's unused slots.
       float* scores = segment.scores;
       UNROLL for (Int v = 0; v < kVectors; ++v) positions[v] -= segment.origin;
       UNROLL for (Int v = 0; v < kVectors; ++v) {
@@ -151,7 +151,7 @@ struct MixValues {
     Int slot = segment.begin % size;
     for (Int index = segment.begin / size; index * size < segment.end; ++index, slot = 0) {
       const float* values = segment.block(index) + segment.layout.key_floats + slot * width + column;
-      // Blocks lie far apart, so the processor cannot guess the next keys: the next segment's, or the next head's.
+      // The hardware prefetcher cannot follow scattered blocks, so prefetch the next segment's or head's keys.
       const Int later = index + blocks, wrapped = least(index % blocks, segment.next.last);
       const float* ahead = (later <= segment.block.last ? segment.block(later) : segment.next(wrapped)) + column;
       const float* last = segment.scores + (least(segment.end, (index + 1) * size) - segment.origin);
@@ -192,7 +192,7 @@ struct Softmax {
   float top, total;
 };
 
-// Turns `count` scores into weights that are zero outside [begin, end).
+// Replaces `count` scores with unnormalized softmax weights, which are zero outside [begin, end).
 inline Softmax weigh(float* scores, Int count, Int begin, Int end) {
   const auto hide_outside = [&](Int at) {
     const Ints places = lane_numbers() + int32_t(at);
@@ -209,7 +209,7 @@ inline Softmax weigh(float* scores, Int count, Int begin, Int end) {
           })};
 }
 
-// Up to kTileQueries of a row's queries for one key-value head. They are numbered by token, and then by head.
+// Up to kTileQueries of a sequence's queries that share a key-value head, ordered by token and then by head.
 class QueryTile {
  public:
   QueryTile(const AttendCall& call, Int row, Int kv_head, Int first, Int count)
@@ -223,7 +223,7 @@ class QueryTile {
     }
   }
 
-  // A segment's result is [count][value_width] mixed values, and then [count] of Softmax.
+  // A segment's result is [count][value_width] weighted sums of values, and then [count] of Softmax.
   static Int result_floats(const AttendCall& call, Int count) {
     return count * BlockLayout(call).value_width + round_up(2 * count, kLanes);
   }
@@ -231,17 +231,17 @@ class QueryTile {
   Int first_segment() const { return queries_[0].begin / kSegment; }
   Int segments() const { return ceil_div(queries_[count_ - 1].end, kSegment) - first_segment(); }
 
-  // Works out the results of the tile's segments from `begin` to `end`.
+  // Computes the partial results of the tile's segments in [begin, end).
   void mix(Int begin, Int end, float* results) const {
     float* scores = scratch<float>(kTaskScratch, count_ * (kScorePitch + call_.head_dim)) + kLanes;
-    float* turned = scores - kLanes + count_ * kScorePitch;
+    float* rotated = scores - kLanes + count_ * kScorePitch;
     for (Int q = 0; q < count_; ++q) {
-      // These lie in short runs, and often in another core's cache.
+      // Queries and outputs are short runs of memory, often in another core's cache, so prefetch them.
       const float *x = x_of(queries_[q]), *out = out_of(queries_[q]);
       for (Int d = 0; d < call_.head_dim; d += kLanes) prefetch(x + d), prefetch(out + d);
     }
     for (Int q = 0; q < count_; ++q) {
-      rotate(call_, queries_[q].token, x_of(queries_[q]), float(call_.scale), turned + q, count_);
+      rotate(call_, queries_[q].token, x_of(queries_[q]), float(call_.scale), rotated + q, count_);
     }
     const Int last = queries_[count_ - 1].end;
     const HeadBlocks own = blocks_of(row_, kv_head_, last);
@@ -252,14 +252,14 @@ class QueryTile {
       const Int origin = (first_segment() + index) * kSegment;
       const Segment segment{call_, layout_, own, next,
                             origin, most(origin, queries_[0].begin), least(origin + kSegment, last),
-                            turned, scores, results + index * result_floats(call_, count_)};
+                            rotated, scores, results + index * result_floats(call_, count_)};
       with_count<kTileQueries>(count_, ScoreKeys{segment});
       for (Int q = 0; q < count_; ++q) softmax(results, index, q) = weigh_query(segment, q);
       with_count<kTileQueries>(count_, MixAllValues{segment});
     }
   }
 
-  // Joins the results of all segments, in order. One that a query does not see adds exactly nothing.
+  // Merges the segments' partial results, in order. A segment that a query does not see adds exactly zero.
   void finish(float* results) const {
     const Int count = segments(), floats = result_floats(call_, count_);
     for (Int q = 0; q < count_; ++q) {
@@ -334,7 +334,7 @@ class QueryTile {
   Query queries_[kTileQueries];
 };
 
-// Shares out the segments of a call that has too few tiles to keep all threads busy.
+// Parallelizes over segments, for a call that has too few query tiles to keep all threads busy.
 template <class TileOf>
 void attend_by_segments(const AttendCall& call, Int tiles, Int segments, const TileOf& tile_of) {
   const Int floats = segments * QueryTile::result_floats(call, kTileQueries);
@@ -363,7 +363,7 @@ void attend(const AttendCall& call) {
   }
   const Int tiles = first_tiles[call.sequences];
   const bool by_segments = tiles < 4 * threads() && longest > kSegment;
-  // Where one task reads all that a row stores for a head, it can do the storing too.
+  // If one task is the only reader of a sequence's head, it writes that head's cache too, which saves a parallel pass.
   const bool store_first = most_tiles > 1 || by_segments || !call.out;
   const auto store_head = [&](Int index) { store_tokens(call, index / call.kv_heads, index % call.kv_heads); };
   if (store_first && call.key_column >= 0) parallel_for(call.sequences * call.kv_heads, store_head);
@@ -372,7 +372,7 @@ void attend(const AttendCall& call) {
   const auto tile_of = [&](Int index) {
     const Int row = std::upper_bound(first_tiles, first_tiles + call.sequences, index) - first_tiles - 1;
     const Tiles cut = tiles_of(row);
-    // The last tiles see the most keys, so they go first.
+    // The last tiles see the most keys, so they start first, to balance the threads.
     const Int within = index - first_tiles[row], tile = cut.count - 1 - within % cut.count;
     return QueryTile(call, row, within / cut.count, cut.start(tile), cut.size(tile));
   };

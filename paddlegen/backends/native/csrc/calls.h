@@ -1,5 +1,5 @@
 // The table of kernels, and the arguments of each. Python reads the same table (see kernels.py), and passes arguments
-// by these names. Every field takes eight bytes. Python checks shapes and addresses, and the kernels check only indices.
+// by these names. Every field takes eight bytes. Python checks shapes and addresses; the kernels check only indices.
 #pragma once
 
 #include <cstdint>
@@ -13,12 +13,12 @@ namespace paddlegen {
 
 using Int = int64_t;
 
-// A packed matrix is a run of panels. A panel holds 32 output columns, input after input.
+// A packed matrix is a series of panels. A panel holds the weights of 32 output columns, as [inputs][32].
 constexpr Int kPanel = 32;
 // Sums over a row run in this many lanes whatever the register width, so all instruction sets add in one order.
 constexpr Int kLanes = 16;
-// In int8, this many inputs share a scale. A panel holds each such block as [16][32 columns][4 inputs] bytes, and then
-// the columns' scales as a panel row of bfloat16.
+// The int8 group size: this many inputs share a scale. A panel holds each such block as [16][32 columns][4 inputs]
+// bytes, and then the columns' scales as a panel row of bfloat16.
 constexpr Int kBlock = 64;
 
 enum Format : Int { kFloat32, kFloat16, kBfloat16, kInt8 };
@@ -65,7 +65,7 @@ struct Matrix {
   }
 };
 
-// Memory that is only ever prefetched, so it may have been freed.
+// A range of memory to prefetch. It is never dereferenced, so it may have been freed.
 struct Span {
   Int address, bytes;
 };
@@ -114,10 +114,10 @@ struct LinearCall {
     Matrix matrix;
     Int outputs;
     const float* bias;  // in packed order; may be null
-    Int gated;          // a panel holds 16 gate columns, then their 16 partners
+    Int gated;          // a panel holds 16 gate columns, then the 16 matching up columns
     Activation activation;
     Norm norm;
-    const Span* next;  // the weights that are likely to be used after these
+    const Span* next;  // the weights that are likely to be used next, to prefetch
     const float* x;
     Int rows;
     const float* residual;  // may be null
@@ -247,7 +247,7 @@ struct Kernels {
 
 extern const Kernels kGeneric, kAvx2, kAvx512, kAvx512Vnni;
 
-// The same for all instruction sets.
+// Packing does no arithmetic, so one version serves all instruction sets.
 void pack(const PackCall& call);
 
 }  // namespace paddlegen

@@ -1,4 +1,4 @@
-// Reads columns of a packed matrix back as floats, so that an embedding and its tied head are held once.
+// Embedding lookup. It reads columns of a packed matrix, so that an embedding and its tied LM head share one copy.
 
 inline void widen_column(const Matrix& matrix, Int index, float* out) {
   const char* column = matrix.column(index);

@@ -1,15 +1,17 @@
-// Products in 8-bit integers.
+// Matrix multiplication with int8 weights and activations.
 //
-// Each input's weights first lose their mean and are divided by their spread, which moves to the activations: an
-// input that is huge has weights that barely vary, as in GPT-2's head. Then each block of both sides is turned by the
-// Hadamard matrix, which keeps their product and smears any outlier over the block. Only then are they rounded.
+// Each input channel's weights are first centered and divided by their standard deviation, and the activations make up
+// for both. This is for channels with huge activations and nearly constant weights, as in GPT-2's LM head. Then each
+// block of weights and of activations gets a Hadamard transform, which preserves their dot product and spreads any
+// outlier over the block. Only then are they rounded.
 
 // The instructions multiply unsigned bytes by signed ones, so weights are stored with this added.
 constexpr int32_t kWeightOffset = 128;
 constexpr int kInt8Rows = kWidth == 16 ? 12 : 4;
 
-// Adds to each lane the product of its four bytes of w and of x. Without VNNI, each pair of products is first summed in
-// 16 bits; quantize_row leaves room for that. With intrinsics for the last step, GCC copies and spills the sums.
+// Adds to each lane the dot product of its four bytes of w and of x. Without VNNI, each pair of products is first
+// summed in 16 bits; quantize_row leaves room for that. It is assembly because with intrinsics GCC copies and spills
+// the sums.
 INLINE Ints dot(Ints sums, Words w, Words x) {
 #if defined(VNNI)
   asm("vpdpbusd %2, %1, %0" : "+v"(sums) : "v"(w), "v"(x));
@@ -26,9 +28,9 @@ INLINE Ints dot(Ints sums, Words w, Words x) {
   return sums;
 }
 
-// The steps of the Hadamard transform that lie between whole vectors.
+// The butterfly steps of the Hadamard transform that combine whole vectors.
 template <Int kCount>
-INLINE void turn_across(Floats (&values)[kCount]) {
+INLINE void hadamard_across(Floats (&values)[kCount]) {
   UNROLL for (Int bit = 1; bit < kCount; bit *= 2) {
     UNROLL for (Int pair = 0; pair < kCount / 2; ++pair) {
       const Int at = pair + (pair & -bit);
@@ -39,20 +41,20 @@ INLINE void turn_across(Floats (&values)[kCount]) {
 }
 
 template <int kBit = 1>
-INLINE Floats turn_within(Floats value) {
+INLINE Floats hadamard_within(Floats value) {
   if constexpr (kBit == kWidth) return value;
   else {
     const Floats signs = (lane_numbers() & kBit) == 0 ? splat(1) : splat(-1);
-    return turn_within<2 * kBit>(fma(value, signs, swapped<kBit>(value)));
+    return hadamard_within<2 * kBit>(fma(value, signs, swapped<kBit>(value)));
   }
 }
 
-// One block of a row. Turning it twice multiplies it by kBlock.
+// One block of a row. Applying the Hadamard transform twice multiplies it by kBlock.
 using BlockValues = Floats[kBlock / kWidth];
 
-INLINE void turn(BlockValues& values) {
-  UNROLL for (Floats& value : values) value = turn_within(value);
-  turn_across(values);
+INLINE void hadamard(BlockValues& values) {
+  UNROLL for (Floats& value : values) value = hadamard_within(value);
+  hadamard_across(values);
 }
 
 INLINE Floats magnitude(Floats x) { return (Floats)((Words)x & 0x7fffffff); }
@@ -60,7 +62,7 @@ INLINE Floats magnitude(Floats x) { return (Floats)((Words)x & 0x7fffffff); }
 // The nearest integers, with no undefined result for a NaN.
 INLINE Words rounded(Floats x) { return (Words)(x + 0x1.8p23f) - 0x4b400000; }
 
-// With AVX2, GCC would take the lanes out one by one.
+// Narrows each lane to a byte. With AVX2, GCC's own conversion would extract the lanes one by one.
 INLINE Bytes low_bytes(Words x) {
 #if WIDTH == 8
   const __m256i halves = _mm256_shuffle_epi8((__m256i)x, _mm256_set1_epi32(0x0c080400));
@@ -71,16 +73,17 @@ INLINE Bytes low_bytes(Words x) {
 #endif
 }
 
-// So that the inverse of a scale is finite.
+// The smallest scale, which keeps its reciprocal finite.
 constexpr float kLeastScale = 1e-30f;
 
 struct Int8Block {
   int8_t values[kBlock];
   float scale;
-  int32_t start;  // of its sums, to cancel kWeightOffset
+  int32_t start;  // the initial value of its accumulators, which cancels kWeightOffset
 };
 
-// Writes a row's blocks `pitch` apart, and returns its product with the means. That is NaN if the row holds one.
+// Quantizes a row of activations into blocks `pitch` apart. Returns the row's dot product with the weights' means,
+// which is NaN if the row holds a NaN.
 inline float quantize_row(const Matrix& matrix, const float* x, Int8Block* out, Int pitch) {
   const Int depth = matrix.depth();
   const float *means = matrix.moments, *spreads = means + depth;
@@ -89,7 +92,7 @@ inline float quantize_row(const Matrix& matrix, const float* x, Int8Block* out, 
     UNROLL for (Int v = 0; v < kBlock / kWidth; ++v) {
       values[v] = load(x + at + v * kWidth) * load(spreads + at + v * kWidth);
     }
-    turn(values);
+    hadamard(values);
     Floats top = splat(kLeastScale * 127);
     UNROLL for (Floats value : values) {
       // Two neighbours whose sum is under 128 still add up to at most 128 once rounded, and 128 * 255 fits in 16 bits.
@@ -109,9 +112,9 @@ inline float quantize_row(const Matrix& matrix, const float* x, Int8Block* out, 
   return sum_over(depth, [&](Int at) { return load(x + at) * load(means + at); });
 }
 
-// `p` is a copy, so that storing a sum cannot seem to change it.
+// `p` is passed by value, so that the compiler need not reload it after each store of a sum.
 template <int kRows, int kStrips, int kStreams>
-__attribute__((noinline)) void multiply_int8(const Product p) {
+__attribute__((noinline)) void multiply_int8(const TileMatmul p) {
   constexpr Int kStripBytes = kWidth * 4;
   const char* weights = p.panel + p.strip * kStripBytes;
   const char* ahead = p.ahead;
@@ -160,7 +163,8 @@ INLINE Floats load_columns(const Matrix& matrix, Int column, Int input) {
   return column & kLanes ? high : low;
 }
 
-// Weights that are not finite count as zero here, so that they spoil only their own columns.
+// Measures the mean and standard deviation of each input's weights. Weights that are not finite count as zero, so that
+// they spoil only their own columns.
 inline void measure_inputs(const QuantizeCall& call, Int begin, Int end) {
   typedef double Doubles __attribute__((vector_size(kWidth * 8)));
   Doubles sums[kLanes][kParts] = {}, squares[kLanes][kParts] = {};
@@ -191,10 +195,10 @@ inline void quantize_block(const QuantizeCall& call, Int column, Int first) {
     const float factor = spreads[k] > kLeastScale ? 1.f / kBlock / spreads[k] : 0;
     values[k] = (load_columns(call.source, column, first + k) - means[k]) * factor;
   }
-  turn_across(values);
+  hadamard_across(values);
   Floats top = splat(kLeastScale * 127);
   for (Floats value : values) top = larger(magnitude(value), top);
-  // Rounded up to bfloat16, so that no value passes 127.
+  // Scales are rounded up to bfloat16, so that no quantized value exceeds 127.
   const Words scales = ((Words)(top * (1.f / 127)) + 0xffff) & 0xffff0000;
   const Floats inverse = 1.f / (Floats)scales;
   char* out = call.target.column(column) + first * row_bytes(kInt8);
@@ -232,7 +236,7 @@ inline void dequantize_column(const Matrix& matrix, Int column, float* out) {
     for (Int k = 0; k < kBlock; ++k) {
       values[k / kWidth][k % kWidth] = uint8_t(bytes[k / 4 * 4 * kPanel + k % 4]) - kWeightOffset;
     }
-    turn(values);
+    hadamard(values);
     for (Int v = 0, at = first; v < kBlock / kWidth; ++v, at += kWidth) {
       store_some(out + at, values[v] * scale * load(spreads + at) + load(means + at), matrix.inputs - at);
     }

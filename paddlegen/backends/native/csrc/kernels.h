@@ -6,8 +6,8 @@
 
 #include "threads.h"
 
-// The target is switched on only after the library's headers, so that no inline function of theirs, of which the
-// linker keeps any one copy, is built with instructions that this processor may lack.
+// The target is enabled only after the standard headers. The linker keeps any one copy of their inline functions, and
+// that copy must not use instructions that this processor may lack.
 #ifdef TARGET
 #include <immintrin.h>
 #define PRAGMA(text) _Pragma(#text)

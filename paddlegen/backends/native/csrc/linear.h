@@ -1,34 +1,34 @@
-// Products with packed matrices. Each output is the sum of its depth blocks in order, and each block the sum of its
-// terms in order, whatever the tiling: that makes a row's result the same bits in any batch.
+// Matrix multiplication with packed weights. Whatever the tiling, each output sums its blocks of kDepthBlock inputs in
+// order, and each block its terms in order. That gives a row the same bits in any batch.
 
 constexpr Int kDepthBlock = 768;
-// A block of rows stays in the second-level cache while the weights pass by, and is tall enough to pay for them.
+// A block of rows stays in the L2 cache while the weights stream past, and has enough rows to amortize reading them.
 constexpr Int kLeastBlockRows = 48, kMostBlockRows = 192, kBlockBytes = 400 << 10;
-// With AVX2, more was measured to be slower.
+// The prefetch distance. With AVX2, a longer one was measured to be slower.
 constexpr Int kLeadBytes = 256 * kWidth;
 
 constexpr int tile_rows(Format format) { return format == kInt8 ? kInt8Rows : kAccumulators / 2; }
 
-// What this many inputs of a row take once they are laid out for the inner loop.
+// The bytes that this many inputs of a row take in the inner loop's layout.
 constexpr Int staged_bytes(Format format, Int inputs) {
   return format == kInt8 ? inputs / kBlock * Int(sizeof(Int8Block)) : inputs * 4;
 }
 
-// Few rows leave registers for a panel's whole width.
+// Whether there are so few rows that the accumulators for a panel's whole width fit in registers.
 constexpr bool in_one_pass(Format format, Int rows) { return rows * kParts <= tile_rows(format); }
 
 template <Format kFormat, int kStreams>
 struct MultiplyPanel {
-  Product& product;
+  TileMatmul& matmul;
 
   template <int kRows>
   void run() const {
     constexpr int kStrips = in_one_pass(kFormat, kRows) ? kParts : 1;
-    product.ahead_step = ceil_div(product.ahead_step, kParts / kStrips);
-    for (product.strip = 0; product.strip < kParts; product.strip += kStrips) {
-      if constexpr (kFormat == kInt8) multiply_int8<kRows, kStrips, kStreams>(product);
-      else multiply_floats<kFormat, kRows, kStrips, kStreams>(product);
-      product.ahead += product.ahead_step * product.depth;
+    matmul.ahead_step = ceil_div(matmul.ahead_step, kParts / kStrips);
+    for (matmul.strip = 0; matmul.strip < kParts; matmul.strip += kStrips) {
+      if constexpr (kFormat == kInt8) multiply_int8<kRows, kStrips, kStreams>(matmul);
+      else multiply_floats<kFormat, kRows, kStrips, kStreams>(matmul);
+      matmul.ahead += matmul.ahead_step * matmul.depth;
     }
   }
 };
@@ -40,7 +40,7 @@ struct Tiles {
   Int size(Int tile) const { return start(tile + 1) - start(tile); }
 };
 
-// Adds bias and residual to some rows' sums, applies the activation, and writes them out.
+// The epilogue for some rows' sums: adds the bias, applies the activation and gate, adds the residual, and stores.
 template <Activation kActivation>
 void finish_rows(const LinearCall& call, const float* sums, Int first_row, Int rows, Int first_panel, Int panels) {
   const bool gated = call.gated;
@@ -61,15 +61,15 @@ void finish_rows(const LinearCall& call, const float* sums, Int first_row, Int r
   }
 }
 
-// A block of a call's rows, normed and laid out tile by tile. Each thread makes its own, which is quicker than waiting
-// for the others and then reading from their caches.
+// A block of input rows, normalized and laid out tile by tile. Each thread stages its own copy, which is faster than
+// waiting for the others and then reading from their caches.
 struct Staged {
   Int call, first_tile;
   char* x;
-  float* starts;  // of each row's sums
+  float* starts;  // the initial value of each row's sums
 };
 
-// The block is kept for this thread's next task of the call with that number.
+// Stages the tiles in [begin, end). The result is cached for this thread's next task of the call with this number.
 inline const Staged& stage(const LinearCall& call, Int number, Tiles tiles, Int begin, Int end) {
   thread_local Staged staged;
   if (staged.call == number && staged.first_tile == begin) return staged;
@@ -111,9 +111,10 @@ void multiply_block(const LinearCall& call, Int number, Tiles tiles, Int first_t
     for (Int at = 0; at < panels * kPanel; at += kWidth) store(sums + row * kSumPitch + at, start);
   }
 
-  // Each stream has this many panels. The rest are read one by one.
+  // A single row reads several streams of `run` panels side by side. The remaining panels are read one by one.
   const Int run = rows == 1 ? panels / kLoneStreams : 0, streams = run ? kLoneStreams : 1;
-  // One pass over a depth block fetches a little ahead of itself. Of several, each fetches its share of the next block.
+  // A single pass over a depth block prefetches a little ahead of itself. If there are several passes, each prefetches
+  // its part of the next block.
   const Int lead = in_one_pass(kFormat, rows) ? kLeadBytes / streams : least(kDepthBlock, depth) * kRowBytes;
   const Int share = ceil_div(kRowBytes, tile_count);
   for (Int panel = 0; panel < panels; panel = panel + 1 == run ? streams * run : panel + 1) {
@@ -122,11 +123,11 @@ void multiply_block(const LinearCall& call, Int number, Tiles tiles, Int first_t
       const char* block = weights + panel * panel_bytes + k * kRowBytes;
       for (Int tile = 0, start = 0; tile < tile_count; ++tile) {
         const Int size = tiles.start(first_tile + tile + 1) - first_row - start;
-        Product product{staged.x + staged_bytes(kFormat, start * depth + k * size), block, 0, length,
-                        block + lead + tile * share * length, share,
-                        sums + start * kSumPitch + panel * kPanel, run, run * panel_bytes};
-        if (panel < run) MultiplyPanel<kFormat, kLoneStreams>{product}.template run<1>();
-        else with_count<tile_rows(kFormat)>(size, MultiplyPanel<kFormat, 1>{product});
+        TileMatmul matmul{staged.x + staged_bytes(kFormat, start * depth + k * size), block, 0, length,
+                          block + lead + tile * share * length, share,
+                          sums + start * kSumPitch + panel * kPanel, run, run * panel_bytes};
+        if (panel < run) MultiplyPanel<kFormat, kLoneStreams>{matmul}.template run<1>();
+        else with_count<tile_rows(kFormat)>(size, MultiplyPanel<kFormat, 1>{matmul});
         start += size;
       }
     }
@@ -136,7 +137,7 @@ void multiply_block(const LinearCall& call, Int number, Tiles tiles, Int first_t
   by_activation[call.activation](call, sums, first_row, rows, first_panel, panels);
 }
 
-// Where there are rows enough, each thread gets blocks of its own, and so keeps to rows that it wrote itself.
+// The number of row blocks. With enough rows each thread gets its own, and so reads rows that it wrote itself.
 inline Int block_count(const LinearCall& call) {
   const Int fitting = kBlockBytes / staged_bytes(call.matrix.format, call.matrix.depth());
   const Int needed = ceil_div(call.rows, most(kLeastBlockRows, least(kMostBlockRows, fitting)));

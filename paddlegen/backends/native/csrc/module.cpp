@@ -1,4 +1,4 @@
-// The Python module: it runs a list of kernel calls without the GIL.
+// The Python extension module. It runs a list of kernel calls without the GIL.
 #include <Python.h>
 
 #include <atomic>

@@ -9,7 +9,7 @@ namespace {
 template <Int kBytes, bool kUnpack>
 void copy_rows(const PackCall& call, Int begin, Int end) {
   const Int inputs = call.matrix.inputs, stride = call.input_stride;
-  // In squares, so that both sides stay in the cache whichever way the stored matrix lies.
+  // Copied in tiles, so that source and target both stay in the cache, whether or not the stored matrix is transposed.
   for (Int first = 0; first < inputs; first += 64) {
     const Int last = least(inputs, first + 64);
     for (Int row = begin; row < end; ++row) {

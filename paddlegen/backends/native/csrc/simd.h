@@ -63,7 +63,7 @@ INLINE Floats fma(Floats a, Floats b, Floats c) { return a * b + c; }
 INLINE Floats widen(Halves halves) {
   const Words bits = __builtin_convertvector(halves, Words);
   const Words size = (bits & 0x7fff) << 13;
-  // The product moves the exponent's bias, and also normalises the smallest numbers.
+  // The multiplication adjusts the exponent's bias, and also normalizes subnormal numbers.
   const Words finite = (Words)((Floats)size * 0x1p112f);
   return (Floats)((size >= 0x0f800000 ? size | 0x7f800000 : finite) | (bits & 0x8000) << 16);
 }
@@ -109,7 +109,7 @@ INLINE float sum_over(Int count, const Term& term) {
   return lane_sum(parts[0]);
 }
 
-// NaNs are passed over.
+// The maximum of `values`, ignoring NaNs.
 inline float largest(const float* values, Int count) {
   Floats even = splat(-kInfinity), odd = even;
   Int at = 0;
@@ -121,7 +121,7 @@ inline float largest(const float* values, Int count) {
   return lane_max(larger(even, odd));
 }
 
-// Good to about one unit in the last place, for x up to 88. Below -80 it is zero, since denormals are slow.
+// Accurate to about one ULP, for x up to 88. Below -80 it returns zero, since denormals are slow.
 INLINE Floats exp(Floats x) {
   // Adding 1.5 * 2^23 rounds to an integer, and leaves that integer in the low bits.
   const Floats shifted = fma(x, splat(1.44269504f), splat(0x1.8p23f));

@@ -18,15 +18,15 @@
 namespace paddlegen {
 namespace {
 
-// Long enough to bridge the Python between two decoding steps; waking a sleeper costs about 50 us.
+// Idle workers spin long enough to cover the Python between two decoding steps, since waking one costs about 50 us.
 constexpr auto kSpinTime = std::chrono::microseconds(1500);
 
-// What an idle worker prefetches must stay in its second-level cache.
+// The most that an idle worker prefetches, so that it stays in its L2 cache.
 constexpr Int kFetchBytes = 384 << 10;
-// After this many spins, the worker that a caller waits for has probably lost its core.
+// After this many spins the caller yields, since the worker that it waits for has probably been descheduled.
 constexpr Int kPatience = 16384;
 
-// Zero where the system does not say, so that all threads seem to share a core.
+// Returns zero where the system cannot tell, so that all threads seem to share a core.
 int current_core() {
 #ifdef __linux__
   return sched_getcpu();
@@ -35,7 +35,8 @@ int current_core() {
 #endif
 }
 
-// Yielding gives any background process a whole time slice, so it is only for when one of our own threads may wait.
+// A spin-wait pause. Yielding gives any background process a whole time slice, so it is only for when one of our own
+// threads may be waiting for this core.
 void relax(bool yield) {
   if (yield) return std::this_thread::yield();
 #if defined(__x86_64__)
@@ -45,12 +46,12 @@ void relax(bool yield) {
 #endif
 }
 
-// The tasks that are dealt to one thread. It takes them from the front, and threads that ran out from the back.
-class alignas(64) Share {
+// One thread's tasks, for work stealing. The owner takes them from the front, and idle threads steal from the back.
+class alignas(64) TaskQueue {
  public:
   void deal(uint64_t begin, uint64_t end) { range_.store(begin << 32 | end, std::memory_order_release); }
 
-  // A task's number, or -1.
+  // Claims a task and returns its index, or -1 if none is left.
   Int take(bool front) {
     for (uint64_t range = range_.load(std::memory_order_relaxed);;) {
       const Int begin = range >> 32, end = range & 0xffffffff;
@@ -74,7 +75,7 @@ class Pool {
     context_ = context;
     callers_core_.store(current_core(), std::memory_order_relaxed);
     unfinished_.store(count, std::memory_order_relaxed);
-    for (Int way = 0; way < ways_; ++way) shares_[way].deal(way * count / ways_, (way + 1) * count / ways_);
+    for (Int way = 0; way < ways_; ++way) queues_[way].deal(way * count / ways_, (way + 1) * count / ways_);
     ++jobs_;
     if (sleepers_.load() > 0) wake();
     drain(0);
@@ -94,8 +95,8 @@ class Pool {
   void drain(Int way) {
     for (Int turn = 0; turn < ways_ && unfinished_.load(std::memory_order_relaxed) > 0; ++turn) {
       Int done = 0;
-      // The job's fields are read only after a claim, which keeps the job alive.
-      for (Int index; (index = shares_[(way + turn) % ways_].take(turn == 0)) >= 0; ++done) {
+      // task_ and context_ are read only after claiming a task, since the job cannot end before that task does.
+      for (Int index; (index = queues_[(way + turn) % ways_].take(turn == 0)) >= 0; ++done) {
         try {
           task_(context_, index);
         } catch (const std::bad_alloc&) {
@@ -127,7 +128,7 @@ class Pool {
         if (spins % 64 == 63 && std::chrono::steady_clock::now() > deadline) {
           std::unique_lock<std::mutex> lock(sleep_mutex_);
           ++sleepers_;
-          // Woken too late for its job, a worker still spins again: more jobs are about to follow.
+          // A worker that wakes too late for a job still goes back to spinning, since more jobs will follow.
           if (!wanted()) alarm_.wait(lock);
           --sleepers_;
           break;
@@ -150,7 +151,7 @@ class Pool {
     for (auto& worker : workers_) worker.join();
     workers_.clear();
     stopping_.store(false);
-    shares_.reset(new Share[ways]);
+    queues_.reset(new TaskQueue[ways]);
     ways_ = ways;
     try {
       for (Int way = 1; way < ways; ++way) workers_.emplace_back([this, way] { work(way); });
@@ -170,7 +171,7 @@ class Pool {
   alignas(64) std::mutex job_mutex_, sleep_mutex_;
   std::condition_variable alarm_;
   std::vector<std::thread> workers_;
-  alignas(64) std::unique_ptr<Share[]> shares_;
+  alignas(64) std::unique_ptr<TaskQueue[]> queues_;
   Int ways_ = 0;
 };
 

@@ -9,7 +9,7 @@ void set_threads(Int count);
 Int threads();
 
 // Runs task(context, 0) to task(context, count - 1) on the pool, the caller included, and returns when all are done.
-// Each thread starts on an equal run of them.
+// Each thread starts with an equal range of them, and then steals from the others.
 void run_tasks(Int count, void (*task)(const void*, Int), const void* context);
 
 template <class Task>
@@ -23,13 +23,13 @@ void parallel_runs(Int items, Int grain, const Task& task) {
   parallel_for(ceil_div(items, grain), [&](Int index) { task(index * grain, least(items, (index + 1) * grain)); });
 }
 
-// Into the second-level cache. Any address is allowed.
+// Prefetches into the L2 cache. Any address is allowed.
 inline __attribute__((always_inline)) void prefetch(const void* at) { __builtin_prefetch(at, 0, 2); }
 
-// Names what a coming job will read from front to back. Idle workers fetch the start of their runs of it.
+// Announces memory that the next job will read in order. Each idle worker prefetches the start of its own part.
 void expect(Span span);
 
-// What must outlast a task is kept in the first two kinds.
+// Kinds of scratch buffer. The kCall ones are for data that must outlive one task.
 enum Scratch { kCallScratch, kCallIndex, kTaskScratch, kTaskIndex, kScratchKinds };
 
 // This thread's buffer of that kind, aligned to a cache line. Its contents last until the next request for it.

@@ -1,16 +1,16 @@
-// The innermost loop of a product: a few rows times some strips of a panel, with all sums in registers.
+// The matmul microkernel: a few rows times some strips of a panel, with all accumulators in registers.
 
 constexpr Int kTaskPanels = 8;
-// A lone row waits for memory, which serves several long streams faster than one. So it reads panels side by side.
+// A single row is bound by memory, which serves several long streams faster than one. So it reads panels side by side.
 constexpr int kLoneStreams = kWidth > 4 ? 3 : 1;
 constexpr Int kLoneTaskPanels = 24;
-// How many streams are prefetched. With AVX2, the processor was measured to follow several better by itself.
+// How many streams are prefetched. With AVX2, the hardware prefetcher was measured to do better on several.
 template <int kStreams>
 constexpr int kPrefetched = kStreams > 1 && kWidth == 8 ? 0 : kStreams;
 // An odd number of cache lines keeps the rows' sums out of each other's cache sets.
 constexpr Int kSumPitch = kTaskPanels * kPanel + kLanes;
 
-// A strip is kWidth columns from a panel's first half, and their partners from its second.
+// A strip is kWidth columns from a panel's first half, and the matching columns from its second.
 template <Format kFormat>
 INLINE void load_strip(const char* at, Floats& low, Floats& high) {
   if constexpr (kFormat == kBfloat16) {
@@ -26,8 +26,8 @@ INLINE void load_strip(const char* at, Floats& low, Floats& high) {
   }
 }
 
-// One depth block of a tile of rows, times some strips.
-struct Product {
+// The microkernel's arguments: one depth block of a tile of rows, times some strips.
+struct TileMatmul {
   const char* x;  // [depth / kLanes][rows][kLanes] floats, or in int8 [depth / kBlock][rows] blocks
   const char* panel;
   Int strip, depth;
@@ -44,7 +44,7 @@ struct Product {
 };
 
 template <Format kFormat, int kRows, int kStrips, int kStreams>
-__attribute__((noinline)) void multiply_floats(const Product& p) {
+__attribute__((noinline)) void multiply_floats(const TileMatmul& p) {
   constexpr Int kRowBytes = row_bytes(kFormat), kStripBytes = kWidth * (kFormat == kFloat16 ? 2 : 4);
   Floats low[kRows][kStreams * kStrips] = {}, high[kRows][kStreams * kStrips] = {};
   const char* weights = p.panel + p.strip * kStripBytes;
@@ -60,7 +60,7 @@ __attribute__((noinline)) void multiply_floats(const Product& p) {
       UNROLL for (Int s = 0; s < kStreams * kStrips; ++s) {
         Floats a, b;
         load_strip<kFormat>(weights + s / kStrips * apart + s % kStrips * kStripBytes, a, b);
-        // Each strip loads the rows' values anew: to keep them, the compiler would spill the sums.
+        // Forces a reload of x for each strip. To keep it in registers, the compiler would spill the accumulators.
         if (kRows > 2 && kStrips > 1) asm("" : "+r"(x));
         UNROLL for (Int r = 0; r < kRows; ++r) {
           const Floats value = splat(x[r * kLanes + k]);
