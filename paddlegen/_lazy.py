@@ -6,7 +6,7 @@ from typing import Any
 
 from paddlegen import _paddle
 
-_WITHOUT_PADDLE = ("text.auto", "text.tokenizer", "errors", "generation.streamers")
+_WITHOUT_PADDLE = ("text.auto", "errors", "generation.streamers")
 
 
 def exports(

@@ -64,7 +64,7 @@ def translate_config(fields: dict[str, Any], file: str) -> dict[str, Any]:
     return fields
 
 
-def turned_kinds(fields: dict[str, Any]) -> tuple[Kind, ...]:
+def transposed_kinds(fields: dict[str, Any]) -> tuple[Kind, ...]:
     """The kinds of weight that a Paddle checkpoint stores transposed, as [in_features, out_features].
 
     "head" matters only for a square LM head. Otherwise the head's shape shows whether it is transposed.

@@ -16,7 +16,7 @@ from paddlegen.backends import Backend, make_backend
 from paddlegen.backends.arrays import DTYPES, to_tensor
 from paddlegen.backends.attention import CacheShape
 from paddlegen.checkpoint import folder, safetensors_file
-from paddlegen.checkpoint.paddle_forms import translate_entries, turned_kinds
+from paddlegen.checkpoint.paddle_forms import translate_entries, transposed_kinds
 from paddlegen.checkpoint.source import Entry, RandomSource, Source, StoredSource
 from paddlegen.decoding.config import precedence
 from paddlegen.decoding.config.generation_config import HUB_OPTIONS, GenerationConfig
@@ -188,7 +188,7 @@ class Model(paddle.nn.Layer, QuietStarMixin, NetworkGeneration):
         heads = getattr(config, "num_attention_heads", 1)
         kv_heads = getattr(config, "num_key_value_heads", None) or heads
         entries = translate_entries(stored.entries, heads, kv_heads, stored.paddle_layout)
-        transposed = turned_kinds(files.read_json(CONFIG)) if stored.paddle_layout else ()
+        transposed = transposed_kinds(files.read_json(CONFIG)) if stored.paddle_layout else ()
         source = StoredSource(stored.name, entries, f"{cls.base_model_prefix}.", transposed)
         model = cls.__new__(cls)
         model.__dict__["_checkpoint"] = source

@@ -11,7 +11,7 @@ RELEASE = "d471085"
 REQUIREMENTS = {
     "peers": ("torch==2.13.0", "transformers>=5", "ctranslate2", "gguf", "sentencepiece", "llama-cpp-python"),
     "paddlenlp": ("paddlepaddle", "paddlenlp==3.0.0b4", "aistudio-sdk==0.2.6", "pyarrow==21.0.0", "setuptools"),
-    "release": (f"paddlegen[cpu] @ git+{ROOT.as_uri()}@{RELEASE}",),
+    "release": (f"git+{ROOT.as_uri()}@{RELEASE}", "paddlepaddle"),
 }
 
 
