@@ -301,10 +301,11 @@ def _plain(value: Any) -> Any:
 
 def _checked_ids(ids: Any) -> list[int]:
     try:
-        checked = [operator.index(_plain(index)) for index in ([ids] if isinstance(ids, int) else ids)]
+        # Plain ints take the short way, since stop strings decode at every step.
+        checked = [x if type(x) is int else operator.index(_plain(x)) for x in ([ids] if isinstance(ids, int) else ids)]
     except TypeError:
         raise InputError(f"Token ids are whole numbers, not {ids!r:.60}.") from None
-    for index in checked:
+    for index in (min(checked), max(checked)) if checked else ():
         if not 0 <= index < 2**32:
             raise InputError(f"{index} is not a token id.")
     return checked
