@@ -151,8 +151,8 @@ class Scheduler:
     def _admit(self) -> None:
         """Moves waiting requests to the running ones, until the next one finds no room in the cache."""
         rows: Counter[Hashable] = Counter()
-        for state in self.running:
-            rows[state.request.call] += state.width
+        for each in self.running:
+            rows[each.request.call] += each.width
         free = None  # counted only when needed, as that visits every block in use
         while state := self._next_waiting(rows):
             request = state.request
