@@ -21,7 +21,7 @@ def pytest_addoption(parser):
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "slow: is left out of `make test`, and run by `make test-slow`")
-    config.addinivalue_line("markers", "large: needs a download of over a gigabyte; runs only under -m large")
+    config.addinivalue_line("markers", "large: takes minutes, or downloads over a gigabyte; runs only under -m large")
 
 
 def pytest_collection_modifyitems(config, items):

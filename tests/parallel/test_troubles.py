@@ -78,7 +78,7 @@ def test_a_dead_rank_ends_the_job(folder):
             os.kill(int((folder / f"{rank}.pid").read_text()), 0)
 
 
-@pytest.mark.slow
+@pytest.mark.large
 @pytest.mark.parametrize("axis", AXES)
 def test_a_rank_may_be_a_minute_slower(folder, axis, load):
     wanted = load(folder / "llama").generate(troubles.LONG)[0].tolist()
@@ -135,7 +135,7 @@ def test_each_head_has_one_rank_which_also_has_its_keys(kv_heads, group, ranks):
         assert np.unique(np.array(share.heads) // group).tolist() == list(share.kv_heads)
 
 
-@pytest.mark.slow
+@pytest.mark.large
 @pytest.mark.parametrize("attempt", range(10))
 @pytest.mark.parametrize("axes", ["tensor,pipeline", "sequence,pipeline"])
 def test_jobs_with_two_axes_start_every_time(folder, load, axes, attempt):
