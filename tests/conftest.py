@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import os
 
 import pytest
 
@@ -12,7 +13,7 @@ pytest.register_assert_rewrite(
 )
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
-BACKENDS = {"cpu": ["native", "paddle"], "gpu": ["paddle"]}
+BACKENDS = {"cpu": ["native", "paddle"], "gpu": ["triton", "paddle"]}
 
 
 def pytest_addoption(parser):
@@ -20,6 +21,8 @@ def pytest_addoption(parser):
 
 
 def pytest_configure(config):
+    if config.getoption("device") == "cpu":
+        os.environ["TRITON_INTERPRET"] = "1"  # which Triton reads when it is imported
     config.addinivalue_line("markers", "slow: is left out of `make test`, and run by `make test-slow`")
     config.addinivalue_line("markers", "large: takes minutes, or downloads over a gigabyte; runs only under -m large")
 

@@ -6,7 +6,6 @@ from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
-from paddle import Tensor
 
 
 @dataclass(frozen=True, eq=False)
@@ -95,4 +94,4 @@ class ForwardBatch(NamedTuple):
     tokens: Any  # the number of tokens in the pass; None in an exported graph
     caches: dict[CacheSpec, Any]  # from `CacheStorage.batch`
     # If it is a list, each attention appends its weights as [tokens, heads, longest sequence].
-    attentions: list[Tensor] | None = None
+    attentions: list[Any] | None = None

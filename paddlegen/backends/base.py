@@ -1,16 +1,27 @@
 """What a backend provides: weights, cache memory, the execution of programs, and the sampler."""
 
 import itertools
+import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
-from paddle import Tensor
 
+from paddlegen._warnings import warn
 from paddlegen.backends.attention import CacheShape, CacheStorage, ForwardBatch
 from paddlegen.backends.operations import Embed, FusedLinear, Norm
-from paddlegen.backends.program import Buffer, HostOperation, Instruction, Operation, Program
+from paddlegen.backends.program import (
+    INDICES,
+    TOKENS,
+    Buffer,
+    HostOperation,
+    Instruction,
+    Operation,
+    Program,
+    PythonLayer,
+    Tracer,
+)
 from paddlegen.backends.sampling import Sampled, SamplerRow
 from paddlegen.errors import InputError
 
@@ -107,11 +118,11 @@ class Backend(ABC):
         return execute
 
     @abstractmethod
-    def sample(self, logits: Tensor, rows: Sequence[SamplerRow], first_id: int = 0) -> list[Sampled]:
+    def sample(self, logits: Any, rows: Sequence[SamplerRow], first_id: int = 0) -> list[Sampled]:
         """Edits and draws from float32 logits [rows, vocabulary], whose column 0 is the token `first_id`."""
 
     @abstractmethod
-    def edit(self, logits: Tensor, rows: Sequence[SamplerRow], first_id: int = 0) -> Tensor:
+    def edit(self, logits: Any, rows: Sequence[SamplerRow], first_id: int = 0) -> Any:
         """Applies the rows' edits as `sample` does, but draws nothing. Returns the edited logits as a new tensor."""
 
     @abstractmethod
@@ -121,6 +132,36 @@ class Backend(ABC):
     @abstractmethod
     def _fuse(self, program: Program) -> Executable:
         """Compiles a program without host operations."""
+
+
+class CompilingBackend(Backend):
+    """A backend with kernels of its own, which run only as programs."""
+
+    def __init__(self) -> None:
+        self._alone: weakref.WeakKeyDictionary[Operation, dict[Any, Executable]] = weakref.WeakKeyDictionary()
+        self._warned = False
+
+    def run(self, operation: Operation, batch: Any, inputs: Sequence[Any]) -> Any:
+        widths = (INDICES,) if isinstance(operation, Embed) else tuple(map(self._width, inputs))
+        compiled = self._alone.setdefault(operation, {})
+        if widths not in compiled:
+            tracer = Tracer()
+            # A proxy, since the value of a weak dict must not keep its key alive.
+            proxy: Any = weakref.proxy(operation)
+            output = tracer.append(proxy, [tracer.input(TOKENS, each) for each in widths])
+            compiled[widths] = self._fuse(tracer.finish(output))
+        return compiled[widths](batch, inputs)[0]
+
+    def compile(self, program: Program) -> Executable:
+        reasons = [each.operation.reason for each in program.instructions if isinstance(each.operation, PythonLayer)]
+        if reasons and not self._warned:
+            self._warned = True
+            warn(f"{reasons[0]}. It runs in Python between the kernels, which makes decoding slower.")
+        return super().compile(program)
+
+    @abstractmethod
+    def _width(self, x: Any) -> int:
+        """The columns of a layer's input. Raises unless it is a matrix that the kernels can read."""
 
 
 class _ProgramPart(NamedTuple):

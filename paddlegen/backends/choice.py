@@ -1,6 +1,7 @@
 """Chooses a backend for the current device."""
 
 import functools
+import importlib.util
 
 import paddle
 
@@ -31,16 +32,49 @@ def _usable(dtype: str) -> str:
     return dtype
 
 
+def _triton(dtype: str, quantize: str | None) -> Backend:
+    if importlib.util.find_spec("triton") is None:
+        raise OptionError("backend='triton' needs Triton: pip install 'paddlegen[triton]'.")
+    from paddlegen.backends.triton.backend import TritonBackend
+    from paddlegen.backends.triton.launch import INTERPRETED
+    from paddlegen.backends.triton.paddle_device import PaddleDevice
+
+    if not (_on_cpu() if INTERPRETED else capability() >= 80):
+        raise OptionError(
+            "backend='triton' runs on an NVIDIA GPU of compute capability 8.0 or more, or with TRITON_INTERPRET=1 on a "
+            f"CPU. Paddle's current device is {paddle.get_device()}, and the variable {'on' if INTERPRETED else 'off'}."
+        )
+    # The interpreter computes wrong results in bfloat16.
+    return TritonBackend(PaddleDevice(), "float32" if INTERPRETED and dtype == "bfloat16" else dtype, quantize)
+
+
+@functools.cache
+def _triton_works(dtype: str, quantize: str | None) -> bool:
+    try:
+        backend = _triton(dtype, quantize)
+        from paddlegen.backends.triton.check import check
+
+        check(backend)
+    except Exception as error:  # Triton's compiler and the driver raise kinds of their own
+        warn(f"The slower Paddle backend is in use, since the Triton backend failed: {type(error).__name__}: {error}")
+        return False
+    return True
+
+
 def make_backend(name: str, dtype: str, quantize: str | None = None) -> Backend:
     """A backend for one model whose weights have this dtype, on Paddle's current device."""
-    if name not in ("auto", "native", "paddle"):
-        raise OptionError(f"backend must be 'auto', 'native' or 'paddle', not {name!r}.")
+    if name not in ("auto", "native", "paddle", "triton"):
+        raise OptionError(f"backend must be 'auto', 'native', 'paddle' or 'triton', not {name!r}.")
     if quantize not in (None, "int8"):
         raise OptionError(f"quantize must be None or 'int8', not {quantize!r}.")
     if name == "native" and not _on_cpu():
         raise OptionError(f"backend='native' runs on a CPU, but Paddle's current device is {paddle.get_device()}.")
     if name == "native" and runtime.kernels is None:
         raise OptionError(f"backend='native' is not available: {_NOT_BUILT}.")
+    if name == "triton":
+        return _triton(dtype, quantize)
+    if name == "auto" and capability() and _triton_works(_usable(dtype), quantize):
+        return _triton(dtype, quantize)
     if not _on_cpu():
         return WeightOnlyBackend(dtype) if quantize else PaddleBackend(_usable(dtype))
     if name != "paddle" and runtime.kernels is not None:
@@ -63,7 +97,7 @@ def sampling_backend() -> Backend:
 def describe() -> dict[str, str]:
     """What `backend="auto"` uses here."""
     if not _on_cpu():
-        return {"backend": "paddle"}
+        return {"backend": "triton" if capability() and _triton_works("bfloat16", None) else "paddle"}
     if runtime.kernels is None:
         return {"backend": f"paddle, since {_NOT_BUILT}"}
     settings = runtime.settings()

@@ -4,6 +4,8 @@ import enum
 from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
+from paddlegen.errors import InputError
+
 
 class SamplingParams(NamedTuple):
     temperature: float = 0.0  # 0 means greedy
@@ -53,3 +55,23 @@ class Sampled(NamedTuple):
     normalizer: float
     top_ids: list[int]  # the best first, and of equal ones the lowest id
     top_logits: list[float]
+
+
+def check_rows(rows: Sequence[SamplerRow], height: int, width: int) -> None:
+    """Refuses what would make a kernel read outside logits of this shape, or outside an edit."""
+    for source, edits, _, key, top_count in rows:
+        if not (0 <= source < height and 0 <= top_count <= width and 0 <= key < 1 << 32):
+            raise InputError(f"Logits of shape {[height, width]} have no row {source} with {top_count} best tokens.")
+        for kind, ids, values in edits:
+            if (kind <= EditKind.PENALIZE and len(values) not in (1, len(ids))) or (kind == EditKind.LIMIT) > len(ids):
+                raise InputError(f"An edit {kind.name} cannot have {len(ids)} ids and {len(values)} values.")
+
+
+def read_sampled(out: list[float], rows: Sequence[SamplerRow], pitch: int) -> list[Sampled]:
+    """A kernel writes `pitch` numbers for each row: token, logit, normalizer, the best ids, and their logits."""
+    results = []
+    for at, row in zip(range(0, len(out), pitch), rows, strict=True):
+        top, middle = at + 3, at + 3 + row.top_count
+        ids, values = list(map(int, out[top:middle])), out[middle : middle + row.top_count]
+        results.append(Sampled(int(out[at]), out[at + 1], out[at + 2], ids, values))
+    return results

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from safetensors import SafetensorError, safe_open
 
-from paddlegen.backends.arrays import DTYPES
+from paddlegen.backends.dtypes import DTYPES
 from paddlegen.checkpoint.source import Entry
 from paddlegen.errors import CheckpointError
 

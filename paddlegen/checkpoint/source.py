@@ -8,7 +8,7 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
-from paddlegen.backends.arrays import DTYPES, convert
+from paddlegen.backends.dtypes import DTYPES, convert
 from paddlegen.errors import CheckpointError
 
 # A weight's role. "linear" and "head" (the LM head) are [out_features, in_features], which Paddle may transpose.

@@ -18,9 +18,9 @@ def info() -> None:
     _print({"paddlegen": paddlegen.__version__, "python": platform.python_version(), **libraries})
     paddle = start_paddle()
 
-    from paddlegen import backends
+    from paddlegen.backends.choice import describe
 
-    _print({"paddle": paddle.__version__, "device": paddle.get_device(), **backends.describe()})
+    _print({"paddle": paddle.__version__, "device": paddle.get_device(), **describe()})
 
 
 def _print(facts: dict[str, str]) -> None:

@@ -34,7 +34,11 @@ def _schema(context: click.Context, flag: click.Parameter, value: str | None) ->
 
 # All but --device and --threads go to from_pretrained.
 MODEL = [
-    _flag("--backend", click.Choice(["auto", "native", "paddle"]), "C++ kernels (CPU), or Paddle's own operators."),
+    _flag(
+        "--backend",
+        click.Choice(["auto", "native", "paddle", "triton"]),
+        "C++ (CPU), Paddle's operators, or Triton (GPU).",
+    ),
     _flag("--dtype", click.Choice(["float32", "bfloat16", "float16"]), "Convert the weights. By default none is lost."),
     _flag("--quantize", click.Choice(["int8"]), "Convert the weights to 8-bit integers: smaller and faster."),
     _flag("--device", str, "cpu, gpu or gpu:N. By default Paddle chooses.", metavar="DEVICE"),

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from paddlegen.backends.arrays import DTYPES
+from paddlegen.backends.dtypes import DTYPES
 from paddlegen.decoding.config import checks, precedence
 from paddlegen.decoding.config.generation_config import OPTIONS, STRATEGY, GenerationConfig
 from paddlegen.decoding.logits import chain

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from paddlegen.backends import Backend, Matrix
 from paddlegen.backends.attention import CacheShape, CacheSpec
+from paddlegen.backends.base import Backend, Matrix
 from paddlegen.layers.stack import Stack
 from paddlegen.parallel.mesh import Mesh
 

@@ -7,10 +7,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from paddlegen.backends import Backend, Matrix
-from paddlegen.backends.arrays import convert
 from paddlegen.backends.attention import AttentionSpec, CacheShape, CacheSpec
-from paddlegen.backends.base import Kept
+from paddlegen.backends.base import Backend, Kept, Matrix
+from paddlegen.backends.dtypes import convert
 from paddlegen.backends.operations import Attention, FusedLinear, Norm
 from paddlegen.checkpoint.source import Entry, Kind, Source
 from paddlegen.errors import OptionError

@@ -78,7 +78,7 @@ class _AutoModel:
 
         dtype: None keeps the weights as stored; "float32", "bfloat16" or "float16" converts them.
         quantize: None or "int8".
-        backend: "auto", "native" (C++ kernels, CPU) or "paddle" (Paddle's operators, any device).
+        backend: "auto", "native" (C++ kernels, CPU), "triton" (GPU) or "paddle" (Paddle's operators, any device).
         parallel: what `init_parallel` returned.
         revision, cache_dir, local_files_only, token, subfolder: as in huggingface_hub.
         """

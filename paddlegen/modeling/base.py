@@ -12,9 +12,11 @@ from paddle import Tensor
 
 from paddlegen._advice import advice
 from paddlegen._warnings import warn
-from paddlegen.backends import Backend, make_backend
-from paddlegen.backends.arrays import DTYPES, to_tensor
+from paddlegen.backends.arrays import to_tensor
 from paddlegen.backends.attention import CacheShape
+from paddlegen.backends.base import Backend
+from paddlegen.backends.choice import make_backend
+from paddlegen.backends.dtypes import DTYPES
 from paddlegen.checkpoint import folder, safetensors_file
 from paddlegen.checkpoint.paddle_forms import translate_entries, transposed_kinds
 from paddlegen.checkpoint.source import Entry, RandomSource, Source, StoredSource
@@ -240,7 +242,7 @@ class Model(paddle.nn.Layer, QuietStarMixin, NetworkGeneration):
 
     @property
     def backend(self) -> str:
-        """Either "native" or "paddle"."""
+        """One of "native", "triton" and "paddle"."""
         return self._network.backend.name
 
     @property

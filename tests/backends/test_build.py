@@ -7,15 +7,16 @@ import sys
 
 SCRIPT = """
 import warnings
-from paddlegen import backends, errors
+from paddlegen import errors
+from paddlegen.backends.choice import make_backend
 
 with warnings.catch_warnings(record=True) as caught:
     warnings.simplefilter("always")
-    print(*(backends.make_backend(name, "bfloat16").name for name in ("auto", "auto", "paddle")))
+    print(*(make_backend(name, "bfloat16").name for name in ("auto", "auto", "paddle")))
 print(*(warning.category.__name__ for warning in caught))
 for options in [("native", "float32"), ("auto", "float32", "int8")]:
     try:
-        backends.make_backend(*options)
+        make_backend(*options)
     except errors.OptionError as error:
         print("compiler" in str(error))
 """

@@ -7,8 +7,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 from numpy.testing import assert_allclose, assert_array_equal
 
-from paddlegen.backends import make_backend
-from paddlegen.backends.arrays import convert, to_tensor
+from paddlegen.backends.arrays import to_tensor
+from paddlegen.backends.choice import make_backend
+from paddlegen.backends.dtypes import convert
 from paddlegen.backends.paddle import weight_only
 from paddlegen.backends.paddle.backend import PaddleBackend
 from paddlegen.errors import OptionError

@@ -7,8 +7,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from numpy.testing import assert_allclose, assert_array_equal
 
-from paddlegen.backends import make_backend
 from paddlegen.backends.arrays import to_tensor
+from paddlegen.backends.choice import make_backend
 from paddlegen.backends.native.backend import NativeBackend
 from paddlegen.backends.paddle.backend import PaddleBackend
 from paddlegen.backends.sampling import EditKind, LogitEdit, SamplerRow, SamplingParams

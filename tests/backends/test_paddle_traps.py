@@ -8,8 +8,10 @@ import paddle.nn.functional as F
 import pytest
 from numpy.testing import assert_array_equal
 
-from paddlegen.backends import choice, make_backend
-from paddlegen.backends.arrays import convert, to_tensor
+from paddlegen.backends import choice
+from paddlegen.backends.arrays import to_tensor
+from paddlegen.backends.choice import make_backend
+from paddlegen.backends.dtypes import convert
 from paddlegen.backends.sampling import SamplerRow, SamplingParams
 from paddlegen.parallel.groups import GroupAxis
 

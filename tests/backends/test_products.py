@@ -7,7 +7,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from numpy.testing import assert_allclose, assert_array_equal
 
-from paddlegen.backends.arrays import DTYPES, convert, to_tensor
+from paddlegen.backends.arrays import to_tensor
+from paddlegen.backends.dtypes import DTYPES, convert
 from paddlegen.backends.native.backend import NativeBackend
 from paddlegen.backends.operations import ACTIVATIONS
 from paddlegen.backends.paddle.backend import PaddleBackend

@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from paddlegen.backends import make_backend
 from paddlegen.backends.attention import CacheShape, CacheSpec, ForwardBatch
+from paddlegen.backends.choice import make_backend
 from paddlegen.backends.operations import Attention
 from paddlegen.cache import BlockPool
 

@@ -5,8 +5,8 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from paddlegen._warnings import warn
-from paddlegen.backends.arrays import DTYPES, convert, dtype_name
 from paddlegen.backends.base import Backend, Kept, Matrix
+from paddlegen.backends.dtypes import DTYPES, convert, dtype_name
 from paddlegen.backends.native.kernels import address, encode, run
 from paddlegen.backends.native.memory import Arena
 from paddlegen.errors import InputError

@@ -7,8 +7,7 @@ from collections.abc import Sequence
 from paddle import Tensor
 
 from paddlegen.backends.native.kernels import FrameSlot, checked, empty, encode, packer, run
-from paddlegen.backends.sampling import EditKind, Sampled, SamplerRow
-from paddlegen.errors import InputError
+from paddlegen.backends.sampling import Sampled, SamplerRow, check_rows, read_sampled
 
 _FRAME = ("logits", "width", "first_id", "rows", "edited", "pitch", "parameters", "edits", "ids", "values", "out")
 
@@ -20,12 +19,7 @@ def _code() -> array:
 
 def sample(logits: Tensor, rows: Sequence[SamplerRow], first_id: int = 0) -> list[Sampled]:
     pitch = 3 + 2 * max([row.top_count for row in rows])
-    out, results = _run(logits, rows, first_id, 0, pitch).tolist(), []
-    for at, row in zip(range(0, len(out), pitch), rows, strict=True):
-        top, middle = at + 3, at + 3 + row.top_count
-        ids, values = list(map(int, out[top:middle])), out[middle : middle + row.top_count]
-        results.append(Sampled(int(out[at]), out[at + 1], out[at + 2], ids, values))
-    return results
+    return read_sampled(_run(logits, rows, first_id, 0, pitch).tolist(), rows, pitch)
 
 
 def edit(logits: Tensor, rows: Sequence[SamplerRow], first_id: int = 0) -> Tensor:
@@ -37,10 +31,9 @@ def edit(logits: Tensor, rows: Sequence[SamplerRow], first_id: int = 0) -> Tenso
 def _run(logits: Tensor, rows: Sequence[SamplerRow], first_id: int, edited: int, pitch: int) -> array:
     logits, pack_row, pack_edit = checked(logits), packer("SamplerRow"), packer("LogitEdit")
     height, width = logits.shape
+    check_rows(rows, height, width)
     parameters, edits, ids, values, edit_count = array("q"), array("q"), array("q"), array("f"), 0
     for source, own_edits, (temperature, top_k, top_p, min_p), key, top_count in rows:
-        if not (0 <= source < height and 0 <= top_count <= width and 0 <= key < 1 << 32):
-            raise InputError(f"Logits of shape {[height, width]} have no row {source} with {top_count} best tokens.")
         parameters.frombytes(
             pack_row(
                 source=source,
@@ -57,8 +50,6 @@ def _run(logits: Tensor, rows: Sequence[SamplerRow], first_id: int, edited: int,
         edit_count += len(own_edits)
         for kind, own_ids, own_values in own_edits:
             id_count, value_count = len(own_ids), len(own_values)
-            if (kind <= EditKind.PENALIZE and value_count not in (1, id_count)) or (kind == EditKind.LIMIT) > id_count:
-                raise InputError(f"An edit {kind.name} cannot have {id_count} ids and {value_count} values.")
             starts = {"first_id": len(ids), "first_value": len(values)}
             edits.frombytes(pack_edit(kind=kind, id_count=id_count, value_count=value_count, **starts))
             ids.extend(own_ids)

@@ -10,9 +10,10 @@ import paddle
 import paddle.nn.functional as F
 from paddle import Tensor
 
-from paddlegen.backends.arrays import cast, convert, integers, to_tensor
+from paddlegen.backends.arrays import cast, integers, to_tensor
 from paddlegen.backends.attention import CacheShape, CacheStorage, ForwardBatch
 from paddlegen.backends.base import Backend, Executable, Kept, Matrix
+from paddlegen.backends.dtypes import convert
 from paddlegen.backends.operations import Attention, Embed, FusedLinear, Norm
 from paddlegen.backends.paddle import sampler
 from paddlegen.backends.paddle.cache import PaddleStorage

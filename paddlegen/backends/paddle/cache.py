@@ -8,8 +8,9 @@ import paddle
 import paddle.nn.functional as F
 from paddle import Tensor
 
-from paddlegen.backends.arrays import DTYPES, integers
+from paddlegen.backends.arrays import integers
 from paddlegen.backends.attention import CacheShape, CacheStorage, PagedSequence
+from paddlegen.backends.dtypes import DTYPES
 from paddlegen.backends.operations import Attention
 from paddlegen.backends.paddle.attention import PaddedBatch
 

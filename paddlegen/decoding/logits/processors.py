@@ -13,8 +13,8 @@ from typing import Any
 import numpy as np
 from paddle import Tensor
 
-from paddlegen.backends import sampling_backend
 from paddlegen.backends.arrays import integers
+from paddlegen.backends.choice import sampling_backend
 from paddlegen.backends.sampling import EditKind, LogitEdit, SamplerRow
 from paddlegen.decoding.config import checks
 from paddlegen.decoding.hypothesis import Hypothesis

@@ -8,8 +8,9 @@ from typing import Any
 import numpy as np
 from paddle import Tensor
 
-from paddlegen.backends import Backend, noise
+from paddlegen.backends import noise
 from paddlegen.backends.arrays import to_tensor
+from paddlegen.backends.base import Backend
 from paddlegen.backends.sampling import GREEDY, EditKind, LogitEdit, Sampled, SamplerRow, SamplingParams
 from paddlegen.layers.loaded import LoadedNetwork
 from paddlegen.parallel.axis import Axis

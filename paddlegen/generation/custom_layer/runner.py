@@ -8,8 +8,8 @@ import paddle
 import paddle.distributed as dist
 from paddle import Tensor
 
-from paddlegen.backends import sampling_backend
 from paddlegen.backends.arrays import integers
+from paddlegen.backends.choice import sampling_backend
 from paddlegen.decoding.logits.vocabulary import Vocabulary
 from paddlegen.decoding.sequence import Prompt, Runner, Sequence, TokenSpan
 from paddlegen.generation.custom_layer.batch import HookBatch

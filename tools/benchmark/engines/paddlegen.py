@@ -13,10 +13,11 @@ _WINDOW = 1024
 
 
 def versions() -> dict[str, str]:
-    from paddlegen import __version__, backends
+    from paddlegen import __version__
+    from paddlegen.backends.choice import describe
 
     # The backend named there is the default one, which a system need not use.
-    kernels = {name: value for name, value in backends.describe().items() if name != "backend"}
+    kernels = {name: value for name, value in describe().items() if name != "backend"}
     return {"paddlegen": __version__, "paddle": paddle.__version__, **kernels}
 
 
@@ -70,7 +71,7 @@ class Engine:
         return math.exp(total / (len(ids) - 1))
 
     def weights_over_bf16(self) -> float:
-        from paddlegen.backends import Matrix
+        from paddlegen.backends.base import Matrix
 
         # The model keeps no list of its matrices, and this process has no others.
         held = sum(each.nbytes for each in gc.get_objects() if Matrix in type(each).__mro__)

@@ -1,0 +1,49 @@
+"""All that the kernels need from the framework that owns the GPU."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from paddlegen.backends.triton.launch import Launch, Pointer
+
+
+class Device(ABC):
+    """Arrays are the framework's tensors, and all work is queued on its current stream. NumPy holds bf16 as uint16."""
+
+    @abstractmethod
+    def empty(self, shape: Sequence[int], dtype: str) -> Any: ...
+
+    @abstractmethod
+    def upload(self, values: np.ndarray) -> Any: ...
+
+    @abstractmethod
+    def write(self, array: Any, values: np.ndarray) -> None:
+        """Replaces all of an array's values, and keeps its address."""
+
+    @abstractmethod
+    def download(self, array: Any) -> np.ndarray: ...
+
+    @abstractmethod
+    def dense(self, array: Any) -> Any:
+        """The array or a copy of it that is contiguous and aligned. Refuses what is not on this device."""
+
+    @abstractmethod
+    def pointer(self, array: Any) -> Pointer: ...
+
+    @abstractmethod
+    def stream(self) -> int:
+        """The current `cudaStream_t`."""
+
+    @abstractmethod
+    def capture(self, launch: Callable[[], None]) -> Callable[[], None]:
+        """Records the kernels that `launch` queues as a CUDA graph, and returns what replays it."""
+
+    def run(self, launches: Sequence[Launch]) -> None:
+        stream = self.stream()
+        for each in launches:
+            each.run(stream)
+
+    def optional(self, array: Any) -> Pointer | None:
+        return None if array is None else self.pointer(array)

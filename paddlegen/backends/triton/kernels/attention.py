@@ -1,0 +1,322 @@
+"""Rotary positions, the write to the cache, and attention straight from the block tables.
+
+A cache block is [layers, keys or values, kv_heads, slots, padded head size]. Tables hold each block's offset from the
+pool's base pointer in units of `UNIT` elements, which tells the compiler that it is aligned.
+
+Keys are cut into segments at fixed places. A segment's softmax is computed by itself, and a query's segments are merged
+in order. For a prompt one program does both. For decoding each segment has a program, which keeps the GPU busy on a
+single sequence, and a second kernel merges. The arithmetic is the same, so a token's result does not depend on which.
+"""
+
+import math
+from typing import NamedTuple
+
+import triton
+import triton.language as tl
+
+from paddlegen.backends.operations import Attention
+from paddlegen.backends.triton.launch import Launch, Pointer, ceil_div, power_of_two
+
+UNIT = 16
+SEGMENT = 256  # keys
+TILE_QUERIES = 64  # each is one head of one token; the heads of a tile share their key-value head
+_TILE_KEYS = 32
+_LOG2_E = tl.constexpr(math.log2(math.e))
+_NO_SCORE = tl.constexpr(-1e30)  # finite, so that merging a segment without visible keys changes no bit
+
+
+def padded(head_dim: int) -> int:
+    return max(power_of_two(head_dim), 16)
+
+
+class PagedCache(NamedTuple):
+    """One pool, and a pass's places in it."""
+
+    base: Pointer
+    block_size: int
+    positions: Pointer
+    slots: Pointer  # for each token, its block and its slot there; the slot is -1 for a padding row
+    # For each tile of queries: the sequence's first token and number of tokens in the pass, its length after the pass,
+    # its first key that is still held, where its table starts, and the tile's first query. Zeros stand for no tile.
+    tiles: Pointer
+    tile_count: int
+    table: Pointer
+
+
+@triton.jit
+def _rotated_heads(
+    x, cos, sin, COUNT: tl.constexpr, HEAD: tl.constexpr, PADDED: tl.constexpr, ROPE: tl.constexpr, ROOM: tl.constexpr
+):
+    heads, dims = tl.arange(0, ROOM)[:, None], tl.arange(0, PADDED)[None, :]
+    inside = (heads < COUNT) & (dims < HEAD)
+    values = tl.load(x + heads * HEAD + dims, inside, 0.0).to(tl.float32)
+    if ROPE != "none":
+        if ROPE == "interleaved":
+            partners, leading = dims ^ 1, dims % 2 == 0
+        else:
+            partners, leading = (dims + HEAD // 2) % HEAD, dims < HEAD // 2
+        others = tl.load(x + heads * HEAD + partners, inside, 0.0).to(tl.float32)
+        values = values * cos + tl.where(leading, -others, others) * sin
+    return values
+
+
+@triton.jit
+def _rotate_and_store(
+    x,
+    positions,
+    frequencies,
+    slots,
+    cache,
+    queries,
+    layer,
+    rope_scale,
+    HEADS: tl.constexpr,
+    KV_HEADS: tl.constexpr,
+    HEAD: tl.constexpr,
+    PADDED: tl.constexpr,
+    BLOCK_SIZE: tl.constexpr,
+    UNIT: tl.constexpr,
+    ROPE: tl.constexpr,
+    HEAD_ROOM: tl.constexpr,
+    KV_ROOM: tl.constexpr,
+):
+    """HEADS or KV_HEADS is 0 where `x` has no queries, or no keys and values."""
+    token, dims = tl.program_id(0).to(tl.int64), tl.arange(0, PADDED)[None, :]
+    x += token * (HEADS + 2 * KV_HEADS) * HEAD
+    cos, sin = 1.0, 0.0
+    if ROPE != "none":
+        pairs = dims // 2 if ROPE == "interleaved" else dims % (HEAD // 2)
+        angles = tl.load(positions + token).to(tl.float32) * tl.load(frequencies + pairs, dims < HEAD, 0.0)
+        cos, sin = tl.cos(angles) * rope_scale, tl.sin(angles) * rope_scale
+    if HEADS > 0:
+        heads = tl.arange(0, HEAD_ROOM)[:, None]
+        rotated = _rotated_heads(x, cos, sin, HEADS, HEAD, PADDED, ROPE, HEAD_ROOM)
+        tl.store(queries + (token * HEADS + heads) * PADDED + dims, rotated, heads < HEADS)
+    if KV_HEADS > 0:
+        block, slot = tl.load(slots + 2 * token), tl.load(slots + 2 * token + 1)
+        kv_heads = tl.arange(0, KV_ROOM)[:, None]
+        places = cache + block * UNIT + ((2 * layer * KV_HEADS + kv_heads) * BLOCK_SIZE + slot) * PADDED + dims
+        keys = _rotated_heads(x + HEADS * HEAD, cos, sin, KV_HEADS, HEAD, PADDED, ROPE, KV_ROOM)
+        values = _rotated_heads(x + (HEADS + KV_HEADS) * HEAD, cos, sin, KV_HEADS, HEAD, PADDED, "none", KV_ROOM)
+        wanted = kv_heads < tl.where(slot >= 0, KV_HEADS, 0)
+        tl.store(places, keys, wanted)
+        tl.store(places + KV_HEADS * BLOCK_SIZE * PADDED, values, wanted)
+
+
+def _shape_constants(operation: Attention) -> dict[str, int]:
+    spec = operation.spec
+    return {"HEADS": spec.heads, "KV_HEADS": spec.kv_heads, "HEAD": spec.head_dim, "PADDED": padded(spec.head_dim)}
+
+
+def rotate_and_store(
+    operation: Attention, x: Pointer, frequencies: Pointer | None, cache: PagedCache, queries: Pointer | None, rows: int
+) -> Launch:
+    """Writes the keys and values to the cache, and the queries to [rows, heads, padded head size]."""
+    spec, rope = operation.spec, operation.spec.rope
+    pointers = {"x": x, "positions": cache.positions, "frequencies": frequencies, "slots": cache.slots}
+    arguments = {"cache": cache.base, "queries": queries, "layer": operation.layer}
+    constants = _shape_constants(operation) | {
+        "HEADS": spec.heads * operation.reads,
+        "KV_HEADS": spec.kv_heads * operation.stores,
+        "BLOCK_SIZE": cache.block_size,
+        "UNIT": UNIT,
+        "ROPE": "none" if rope is None else "interleaved" if rope.interleaved else "halves",
+        "HEAD_ROOM": power_of_two(spec.heads),
+        "KV_ROOM": power_of_two(spec.kv_heads),
+    }
+    scale = {"rope_scale": float(rope.scale if rope else 1)}
+    return Launch(_rotate_and_store, (rows,), {**pointers, **arguments, **scale}, constants, warps=8)
+
+
+@triton.jit
+def _merge(top, total, mixed, other_top, other_total, other_mixed):
+    """Two softmaxes as one. Each has its largest score, its sum of weights, and its sum of weighted values."""
+    new_top = tl.maximum(top, other_top)
+    share, other_share = tl.exp2(top - new_top), tl.exp2(other_top - new_top)
+    mixed = mixed * share[:, None] + other_mixed * other_share[:, None]
+    return new_top, total * share + other_total * other_share, mixed
+
+
+@triton.jit
+def _scores(
+    queries,
+    places,
+    heads,
+    keys,
+    held,
+    head_cache,
+    table,
+    bias,
+    scale,
+    PADDED: tl.constexpr,
+    BLOCK_SIZE: tl.constexpr,
+    UNIT: tl.constexpr,
+    CAUSAL: tl.constexpr,
+    WINDOW: tl.constexpr,
+    REACH: tl.constexpr,
+):
+    """The scores in base 2, minus infinity where hidden, and pointers to the keys."""
+    blocks = tl.load(table + keys // BLOCK_SIZE, held, 0)
+    pointers = head_cache + (blocks * UNIT + keys % BLOCK_SIZE * PADDED)[:, None] + tl.arange(0, PADDED)[None, :]
+    scores = tl.dot(queries, tl.trans(tl.load(pointers, held[:, None], 0.0)), input_precision="ieee") * (
+        scale * _LOG2_E
+    )
+    distance, visible = keys[None, :] - places[:, None], held[None, :]
+    if bias is not None:
+        clipped = tl.minimum(tl.maximum(distance, -REACH), REACH)
+        scores += tl.load(bias + heads[:, None] * (2 * REACH + 1) + REACH + clipped) * _LOG2_E
+    if CAUSAL:
+        visible = visible & (distance <= 0)
+    if WINDOW > 0:
+        visible = visible & (distance > -WINDOW)
+    return tl.where(visible, scores, -float("inf")), pointers
+
+
+@triton.jit
+def _attend(
+    queries,
+    cache,
+    tiles,
+    table,
+    bias,
+    out,
+    partials,
+    weights,
+    layer,
+    longest,
+    scale,
+    HEADS: tl.constexpr,
+    KV_HEADS: tl.constexpr,
+    HEAD: tl.constexpr,
+    PADDED: tl.constexpr,
+    BLOCK_SIZE: tl.constexpr,
+    UNIT: tl.constexpr,
+    CAUSAL: tl.constexpr,
+    WINDOW: tl.constexpr,
+    REACH: tl.constexpr,
+    SEGMENT: tl.constexpr,
+    TILE_QUERIES: tl.constexpr,
+    TILE_KEYS: tl.constexpr,
+):
+    GROUP: tl.constexpr = HEADS // KV_HEADS
+    tile, kv_head = tiles + 6 * tl.program_id(0), tl.program_id(1)
+    first_token, count, length = tl.load(tile), tl.load(tile + 1).to(tl.int32), tl.load(tile + 2).to(tl.int32)
+    begin, first_query = tl.load(tile + 3).to(tl.int32), tl.load(tile + 5).to(tl.int32)
+    table += tl.load(tile + 4)
+    numbers = first_query + tl.arange(0, TILE_QUERIES)
+    real, heads, places = numbers < count * GROUP, kv_head * GROUP + numbers % GROUP, length - count + numbers // GROUP
+    lines, dims = (first_token + numbers // GROUP) * HEADS + heads, tl.arange(0, PADDED)[None, :]
+    head_cache = cache + (2 * layer * KV_HEADS + kv_head) * (BLOCK_SIZE * PADDED)
+
+    # Keys outside [begin, end) are hidden from the whole tile.
+    end = length
+    if CAUSAL:
+        end = tl.minimum(end, length - count + (first_query + TILE_QUERIES - 1) // GROUP + 1)
+    if WINDOW > 0:
+        begin = tl.maximum(begin, length - count + first_query // GROUP + 1 - WINDOW)
+    first_segment, last_segment = begin // SEGMENT, tl.cdiv(end, SEGMENT)
+    if partials is not None:
+        first_segment += tl.program_id(2)
+        last_segment = tl.minimum(last_segment, first_segment + 1)
+
+    own = tl.load(queries + lines[:, None] * PADDED + dims, real[:, None], 0.0)
+    all_top = tl.full((TILE_QUERIES,), _NO_SCORE, tl.float32)
+    all_total, all_mixed = tl.zeros((TILE_QUERIES,), tl.float32), tl.zeros((TILE_QUERIES, PADDED), tl.float32)
+    for segment in range(first_segment, last_segment):
+        top = tl.full((TILE_QUERIES,), _NO_SCORE, tl.float32)
+        total, mixed = tl.zeros((TILE_QUERIES,), tl.float32), tl.zeros((TILE_QUERIES, PADDED), tl.float32)
+        first_key = tl.maximum(segment * SEGMENT, begin // TILE_KEYS * TILE_KEYS)
+        for start in range(first_key, tl.minimum(end, (segment + 1) * SEGMENT), TILE_KEYS):
+            keys = start + tl.arange(0, TILE_KEYS)
+            held = (keys >= begin) & (keys < end)
+            scores, pointers = _scores(
+                own, places, heads, keys, held, head_cache, table, bias, scale,
+                PADDED, BLOCK_SIZE, UNIT, CAUSAL, WINDOW, REACH,
+            )  # fmt: skip
+            new_top = tl.maximum(top, tl.max(scores, 1))
+            shares, kept = tl.exp2(scores - new_top[:, None]), tl.exp2(top - new_top)
+            values = tl.load(pointers + KV_HEADS * BLOCK_SIZE * PADDED, held[:, None], 0.0)
+            mixed = tl.dot(shares.to(values.dtype), values, mixed * kept[:, None], input_precision="ieee")
+            top, total = new_top, total * kept + tl.sum(shares, 1)
+        if partials is not None:
+            all_top, all_total, all_mixed = top, total, mixed
+        else:
+            all_top, all_total, all_mixed = _merge(all_top, all_total, all_mixed, top, total, mixed)
+
+    if partials is not None:
+        targets = partials + (lines * tl.num_programs(2) + tl.program_id(2)) * (PADDED + UNIT)
+        tl.store(targets[:, None] + dims, all_mixed, real[:, None])
+        tl.store(targets + PADDED, all_top, real)
+        tl.store(targets + PADDED + 1, all_total, real)
+    else:
+        tl.store(out + lines[:, None] * HEAD + dims, all_mixed / all_total[:, None], real[:, None] & (dims < HEAD))
+    if weights is not None:
+        for start in range(0, longest, TILE_KEYS):
+            keys = start + tl.arange(0, TILE_KEYS)
+            scores, pointers = _scores(
+                own, places, heads, keys, (keys >= begin) & (keys < end), head_cache, table, bias, scale,
+                PADDED, BLOCK_SIZE, UNIT, CAUSAL, WINDOW, REACH,
+            )  # fmt: skip
+            wanted = real[:, None] & (keys[None, :] < longest)
+            reported = tl.exp2(scores - all_top[:, None]) / all_total[:, None]
+            tl.store(weights + lines[:, None] * longest + keys[None, :], reported, wanted)
+
+
+def partial_width(operation: Attention, segments: int) -> int:
+    """The floats that one token's segments take: for each its weighted values, its top score and its total."""
+    return operation.spec.heads * segments * (padded(operation.spec.head_dim) + UNIT)
+
+
+def attend(
+    operation: Attention,
+    queries: Pointer,
+    bias: Pointer | None,
+    cache: PagedCache,
+    out: Pointer,
+    segments: int = 0,
+    weights: Pointer | None = None,
+    longest: int = 0,
+) -> Launch:
+    """With `segments`, `out` takes so many partial results for `merge`. `weights` is [tokens, heads, longest]."""
+    spec = operation.spec
+    arguments = {
+        **{"queries": queries, "cache": cache.base, "tiles": cache.tiles, "table": cache.table, "bias": bias},
+        **{"out": None if segments else out, "partials": out if segments else None, "weights": weights},
+        **{"layer": operation.layer, "longest": longest, "scale": float(spec.scale)},
+    }
+    constants = {
+        **_shape_constants(operation),
+        **{"BLOCK_SIZE": cache.block_size, "UNIT": UNIT, "CAUSAL": spec.causal, "WINDOW": spec.window},
+        **{"REACH": spec.bias.reach if spec.bias else 0, "SEGMENT": SEGMENT},
+        **{"TILE_QUERIES": TILE_QUERIES, "TILE_KEYS": _TILE_KEYS},
+    }
+    return Launch(_attend, (cache.tile_count, spec.kv_heads, segments or 1), arguments, constants, warps=8, stages=3)
+
+
+@triton.jit
+def _merge_segments(
+    partials,
+    out,
+    line_count,
+    segments,
+    HEAD: tl.constexpr,
+    PADDED: tl.constexpr,
+    UNIT: tl.constexpr,
+    LINES: tl.constexpr,
+):
+    lines, dims = (tl.program_id(0) * LINES + tl.arange(0, LINES)).to(tl.int64), tl.arange(0, PADDED)[None, :]
+    real, top = lines < line_count, tl.full((LINES,), _NO_SCORE, tl.float32)
+    total, mixed = tl.zeros((LINES,), tl.float32), tl.zeros((LINES, PADDED), tl.float32)
+    for segment in range(segments):
+        at = partials + (lines * segments + segment) * (PADDED + UNIT)
+        other_top, other_total = tl.load(at + PADDED, real, 0.0), tl.load(at + PADDED + 1, real, 1.0)
+        other_mixed = tl.load(at[:, None] + dims, real[:, None], 0.0)
+        top, total, mixed = _merge(top, total, mixed, other_top, other_total, other_mixed)
+    tl.store(out + lines[:, None] * HEAD + dims, mixed / total[:, None], real[:, None] & (dims < HEAD))
+
+
+def merge(operation: Attention, partials: Pointer, segments: int, out: Pointer, rows: int) -> Launch:
+    spec, lines = operation.spec, 8
+    arguments = {"partials": partials, "out": out, "line_count": rows * spec.heads, "segments": segments}
+    constants = {"HEAD": spec.head_dim, "PADDED": padded(spec.head_dim), "UNIT": UNIT, "LINES": lines}
+    return Launch(_merge_segments, (ceil_div(rows * spec.heads, lines),), arguments, constants)

@@ -1,0 +1,100 @@
+"""One call of a kernel as plain data, and how to compile it or to run it under Triton's interpreter."""
+
+import functools
+import inspect
+from typing import Any, NamedTuple
+
+import numpy as np
+import triton
+import triton.language as tl
+from triton.compiler import ASTSource
+
+from paddlegen.backends.dtypes import DTYPES
+
+INTERPRETED = bool(triton.knobs.runtime.interpret)
+ALIGNMENT = 16  # bytes; a kernel is compiled to rely on it for every pointer
+ARRAY_DTYPES = DTYPES | {name: np.dtype(name) for name in ("int8", "int64", "float64")}
+_SIGNATURES = {
+    "float32": "fp32",
+    "float16": "fp16",
+    "bfloat16": "bf16",
+    "float64": "fp64",
+    "int8": "i8",
+    "int64": "i64",
+}
+
+
+class Pointer(NamedTuple):
+    address: int
+    dtype: str
+
+    def advanced(self, elements: int) -> "Pointer":
+        return Pointer(self.address + elements * ARRAY_DTYPES[self.dtype].itemsize, self.dtype)
+
+
+class Launch(NamedTuple):
+    """`arguments` are pointers, ints and floats, or None for an absent pointer. `constants` are compiled in."""
+
+    kernel: Any
+    grid: tuple[int, ...]
+    arguments: dict[str, Any]
+    constants: dict[str, Any]
+    warps: int = 4
+    stages: int = 1
+
+    def compiled(self, target: Any = None) -> Any:
+        """For the current GPU, unless a `GPUTarget` is given."""
+        types = tuple((name, _type_of(value)) for name, value in self.arguments.items())
+        return _compile(self.kernel, types, tuple(self.constants.items()), self.warps, self.stages, target)
+
+    def run(self, stream: int) -> None:
+        grid = (*self.grid, 1, 1)[:3]
+        if INTERPRETED:
+            arguments = {name: _interpreted(value) for name, value in self.arguments.items()}
+            with np.errstate(all="ignore"):  # masked lanes compute with infinities
+                self.kernel[grid](**arguments, **self.constants)
+            return
+        given = self.arguments | self.constants
+        values = [given[name] for name in _parameters(self.kernel)]
+        self.compiled()[grid](*[each.address if type(each) is Pointer else each for each in values], stream=stream)
+
+
+def _type_of(value: Any) -> str:
+    if isinstance(value, Pointer):
+        return "*" + _SIGNATURES[value.dtype]
+    return "constexpr" if value is None else "fp32" if isinstance(value, float) else "i32"
+
+
+@functools.cache
+def _parameters(kernel: Any) -> list[str]:
+    return list(inspect.signature(kernel.fn).parameters)
+
+
+@functools.cache
+def _compile(kernel: Any, types: tuple, constants: tuple, warps: int, stages: int, target: Any) -> Any:
+    """Ahead of time, since Triton's own launcher specializes on addresses and counts, and needs PyTorch's tensors."""
+    signature = {name: dict(types).get(name, "constexpr") for name in _parameters(kernel)}
+    fixed = {name: dict(constants).get(name) for name, kind in signature.items() if kind == "constexpr"}
+    aligned = {(at,): [["tt.divisibility", ALIGNMENT]] for at, kind in enumerate(signature.values()) if kind[0] == "*"}
+    # Where the compiler fuses a multiplication with an addition could differ between the forms of one kernel.
+    options = {"num_warps": warps, "num_stages": stages, "enable_fp_fusion": False}
+    return triton.compile(ASTSource(kernel, signature, fixed, aligned), target=target, options=options)
+
+
+def _interpreted(value: Any) -> Any:
+    """The interpreter takes only PyTorch's tensors as pointers, so they are given to it in its inner form."""
+    if not isinstance(value, Pointer):
+        return value
+    from triton.runtime.interpreter import TensorHandle
+
+    assert value.address % ALIGNMENT == 0  # which only a GPU would notice
+    kind = tl.pointer_type(getattr(tl, value.dtype))
+    return tl.tensor(TensorHandle(np.array([value.address], np.uint64), kind), kind)
+
+
+def power_of_two(least: int) -> int:
+    return 1 << max(least - 1, 0).bit_length()
+
+
+def ceil_div(count: int, size: int) -> int:
+    return -(-count // size)

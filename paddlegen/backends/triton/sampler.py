@@ -1,0 +1,60 @@
+"""Packs the sampler's rows for kernels/sampling.py: one upload, at most two launches, and one read."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from paddlegen.backends.sampling import EditKind, Sampled, SamplerRow, check_rows, read_sampled
+from paddlegen.backends.triton.device import Device
+from paddlegen.backends.triton.kernels import sampling
+from paddlegen.errors import InputError
+
+
+def sample(device: Device, logits: Any, rows: Sequence[SamplerRow], first_id: int) -> list[Sampled]:
+    logits, records = _upload(device, logits, rows)
+    if edited := any(row.edits for row in rows):
+        logits = _edit(device, logits, records, len(rows), first_id)
+    pitch = 3 + 2 * max(row.top_count for row in rows)
+    out = device.empty([len(rows) * pitch], "float64")
+    pointers = device.pointer(logits), device.pointer(records), device.pointer(out)
+    device.run([sampling.sample(*pointers, len(rows), logits.shape[1], first_id, pitch, edited)])
+    return read_sampled(device.download(out).tolist(), rows, pitch)
+
+
+def edit(device: Device, logits: Any, rows: Sequence[SamplerRow], first_id: int) -> Any:
+    return _edit(device, *_upload(device, logits, rows), len(rows), first_id)
+
+
+def _edit(device: Device, logits: Any, records: Any, rows: int, first_id: int) -> Any:
+    width = logits.shape[1]
+    edited = device.empty([rows, width], "float32")
+    device.run(
+        [sampling.edit(device.pointer(logits), device.pointer(records), device.pointer(edited), rows, width, first_id)]
+    )
+    return edited
+
+
+def _upload(device: Device, logits: Any, rows: Sequence[SamplerRow]) -> tuple[Any, Any]:
+    logits = device.dense(logits)
+    if len(logits.shape) != 2 or 0 in logits.shape or device.pointer(logits).dtype != "float32":
+        raise InputError(f"The sampler needs float32 logits [rows, vocabulary], not {logits.dtype} {logits.shape}.")
+    check_rows(rows, *logits.shape)
+    edits_start = len(rows) * len(sampling.ROW_FIELDS)
+    end = edits_start + sum(len(row.edits) for row in rows) * len(sampling.EDIT_FIELDS)
+    records: list[float] = []
+    edits: list[float] = []
+    lists = []
+    for source, own_edits, (temperature, top_k, top_p, min_p), key, top_count in rows:
+        records += [source, edits_start + len(edits), len(own_edits)]
+        records += [temperature, min(top_k, logits.shape[1]), top_p, min_p, key, top_count]
+        for kind, own_ids, own_values in own_edits:
+            ids, values = np.fromiter(own_ids, np.int64, len(own_ids)), np.array(own_values, np.float64)
+            if kind == EditKind.ADD and len(ids) > 1:
+                # Threads that add to one id would race.
+                ids, places = np.unique(ids, return_inverse=True)
+                values = np.bincount(places, np.broadcast_to(values, places.shape)).astype(np.float64)
+            edits += [kind, end, len(ids), end + len(ids), len(values)]
+            lists += [ids.view(np.float64), values]
+            end += len(ids) + len(values)
+    return logits, device.upload(np.concatenate([np.array(records + edits, np.float64), *lists]))

@@ -1,0 +1,102 @@
+"""Prints a line about each kernel that one layer of an 8B model launches, compiled for the given capability."""
+
+import json
+import re
+import subprocess
+import sys
+import tempfile
+from types import SimpleNamespace
+
+import numpy as np
+from triton.backends.compiler import GPUTarget
+from triton.backends.nvidia.compiler import get_ptxas
+
+from paddlegen.backends.dtypes import DTYPES
+from paddlegen.backends.sampling import EditKind, LogitEdit, SamplerRow
+from paddlegen.backends.triton.backend import TritonBackend
+from paddlegen.backends.triton.device import Device
+from paddlegen.backends.triton.launch import Pointer
+from tools.gpu_check.llama import SIZES, Llama
+
+
+class Recorder(Device):
+    """Has no memory, and keeps the launches."""
+
+    def __init__(self):
+        self.launches = []
+
+    def empty(self, shape, dtype):
+        return SimpleNamespace(shape=list(shape), dtype=dtype)
+
+    def upload(self, values):
+        return self.empty(values.shape, "bfloat16" if values.dtype == np.uint16 else values.dtype.name)
+
+    def write(self, array, values):
+        pass
+
+    def download(self, array):
+        return np.zeros(array.shape)
+
+    def dense(self, array):
+        return array
+
+    def pointer(self, array):
+        return Pointer(0, array.dtype)
+
+    def stream(self):
+        return 0
+
+    def capture(self, launch):
+        return launch
+
+    def run(self, launches):
+        self.launches += launches
+
+
+def launches():
+    device = Recorder()
+    for quantize in (None, "int8"):
+        backend = TritonBackend(device, "bfloat16", quantize)
+        model = Llama(backend, SIZES["8B"]._replace(layers=1), lambda *shape: np.zeros(shape, DTYPES["bfloat16"]))
+        first = model.sequence()
+        model.forward([first], [[1] * 1000])
+        model.forward([first], [[1] * 60])
+        logits = model.forward([first, first.fork()], [[1], [1]])
+        backend.sample(logits, [SamplerRow(0, [LogitEdit(EditKind.LIMIT, [5])])])
+        backend.sample(logits, [SamplerRow(0)])
+    return device.launches
+
+
+def spilled_bytes(kernel, capability):
+    with tempfile.NamedTemporaryFile("w", suffix=".ptx") as file:
+        file.write(kernel.asm["ptx"])
+        file.flush()
+        architecture = re.search(r"\.target (\w+)", kernel.asm["ptx"])[1]
+        command = [get_ptxas(capability).path, "-v", f"--gpu-name={architecture}", file.name, "-o", "/dev/null"]
+        log = subprocess.run(command, capture_output=True, text=True, check=True).stderr
+    return sum(map(int, re.findall(r"(\d+) bytes spill stores", log))), int(re.search(r"Used (\d+) registers", log)[1])
+
+
+def main(capability):
+    target, seen = GPUTarget("cuda", capability, 32), set()
+    for launch in launches():
+        kernel = launch.compiled(target)
+        if id(kernel) not in seen:
+            seen.add(id(kernel))
+            ptx, (spilled, registers) = kernel.asm["ptx"], spilled_bytes(kernel, capability)
+            report = {
+                "kernel": kernel.name,
+                "shared": kernel.metadata.shared,
+                "spilled": spilled,
+                "registers": registers,
+                "wide loads": bool(re.search(r"ld\.global\S*\.(v4\.b32|v2\.b64|v8\.b32)|cp\.async\.cg", ptx)),
+                "tensor cores": bool(re.search(r"mma\.sync|wgmma\.mma_async|tcgen05\.mma", ptx)),
+                "constants": launch.constants,
+                "given": [name for name, value in launch.arguments.items() if value is not None],
+            }
+            print(json.dumps(report), flush=True)
+    assert not {"paddle", "torch"} & set(sys.modules)
+
+
+if __name__ == "__main__":
+    main(int(sys.argv[1]))

@@ -1,0 +1,9 @@
+import pytest
+
+
+@pytest.fixture(scope="session")
+def triton_backend(load):
+    """`triton_backend(dtype, quantize)`. It depends on `load`, which sets the device."""
+    from paddlegen.backends.choice import make_backend
+
+    return lambda dtype="float32", quantize=None: make_backend("triton", dtype, quantize)

@@ -1,0 +1,94 @@
+"""Whole models on the Triton kernels, against the Paddle backend, which tests/models holds to transformers."""
+
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose, assert_array_equal
+
+from paddlegen import LLM, AutoTokenizer
+from paddlegen.backends import choice
+from paddlegen.backends.triton.launch import Launch
+from paddlegen.errors import OptionError, PaddlegenWarning
+from tests.engine.models import write_chat_model
+from tests.support.tiny import TINY
+from tools.gpu_check.interpreter import ordered_dots
+
+FAMILIES = ["llama", "cohere-qk-norm", "qwen2", "qwen3", "ernie4_5", "mistral", "gpt2", "t5", "flan-t5", "bart"]
+PROMPTS = [[5, 9, 7, 3, 8, 6, 4, 11, 12], [4], [7, 7, 9]]
+SEARCHES = [{}, {"do_sample": True, "seed": 3, "top_p": 0.9, "repetition_penalty": 1.2}, {"num_beams": 2}]
+
+
+def quick(names, *chosen):
+    """The interpreter takes about a second for each step."""
+    return [pytest.param(name, marks=[pytest.mark.slow] * (name not in chosen)) for name in names]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("family", FAMILIES)
+def test_tokens_through_generate_and_llm(load, tmp_path, family):
+    folder, seq2seq = write_chat_model(tmp_path, family), TINY[family].get("is_encoder_decoder", False)
+    model, reference = (load(folder, backend, seq2seq=seq2seq) for backend in ("triton", "paddle"))
+    tokenizer, prompts = AutoTokenizer.from_pretrained(folder), PROMPTS[:2]
+    llms = [LLM(each, tokenizer=tokenizer) for each in (model, reference)]
+    for search in SEARCHES:
+        (ids, scores), wanted = (each.generate(prompts, max_new_tokens=3, **search) for each in (model, reference))
+        assert ids.tolist() == wanted[0].tolist()
+        assert_allclose(scores.numpy(), wanted[1].numpy(), atol=1e-4)
+        texts = [[each.token_ids for each in llm.generate(prompts, max_new_tokens=3, **search)] for llm in llms]
+        assert texts[0] == texts[1]
+
+
+@pytest.mark.parametrize("family", quick(["llama", "bart"], "llama"))
+def test_forward_gives_hidden_states_and_attentions(load_tiny, family):
+    inputs = {"output_hidden_states": True, "output_attentions": True} if family == "llama" else {"labels": [[5, 6]]}
+    found, wanted = (load_tiny(family, backend)(PROMPTS[:1], **inputs) for backend in ("triton", "paddle"))
+    extras = [[*each.hidden_states, *each.attentions] if family == "llama" else [] for each in (found, wanted)]
+    for one, other in zip([found.logits, *extras[0]], [wanted.logits, *extras[1]], strict=True):
+        assert_allclose(one.numpy(), other.numpy(), atol=1e-4)
+
+
+@pytest.mark.slow
+@ordered_dots()
+@pytest.mark.parametrize(("options", "bound"), [({"dtype": "float16"}, 0.05), ({"quantize": "int8"}, 1e-4)], ids=str)
+def test_a_row_has_the_same_logits_alone_and_in_a_batch(load, tiny, options, bound):
+    def scores(model, prompts):
+        output = model.generate(
+            prompts, max_new_tokens=3, eos_token_id=[], output_scores=True, return_dict_in_generate=True
+        )
+        return np.stack([step[0].numpy() for step in output.scores])
+
+    folder = tiny()
+    model = load(folder, "triton", **options)
+    alone = scores(model, PROMPTS[:1])
+    assert_array_equal(alone, scores(model, PROMPTS))
+    reference = load(folder, "paddle")
+    reference.set_state_dict(model.state_dict())  # the rounded weights
+    assert_allclose(alone[0], scores(reference, PROMPTS[:1])[0], atol=bound)
+
+
+@pytest.mark.parametrize("family", quick(["llama", "cohere-qk-norm", "qwen3", "gpt2"], "llama"))
+def test_a_decoding_step_is_one_graph_of_at_most_8_launches_a_layer(load_tiny, monkeypatch, family):
+    def step(layers):
+        model, graphs = (
+            load_tiny(family, "triton", **{"n_layer" if family == "gpt2" else "num_hidden_layers": layers}),
+            [],
+        )
+        device, run = model._network.backend.device, Launch.run
+        capture = device.capture
+        monkeypatch.setattr(device, "capture", lambda launch: graphs.append(launch) or capture(launch))
+        model.generate([[5]], max_new_tokens=3, eos_token_id=[])
+        (graph,), launches = graphs, []
+        with monkeypatch.context() as patch:
+            patch.setattr(Launch, "run", lambda launch, stream: launches.append(launch) or run(launch, stream))
+            graph()
+        return len(launches)
+
+    assert 0 < step(2) - step(1) <= 8
+
+
+def test_without_a_usable_device_it_is_refused_and_auto_says_why(load_tiny, monkeypatch):
+    on_cpu = choice._on_cpu()
+    monkeypatch.setattr("paddlegen.backends.triton.launch.INTERPRETED", not on_cpu)
+    with pytest.raises(OptionError, match="TRITON_INTERPRET"):
+        load_tiny("llama", "triton")
+    with pytest.warns(PaddlegenWarning, match="slower Paddle backend .* compute capability"):
+        assert not choice._triton_works.__wrapped__("float32", None)

@@ -1,0 +1,157 @@
+"""The kernels against float64: each operation by itself, a whole model, and a row against itself in other batches."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import torch
+import transformers
+
+from paddlegen.backends.attention import AttentionSpec, CacheShape, CacheSpec, DistanceBias, ForwardBatch, Rope
+from paddlegen.backends.dtypes import convert
+from paddlegen.backends.operations import Attention
+from paddlegen.backends.sampling import EditKind, LogitEdit, SamplerRow, SamplingParams
+from paddlegen.backends.triton.backend import TritonBackend
+from paddlegen.cache import BlockPool, BlockTable
+
+from .llama import EPSILON, ROPE_THETA, Llama, Size
+from .torch_device import PLACE, to_numpy
+
+# Of the error's norm over the result's. One operation rounds a few times, and a model in every layer.
+BOUNDS = {"float32": 1e-5, "float16": 2e-3, "bfloat16": 1.5e-2}
+_MODEL_FACTOR = 4
+# Each check gives its name, its error, and the bound on that.
+Outcome = tuple[str, float, float]
+
+
+def _error(found: Any, wanted: torch.Tensor) -> float:
+    return float((found.double() - wanted).norm() / wanted.norm())
+
+
+def _random(backend: TritonBackend, *shape: int, scale: float = 1.0) -> tuple[Any, torch.Tensor]:
+    """Numbers in the backend's dtype, and the same in float64."""
+    x = (torch.randn(shape, device=PLACE) * scale).to(getattr(torch, backend.dtype))
+    return x, x.double()
+
+
+def _normalized(x: torch.Tensor, centered: bool) -> torch.Tensor:
+    x = x - centered * x.mean(-1, keepdim=True)
+    return x * torch.rsqrt((x * x).mean(-1, keepdim=True) + EPSILON)
+
+
+def linears(backend: TritonBackend, size: Size) -> Iterator[Outcome]:
+    inputs, outputs = size.width + 8, size.inner // 8 + 3
+    activations = {"silu": torch.nn.functional.silu, "gelu": torch.nn.functional.gelu}
+    for gated, centered, activation in [(True, False, "silu"), (False, True, "gelu")]:
+        parts = [to_numpy(_random(backend, outputs, inputs, scale=inputs**-0.5)[0]) for _ in range(1 + gated)]
+        matrix, gain, bias = backend.matrix(parts, gated), *(torch.randn(n) for n in (inputs, outputs * len(parts)))
+        weight = np.concatenate([convert(matrix.part(index), "float32") for index in range(len(parts))])
+        layer = matrix.linear(bias.numpy(), backend.norm(gain.numpy(), None, centered, EPSILON), activation)
+        (x, exact), (residual, exact_residual) = _random(backend, 131, inputs), _random(backend, 131, outputs)
+        y = _normalized(exact, centered) * gain.to(PLACE) @ torch.from_numpy(weight).to(exact).T + bias.to(PLACE)
+        wanted = activations[activation](y[:, :outputs]) * (y[:, outputs:] if gated else 1) + exact_residual
+        found = [layer(x[:rows], residual[:rows]) for rows in (3, 20, 131)]
+        yield f"linear, {activation}", max(_error(y, wanted[: len(y)]) for y in found), BOUNDS[backend.dtype]
+        yield f"linear, {activation}: forms differ by", max(_error(y[:3], found[0].double()) for y in found), 0
+
+
+def attentions(backend: TritonBackend, size: Size) -> Iterator[Outcome]:
+    heads, head_dim, length, cache = 4, size.width // size.heads, 300, CacheSpec("decoder", 2, 1)
+    frequencies, table = np.geomspace(1, 1e-4, head_dim // 2, dtype=np.float32), torch.randn(heads, 21)
+    places = torch.arange(length, device=PLACE)
+    distance = places - places[:, None]
+    for name, options in {
+        "rope": {"rope": Rope(frequencies)},
+        "window, bias": {"window": 70, "bias": DistanceBias(table.numpy())},
+    }.items():
+        spec = AttentionSpec(heads, 2, head_dim, head_dim**-0.5, **options)
+        x, exact = _random(backend, length, (heads + 4) * head_dim)
+        q, k, v = exact.view(length, -1, head_dim).split([heads, 2, 2], 1)
+        mask = torch.zeros(length, length).to(exact).masked_fill(distance > 0, -torch.inf)
+        if spec.rope:
+            turns = torch.exp(1j * (places.float()[:, None, None] * torch.from_numpy(frequencies).to(PLACE)).double())
+            q, k = (
+                torch.cat([z.real, z.imag], -1) for z in (torch.complex(*each.chunk(2, -1)) * turns for each in (q, k))
+            )
+        else:
+            mask = (mask + table.to(exact)[:, distance.clip(-10, 10) + 10]).masked_fill(distance <= -70, -torch.inf)
+        scores = torch.einsum("qhd,khd->hqk", q, k.repeat_interleave(2, 1)) * spec.scale + mask
+        wanted = torch.einsum("hqk,khd->qhd", scores.softmax(-1), v.repeat_interleave(2, 1)).flatten(1)
+        found = []
+        for counts in ([length], [length - 2, 1, 1]):
+            pool = BlockPool(backend.cache_storage(CacheShape(1, 2, head_dim), 16))
+            sequence, pieces = BlockTable(pool), []
+            for piece in x.split(counts):
+                tables = pool.extend([sequence], [len(piece)], sequence.length + np.arange(len(piece)))
+                pieces.append(
+                    Attention(backend, cache, 0, spec)(piece, batch=ForwardBatch(len(piece), {cache: tables}))
+                )
+            found.append(torch.cat(pieces))
+        yield f"attention, {name}", _error(found[0], wanted), BOUNDS[backend.dtype]
+        yield f"attention, {name}: decoding differs by", _error(found[1], found[0].double()), 0
+
+
+def _noise(key: int, count: int) -> np.ndarray:
+    def mix(x: np.ndarray) -> np.ndarray:
+        x = (x ^ x >> 16) * 0x21F0AAAD % 2**32
+        x = (x ^ x >> 15) * 0x735A2D97 % 2**32
+        return x ^ x >> 15
+
+    return -np.log(-np.log((mix(mix(np.arange(count)) ^ key) + 0.5) / 2**32))
+
+
+def sampler(backend: TritonBackend, size: Size) -> Iterator[Outcome]:
+    logits, banned = 3 * torch.randn(1, size.vocabulary, device=PLACE), range(0, size.vocabulary, 3)
+    x = to_numpy(logits)[0].astype(float)
+    x[banned] = -np.inf
+    order, ban, rows, wanted = np.argsort(-x), LogitEdit(EditKind.ADD, banned, [-np.inf]), [], []
+    for key, (top_k, top_p) in enumerate([(0, 1.0), (50, 1.0), (0, 0.8), (50, 0.9)] * 3):
+        kept = order[: top_k or None]
+        weights = np.exp((x[kept] - x.max()) / 0.9)
+        kept = kept[weights.cumsum() - weights < top_p * weights.sum()]
+        rows.append(SamplerRow(0, [ban], SamplingParams(0.9, top_k, top_p), key, 3))
+        wanted.append((kept[np.argmax(x[kept] / 0.9 + _noise(key, len(x))[kept])], order[:3].tolist()))
+    drawn = backend.sample(logits, rows)
+    yield (
+        "sampler: wrong rows",
+        sum((each.token, each.top_ids) != own for each, own in zip(drawn, wanted, strict=True)),
+        0,
+    )
+    yield "sampler: log-sum-exp", abs(drawn[0].normalizer - np.logaddexp.reduce(x)), 1e-5
+
+
+def peer_model(size: Size, dtype: torch.dtype) -> Any:
+    """transformers' Llama with random weights."""
+    layers, width, inner, heads, kv_heads, vocabulary = size
+    config = transformers.LlamaConfig(
+        **{"num_hidden_layers": layers, "hidden_size": width, "intermediate_size": inner, "vocab_size": vocabulary},
+        **{"num_attention_heads": heads, "num_key_value_heads": kv_heads, "max_position_embeddings": 8192},
+        **{"rms_norm_eps": EPSILON, "rope_theta": ROPE_THETA, "initializer_range": width**-0.5},
+    )
+    with torch.device(PLACE):
+        return transformers.AutoModelForCausalLM.from_config(config, dtype=dtype).eval()
+
+
+def twin(backend: TritonBackend, size: Size, peer: Any) -> Llama:
+    weights = (to_numpy(weight) for weight in peer.parameters())
+    return Llama(backend, size, lambda *shape: next(weights).reshape(shape))
+
+
+def model(backend: TritonBackend, size: Size) -> Iterator[Outcome]:
+    peer = peer_model(size, getattr(torch, backend.dtype))
+    ours, long = twin(backend, size, peer), 300 if PLACE == "cuda" else 12
+    ids = np.random.default_rng(0).integers(size.vocabulary, size=long + 3)
+
+    def logits(others: int) -> torch.Tensor:
+        """After the prompt and each of three more tokens, with so many other sequences in the batch."""
+        sequences = [ours.sequence() for _ in range(1 + others)]
+        steps = [ours.forward(sequences, [ids[:long], *(ids[: 1 + index % 7] for index in range(others))])]
+        # The forks share a block that is not full, which must be copied.
+        sequences += [sequences[0].fork()] * bool(others)
+        steps += [ours.forward(sequences, [[token]] + [[1]] * (len(sequences) - 1)) for token in ids[long:]]
+        return torch.stack([step[0] for step in steps])
+
+    alone, wanted = logits(0), peer.double()(torch.from_numpy(ids)[None].to(PLACE)).logits[0, long - 1 :]
+    yield "model", _error(alone, wanted), 0.05 if backend.quantize else _MODEL_FACTOR * BOUNDS[backend.dtype]
+    for others in (1, 20, 150) if PLACE == "cuda" else (1,):
+        yield f"model: in a batch of {others + 1} it differs by", _error(logits(others), alone.double()), 0
