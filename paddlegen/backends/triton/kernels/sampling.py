@@ -223,4 +223,4 @@ def sample(
 ) -> Launch:
     """Each row of `out` gets the token, its logit, the normalizer, the best ids and their logits."""
     arguments = {"logits": logits, "records": records, "out": out, "first_id": first_id, "pitch": pitch}
-    return Launch(_sample, (rows,), arguments, _constants(width) | {"EDITED": edited}, warps=16)
+    return Launch(_sample, (rows,), arguments, _constants(width) | {"EDITED": edited}, warps=8)
