@@ -29,6 +29,7 @@ def test_each_token_is_scored_once_within_its_window(run, folder, model, tokeniz
     assert f"{len(scores)}/{len(scores)}" in err
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("family", "flags", "message"),
     [

@@ -43,7 +43,13 @@ def drafting_kinds(model, other):
 
 @pytest.mark.parametrize(
     ("seed", "family", "block_size", "blocks"),
-    [(0, "llama", 2, 80), (1, "cohere", 5, 34), (2, "t5", 2, 130), (3, "mistral", 2, 68)],
+    [
+        (0, "llama", 2, 80),
+        *(
+            pytest.param(*case, marks=pytest.mark.slow)
+            for case in [(1, "cohere", 5, 34), (2, "t5", 2, 130), (3, "mistral", 2, 68)]
+        ),
+    ],
 )
 def test_each_request_gets_what_it_gets_alone(
     bench, backend, load, tmp_path, monkeypatch, seed, family, block_size, blocks

@@ -13,7 +13,12 @@ from tests.engine.models import write_chat_model
 
 @pytest.mark.parametrize(
     "axes",
-    [["sequence"], ["data"], ["pipeline"], pytest.param(["data", "pipeline"], marks=pytest.mark.slow)],
+    [
+        pytest.param(["sequence"], marks=pytest.mark.slow),
+        ["data"],
+        ["pipeline"],
+        pytest.param(["data", "pipeline"], marks=pytest.mark.slow),
+    ],
     ids=" x ".join,
 )
 def test_every_rank_gets_the_results_of_one_process(tmp_path, pytestconfig, load, axes):

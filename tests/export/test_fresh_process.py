@@ -83,6 +83,7 @@ def further(load_tiny, tmp_path_factory):
     return tiny_answers(FURTHER, load_tiny, tmp_path_factory.mktemp("further"))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", USUAL)
 def test_tiny_models(usual, name):
     usual(name)

@@ -23,6 +23,7 @@ CHOICES = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore::paddlegen.PaddlegenWarning")
 def test_it_changes_nothing(load_tiny, backend, monkeypatch):
     model, rng = load_tiny("llama", backend), random.Random(0)

@@ -38,6 +38,7 @@ def test_loss_is_the_mean_over_real_labels(model, reference, side):
     reference.assert_close(np.float64(loss.item()), reference.record["loss"])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("layout", LAYOUTS)
 @pytest.mark.parametrize("search", ["greedy", "beams"])
 def test_tokens_and_scores(model, reference, search, layout):

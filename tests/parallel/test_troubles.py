@@ -68,6 +68,7 @@ def test_a_mistake_on_any_rank_is_an_error_on_all(folder, axis, load):
     assert [len(row) for row in first["out of time"]] == [1, 1]
 
 
+@pytest.mark.slow
 def test_a_dead_rank_ends_the_job(folder):
     status, logs = launch(troubles.__file__, 2, "death", folder, "tensor", timeout=120)
     print(f"The job ended {time.time() - (folder / 'died').stat().st_mtime:.1f} s after the rank.")

@@ -7,7 +7,13 @@ import pytest
 
 
 @pytest.mark.parametrize(
-    "flags", [[], pytest.param(["--tensor-parallel", 2], marks=pytest.mark.slow), ["--pipeline-parallel", 2]], ids=str
+    "flags",
+    [
+        [],
+        pytest.param(["--tensor-parallel", 2], marks=pytest.mark.slow),
+        pytest.param(["--pipeline-parallel", 2], marks=pytest.mark.slow),
+    ],
+    ids=str,
 )
 def test_it_serves_on_any_layout_and_finishes_its_work_after_sigterm(serve, llm, flags):
     server = serve(*flags, "--cache-bytes", "2M")

@@ -134,7 +134,7 @@ SPECS = {
 }
 
 
-@pytest.mark.parametrize("name", SPECS)
+@pytest.mark.parametrize("name", [pytest.param(name, marks=[pytest.mark.slow] * (name != "grouped")) for name in SPECS])
 @pytest.mark.parametrize("report", [False, pytest.param(True, marks=pytest.mark.slow)])
 def test_attention_on_prompts_forks_and_decoding(kernels, name, report):
     steps = [[37, 1], [1, 1, 1], [4, 1, 2]]
@@ -163,6 +163,7 @@ def test_cross_attention(kernels):
     assert_near(kernels, compute)
 
 
+@pytest.mark.slow
 @ordered_dots()
 def test_a_token_attends_to_the_same_bits_in_a_prompt_and_in_decoding(kernels):
     spec, x = AttentionSpec(2, 1, 8, 0.4, rope=rope(8)), normal(np.random.default_rng(0), 270, 32)
@@ -204,6 +205,7 @@ def test_what_would_be_read_out_of_bounds_is_refused(triton_backend):
             call()
 
 
+@pytest.mark.slow
 def test_the_check_at_load_passes_and_notices_a_wrong_kernel(triton_backend, monkeypatch):
     check(triton_backend("float16", "int8"))
     backend = triton_backend()

@@ -37,7 +37,8 @@ def test_tokens_through_generate_and_llm(load, tmp_path, family):
         assert texts[0] == texts[1]
 
 
-@pytest.mark.parametrize("family", quick(["llama", "bart"], "llama"))
+@pytest.mark.slow
+@pytest.mark.parametrize("family", ["llama", "bart"])
 def test_forward_gives_hidden_states_and_attentions(load_tiny, family):
     inputs = {"output_hidden_states": True, "output_attentions": True} if family == "llama" else {"labels": [[5, 6]]}
     found, wanted = (load_tiny(family, backend)(PROMPTS[:1], **inputs) for backend in ("triton", "paddle"))

@@ -42,6 +42,7 @@ def test_a_vocabulary_of_several_chunks(triton_backend):
     assert len({each.token // 2048 for each in drawn}) > 1
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
 @few
 @given(values=logits(), rng=generators, first_id=st.sampled_from([0, 77]))
