@@ -107,11 +107,9 @@ def random_edit(rng, tokens):
     return LogitEdit(kind, (), [0.25]), lambda x: x - 0.25
 
 
-@pytest.mark.filterwarnings("ignore::RuntimeWarning")
-@seeded
-@given(logits(), generators, st.sampled_from([0, 77]))
-def test_edits_equal_numpys(values, rng, first_id):
-    x, rows, expected = to_tensor(values), [], []
+def random_edited_rows(rng, values, first_id):
+    """Sampler rows with edits, and what NumPy makes of each."""
+    rows, expected = [], []
     for source in rng.integers(len(values), size=6).tolist():
         edits = [random_edit(rng, first_id + values.shape[1]) for _ in range(rng.integers(4))]
         row = np.pad(values[source], (first_id, 0))
@@ -119,6 +117,14 @@ def test_edits_equal_numpys(values, rng, first_id):
             row = change(row).astype(np.float32)
         rows.append(SamplerRow(source, [edit for edit, _ in edits]))
         expected.append(row[first_id:])
+    return rows, expected
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+@seeded
+@given(logits(), generators, st.sampled_from([0, 77]))
+def test_edits_equal_numpys(values, rng, first_id):
+    x, (rows, expected) = to_tensor(values), random_edited_rows(rng, values, first_id)
     for edited in [PADDLE.edit(x, rows, first_id), *in_each_set(lambda: NATIVE.edit(x, rows, first_id))]:
         assert_allclose(edited.numpy(), expected, atol=1e-5, rtol=1e-6)
     assert_array_equal(x.numpy(), values)

@@ -9,7 +9,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from paddlegen.backends.arrays import to_tensor
 from paddlegen.backends.sampling import EditKind, LogitEdit, SamplerRow, SamplingParams
 from tests.backends.kernels import generators, normal, seeded
-from tests.backends.test_logits import PADDLE, draws, each_row, logits, logprobs, random_edit
+from tests.backends.test_logits import PADDLE, draws, each_row, logits, logprobs, random_edited_rows
 
 few = settings(seeded, max_examples=10, phases=[Phase.generate])  # shrinking a failure would take minutes
 
@@ -47,14 +47,7 @@ def test_a_vocabulary_of_several_chunks(triton_backend):
 @few
 @given(values=logits(), rng=generators, first_id=st.sampled_from([0, 77]))
 def test_edits_equal_numpys(triton_backend, values, rng, first_id):
-    x, rows, expected = to_tensor(values), [], []
-    for source in rng.integers(len(values), size=6).tolist():
-        edits = [random_edit(rng, first_id + values.shape[1]) for _ in range(rng.integers(4))]
-        row = np.pad(values[source], (first_id, 0))
-        for _, change in edits:
-            row = change(row).astype(np.float32)
-        rows.append(SamplerRow(source, [edit for edit, _ in edits]))
-        expected.append(row[first_id:])
+    x, (rows, expected) = to_tensor(values), random_edited_rows(rng, values, first_id)
     assert_allclose(triton_backend().edit(x, rows, first_id).numpy(), expected, atol=1e-5, rtol=1e-6)
     assert_array_equal(x.numpy(), values)
 
