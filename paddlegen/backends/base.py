@@ -28,6 +28,9 @@ from paddlegen.errors import InputError
 # A compiled program: takes a ForwardBatch and the program's inputs, and returns its outputs.
 Executable = Callable[[Any, Sequence[Any]], Sequence[Any]]
 
+_CPU_CACHE_BYTES = 2 << 30
+_GPU_CACHE_SHARE = 0.75  # the rest is for activations, logits, CUDA graphs and a draft model's cache
+
 
 class Matrix(ABC):
     """A weight matrix [outputs, inputs], fused from parts along the output axis, such as query, key and value.
@@ -87,6 +90,9 @@ class Backend(ABC):
     chunk = 512
     # The same limit under pipeline parallelism, where a stage idles until the stage before it finishes a chunk.
     pipeline_chunk = 512
+    # The tokens in a step of a long-lived engine: enough to keep the processor busy, and few enough that streams flow
+    # while a prompt is read.
+    step_tokens = 256
 
     @abstractmethod
     def matrix(self, parts: Sequence[np.ndarray], gated: bool = False, kept: Kept | None = None) -> Matrix: ...
@@ -99,6 +105,15 @@ class Backend(ABC):
 
     @abstractmethod
     def cache_storage(self, shape: CacheShape, block_size: int) -> CacheStorage: ...
+
+    def cache_budget(self) -> int:
+        """The bytes that a long-lived engine's cache may take, unless the user says."""
+        free = self._free_memory()
+        return _CPU_CACHE_BYTES if free is None else int(free * _GPU_CACHE_SHARE)
+
+    def _free_memory(self) -> int | None:
+        """The bytes that the GPU has free, or None on any other device."""
+        return None
 
     @abstractmethod
     def run(self, operation: Operation, batch: ForwardBatch | None, inputs: Sequence[Any]) -> Any:

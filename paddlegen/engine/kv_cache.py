@@ -27,7 +27,7 @@ class KVCache:
         self.pools = {spec: pool for spec, pool in pools.items() if spec.role != "encoder"}
         self.prefixes: dict[CacheSpec, PrefixCache] = {}
         self.window = min((spec.window for spec in pools if spec.window), default=0)  # the narrowest
-        self._mesh = network.mesh
+        self.backend, self._mesh = network.backend, network.mesh
 
     def keep_prefixes(self, blocks: int) -> None:
         """Keeps finished sequences' blocks while each pool uses no more than so many."""
@@ -36,11 +36,12 @@ class KVCache:
         if not self.encoder_pools:
             self.prefixes = {spec: PrefixCache(pool) for spec, pool in self.pools.items()}
 
-    def limit(self, max_bytes: int) -> None:
+    def limit(self, max_bytes: int | None) -> None:
         """Gives each pool the same number of blocks. The scheduler must then see that no more are needed."""
-        # Shards differ in size, but all ranks must schedule alike.
-        sizes = self._mesh.world.gather_objects(sum(pool.storage.block_bytes for pool in self.pools.values()))
-        self.keep_prefixes(max_bytes // max(*sizes, 1))
+        budget = self.backend.cache_budget() if max_bytes is None else max_bytes
+        block_bytes = sum(pool.storage.block_bytes for pool in self.pools.values())
+        # Ranks differ in their shards and their free memory, but all must schedule alike.
+        self.keep_prefixes(min(self._mesh.world.gather_objects(budget // max(block_bytes, 1))))
         for pool in self.pools.values():
             pool.limit = self.blocks
 

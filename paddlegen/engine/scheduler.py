@@ -18,7 +18,6 @@ from paddlegen.engine.kv_cache import KVCache
 from paddlegen.engine.request import EngineRequest, RequestState
 from paddlegen.errors import InputError
 
-STEP_TOKENS = 256  # enough to keep the processor busy, and few enough that streams flow while a prompt is read
 _MUCH_LONGER = 4  # a request makes way for one with a quarter of its tokens left to compute
 _LEAST_STEPS = 16  # a request runs for so many steps before it makes way again, so that it too comes to an end
 
@@ -41,7 +40,7 @@ class Scheduler:
         self.preemptions = self._clock = 0
         self._admissions = itertools.count()
         self._pools = {} if cache is None else cache.pools
-        self._step_tokens = sys.maxsize if cache is None else STEP_TOKENS
+        self._step_tokens = sys.maxsize if cache is None else cache.backend.step_tokens
         # A pass holds blocks for all of its tokens, so reading more than a window at once would undo the window.
         self._longest_span = min(self._step_tokens, (cache and cache.window) or sys.maxsize)
 

@@ -7,9 +7,10 @@ from types import SimpleNamespace
 import pytest
 
 from paddlegen import ThoughtConfig
+from paddlegen.backends.base import Backend
 from paddlegen.decoding.results import Done, Progress
 from paddlegen.decoding.stopping import criteria
-from paddlegen.engine import kv_cache, scheduler
+from paddlegen.engine import kv_cache
 from paddlegen.errors import GenerationError, InputError
 from tests.engine.models import write_chat_model
 from tests.generation.test_thoughts import HEADS, head_weights
@@ -55,7 +56,7 @@ def test_each_request_gets_what_it_gets_alone(
     bench, backend, load, tmp_path, monkeypatch, seed, family, block_size, blocks
 ):
     monkeypatch.setattr(kv_cache, "BLOCK_SIZE", block_size)
-    monkeypatch.setattr(scheduler, "STEP_TOKENS", 19)
+    monkeypatch.setattr(Backend, "step_tokens", 19)
     # Wide enough that requests outgrow the cache, and narrow enough that it slides.
     window = {"sliding_window": 24} if family == "mistral" else {}
     rng, bench = random.Random(seed), bench(blocks, family, backend, window)
@@ -106,7 +107,7 @@ def test_requests_with_their_own_options_and_at_different_steps_share_one_draw(b
 
 
 def test_a_stream_flows_while_a_long_prompt_is_read(bench, monkeypatch):
-    monkeypatch.setattr(scheduler, "STEP_TOKENS", 21)
+    monkeypatch.setattr(Backend, "step_tokens", 21)
     bench = bench(100)
     _, flowing = bench.add([5, 6], min_new_tokens=30, max_new_tokens=30)
     bench.engine.step()
@@ -186,7 +187,7 @@ def test_a_failing_draft_model_ends_only_the_requests_that_it_drafts_for(bench, 
 
 
 def test_max_time_counts_the_prompt_and_not_the_queue(bench, monkeypatch):
-    monkeypatch.setattr(scheduler, "STEP_TOKENS", 10)
+    monkeypatch.setattr(Backend, "step_tokens", 10)
     bench, now = bench(20), [time.time()]
     monkeypatch.setattr(criteria, "time", SimpleNamespace(time=lambda: now[0]))
     for late_step, reason in [(0, "length"), (1, "time")]:
