@@ -2,7 +2,7 @@
 
 import importlib.util
 import ipaddress
-import signal
+import re
 import socket
 from typing import Any
 
@@ -15,7 +15,15 @@ from paddlegen.cli._ranks import spread
 from paddlegen.errors import MissingDependencyError, OptionError
 
 _PACKAGES = ("fastapi", "uvicorn", "prometheus_client", "llguidance")
-_BACKLOG = 2048
+
+
+def _origins(context: click.Context, flag: click.Parameter, values: tuple[str, ...]) -> list[str]:
+    # Browsers send an origin in lower case, and without the last slash that their address bar shows.
+    origins = [value.lower().removesuffix("/") for value in values]
+    for value, origin in zip(values, origins, strict=True):
+        if not re.fullmatch(r"\*|null|[a-z][a-z0-9+.-]*://[^\s/*,?#]+", origin):
+            raise click.BadParameter(f"{value!r} is not an origin, such as http://localhost:3000, or * for all.")
+    return origins
 
 
 @_options.with_flags(loading=[*_options.MODEL, *_options.ENGINE], parallel=_options.PARALLEL)
@@ -32,6 +40,14 @@ _BACKLOG = 2048
     metavar="N",
     help="The most prompts that run or wait; 1024 by default. More get status 429.",
 )
+@click.option(
+    "--allow-origin",
+    multiple=True,
+    callback=_origins,
+    metavar="ORIGIN",
+    help="Let a browser's pages from this origin, or from any with *, call the server. May be repeated.",
+)
+@click.option("--split-reasoning", is_flag=True, help="Give a model's thoughts as reasoning_content, not in content.")
 def serve(
     model: str,
     host: str,
@@ -39,6 +55,8 @@ def serve(
     api_key: str | None,
     served_model_name: str | None,
     max_requests: int,
+    allow_origin: list[str],
+    split_reasoning: bool,
     loading: dict[str, Any],
     parallel: dict[str, Any],
 ) -> None:
@@ -47,7 +65,7 @@ def serve(
     Ctrl-C or SIGTERM lets the running requests finish.
     """
     if missing := [name for name in _PACKAGES if importlib.util.find_spec(name) is None]:
-        raise MissingDependencyError(f"The server needs {', '.join(missing)}. Run `pip install 'paddlegen[serve]'`.")
+        raise MissingDependencyError(f"The server needs {', '.join(missing)}. Install paddlegen's `serve` extra.")
     if parallel.get("data_parallel", 1) > 1:
         raise click.UsageError("serve does not take --data-parallel. Start a server for each replica.")
     if api_key is not None and (not api_key or api_key != api_key.strip()):
@@ -58,21 +76,15 @@ def serve(
         return
     # The port is bound first, so that a port in use is reported before the model loads.
     with _bound(host, port) as listener, open_llm(model, loading, layout, load_tokenizer(model, loading)) as llm:
-        import uvicorn
-
+        from paddlegen.server import process
         from paddlegen.server.app import make_app
 
-        app = make_app(llm, served_model_name or model, api_key, max_requests)
-        server = uvicorn.Server(uvicorn.Config(app, log_level="warning", lifespan="off", ws="none", backlog=_BACKLOG))
-        # uvicorn raises the signal again after its shutdown, which must not end the process before the model is closed.
-        for number in (signal.SIGINT, signal.SIGTERM):
-            signal.signal(number, lambda *_: setattr(server, "should_exit", True))
-        listener.listen(_BACKLOG)
+        app = make_app(llm, served_model_name or model, api_key, max_requests, allow_origin, split_reasoning)
         address, port = listener.getsockname()[:2]
         if not api_key and not ipaddress.ip_address(address).is_loopback:
             note("Warning: Whoever can reach this address can use the model. --api-key restricts that.")
-        note(f"Listening on http://{f'[{address}]' if ':' in address else address}:{port}")
-        server.run([listener])
+        url = f"http://{f'[{address}]' if ':' in address else address}:{port}"
+        process.run(app, listener, lambda: note(f"Listening on {url}"))
 
 
 def _bound(host: str, port: int) -> socket.socket:

@@ -2,33 +2,42 @@
 
 import hmac
 import time
+from collections.abc import Awaitable, Callable, Sequence
 from typing import Any
 
 from fastapi import Depends, FastAPI, Request, Response
 from fastapi.routing import APIRouter
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.exceptions import HTTPException
-from starlette.types import Receive, Scope, Send
+from starlette.middleware.cors import CORSMiddleware
+from starlette.types import ASGIApp, Receive, Scope, Send
 
 from paddlegen.llm import LLM
 from paddlegen.server.errors import Refusal
-from paddlegen.server.fields import Body, ChatBody, TextBody
+from paddlegen.server.fields import ChatBody, TextBody
 from paddlegen.server.service import Service
 
 
-class _Answer(Response):
+class _Raw(Response):
     """A response that hands the raw ASGI call to `Service`, which must notice a client's disconnect at any moment."""
 
-    def __init__(self, service: Service, kind: type[Body]) -> None:
+    def __init__(self, method: Callable[..., Awaitable[None]], argument: Any) -> None:
         super().__init__()
-        self._service, self._kind = service, kind
+        self._method, self._argument = method, argument
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        await self._service.answer(self._kind, scope, receive, send)
+        await self._method(self._argument, scope, receive, send)
 
 
-def make_app(llm: LLM, name: str, api_key: str | None, max_requests: int) -> FastAPI:
-    service = Service(llm, name, max_requests)
+def make_app(
+    llm: LLM,
+    name: str,
+    api_key: str | None,
+    max_requests: int,
+    origins: Sequence[str] = (),
+    split_reasoning: bool = False,
+) -> ASGIApp:
+    service = Service(llm, name, max_requests, split_reasoning)
     card = {"id": name, "object": "model", "created": int(time.time()), "owned_by": "paddlegen"}
 
     async def authorize(request: Request) -> None:
@@ -75,11 +84,28 @@ def make_app(llm: LLM, name: str, api_key: str | None, max_requests: int) -> Fas
 
     @guarded.post("/v1/chat/completions")
     async def chat_completions() -> Response:
-        return _Answer(service, ChatBody)
+        return _Raw(service.generate, ChatBody)
 
     @guarded.post("/v1/completions")
     async def completions() -> Response:
-        return _Answer(service, TextBody)
+        return _Raw(service.generate, TextBody)
+
+    @guarded.post("/tokenize")
+    async def tokenize() -> Response:
+        return _Raw(service.compute, service.prompts.tokenize)
+
+    @guarded.post("/detokenize")
+    async def detokenize() -> Response:
+        return _Raw(service.compute, service.prompts.detokenize)
+
+    @guarded.get("/tokenizer_info")
+    async def tokenizer_info() -> dict[str, Any]:
+        return service.prompts.tokenizer_info()
 
     app.include_router(guarded)
-    return app
+    if not origins:
+        return app
+    # Around the whole app, so that a preflight needs no key and every error carries the header.
+    return CORSMiddleware(
+        app, allow_origins=origins, allow_methods=["GET", "POST"], allow_headers=["*"], expose_headers=["Retry-After"]
+    )

@@ -1,17 +1,20 @@
 """The fields of a request, their limits, and the options that they stand for."""
 
+import gc
 import json
 import math
 from abc import abstractmethod
 from typing import Annotated, Any, ClassVar, Literal, TypeVar
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, field_validator, model_validator
+from pydantic_core import from_json
 
 from paddlegen.errors import suggestion
 from paddlegen.server.errors import Refusal
 
-MOST_SEQUENCES = 1024  # prompts times n or beams
+_MOST_SEQUENCES = 1024  # prompts times n or beams
 _LARGEST_GRAMMAR = 256 << 10  # characters
+_ANY_OBJECT = {"type": "object"}
 
 # JSON has one kind of number, and some languages write 4 as 4.0.
 _Whole = Annotated[int, BeforeValidator(lambda x: int(x) if isinstance(x, float) and x.is_integer() else x)]
@@ -21,12 +24,30 @@ _Top = Annotated[_Whole, Field(ge=0, le=20)]
 _Penalty = Annotated[float, Field(ge=-2, le=2)]
 _Stop = Annotated[str, Field(min_length=1, max_length=256)]
 _TokenId = Annotated[str, Field(pattern=r"^[0-9]{1,10}$")]
+_Bias = Annotated[float, Field(ge=-100, le=100)]
+_Id = Annotated[int, Field(ge=0, lt=2**32)]
+# pydantic holds the GIL while it collects an error for each item, so a list stops at its first, and a dict is short.
+_FIRST_ERROR = Field(fail_fast=True)
+_Texts = Annotated[list[str], _FIRST_ERROR]
+_JsonSchema = dict[str, Any] | str
+
+
+def _at_most(count: int) -> BeforeValidator:
+    def check(value: Any) -> Any:
+        if isinstance(value, dict | list) and len(value) > count:
+            raise ValueError(f"{len(value)} entries are more than the {count} that are allowed")
+        return value
+
+    return BeforeValidator(check)
+
 
 # Fields that are accepted and ignored, since they cannot change the answer.
 _IGNORED = (
     *("user", "metadata", "store", "service_tier", "safety_identifier", "parallel_tool_calls", "prediction"),
     *("prompt_cache_key", "prompt_cache_options", "prompt_cache_retention", "prompt_cache_breakpoint", "cache_control"),
     *("include_obfuscation", "parsed"),  # OpenAI's client adds "parsed" to answers, which programs then send back
+    *("request_id", "guided_decoding_backend", "spaces_between_special_tokens", "disable_fallback"),  # vLLM's
+    *("cache_prompt", "id_slot"),  # llama.cpp's
 )
 # Unsupported fields, with the values that are accepted because they ask for nothing.
 _NEUTRAL: dict[str, list[Any]] = {
@@ -40,15 +61,54 @@ _NEUTRAL: dict[str, list[Any]] = {
     "echo": [False],
     "best_of": [1],
     "suffix": [""],
+    "verbosity": ["medium"],
+    # vLLM's
+    **{name: [False] for name in ("use_beam_search", "include_stop_str_in_output", "continuous_usage_stats")},
+    **{name: [False] for name in ("return_token_ids", "return_tokens_as_token_ids", "add_special_tokens")},
+    "disable_additional_properties": [False],
+    "disable_any_whitespace": [False, True],  # JSON is always written in one style, which both values allow
+    "include_reasoning": [True],
+    "length_penalty": [1],
+    "priority": [0],
+    "bad_words": [[]],
+    # llama.cpp's, whose samplers front ends send along even when they are switched off
+    **{name: [0] for name in ("mirostat", "dynatemp_range", "dry_multiplier", "xtc_probability", "n_probs")},
+    **{name: [1] for name in ("typical_p", "tfs_z", "repeat_penalty")},
+    "timings_per_token": [False],
+    "grammar": [""],
 }
 _PASSED_THROUGH = (
-    *("temperature", "top_p", "top_k", "min_p", "seed", "num_beams", "min_new_tokens", "regex", "choices"),
+    *("temperature", "top_p", "top_k", "min_p", "seed", "num_beams", "skip_special_tokens"),
     *("presence_penalty", "frequency_penalty", "repetition_penalty"),
 )
+
+Self = TypeVar("Self", bound="_StrictModel")
+
+
+def read_json(data: bytes) -> Any:
+    # Collections during the parse would hold the GIL five times as long, on a body of many small lists.
+    gc.disable()
+    try:
+        return from_json(data.removeprefix(b"\xef\xbb\xbf"))
+    except ValueError as error:
+        raise Refusal(f"The body: Invalid JSON: {error}.") from None
+    finally:
+        gc.enable()
 
 
 class _StrictModel(BaseModel):
     model_config = ConfigDict(strict=True, extra="allow", allow_inf_nan=False)
+
+    @classmethod
+    def checked(cls: type[Self], value: Any, *within: str | int) -> Self:
+        """`within` is the value's place in the body."""
+        try:
+            return cls.model_validate(value)
+        except ValidationError as error:
+            first = error.errors(include_input=False)[0]
+            place = ".".join(map(str, (*within, *first["loc"])))[:100]
+            problem = "Input should be an object" if first["type"] == "model_type" else first["msg"]
+            raise Refusal(f"{place or 'The body'}: {problem.removeprefix('Value error, ')}.", place or None) from None
 
     @model_validator(mode="after")
     def _refuse_the_rest(self) -> Any:
@@ -66,20 +126,27 @@ class _ContentPart(_StrictModel):
 
 class _Message(_StrictModel):
     role: str
-    content: list[_ContentPart] | None = None
+    content: Any = None
     name: str | None = None
+    reasoning_content: str | None = None
+    reasoning: str | None = None  # vLLM's newer name for it
 
-    @field_validator("content", mode="before")
-    @classmethod
-    def _as_parts(cls, value: Any) -> Any:
-        return [{"type": "text", "text": value}] if isinstance(value, str) else value
+    def plain(self, index: int) -> dict[str, str]:
+        role = "system" if self.role == "developer" else self.role
+        reasoning = one_of({"reasoning_content": self.reasoning_content, "reasoning": self.reasoning})
+        message = {"role": role, "content": self._text(index), "name": self.name, "reasoning_content": reasoning}
+        return {name: value for name, value in message.items() if value is not None}
 
-    def plain(self) -> dict[str, str]:
+    def _text(self, index: int) -> str:
+        if isinstance(self.content, list):
+            parts = enumerate(self.content)
+            return "\n".join(_ContentPart.checked(part, "messages", index, "content", at).text for at, part in parts)
         if self.content is None and self.role != "assistant":
             raise Refusal("Only an assistant's message may be without content.", "messages")
-        role = "system" if self.role == "developer" else self.role
-        named = {} if self.name is None else {"name": self.name}
-        return {"role": role, "content": "\n".join(part.text for part in self.content or ()), **named}
+        if not isinstance(self.content, str | None):
+            place = f"messages.{index}.content"
+            raise Refusal(f"{place}: Input should be a text or a list of parts.", place)
+        return self.content or ""
 
 
 class _Schema(_StrictModel):
@@ -92,20 +159,27 @@ class _Schema(_StrictModel):
 class _Format(_StrictModel):
     type: Literal["text", "json_object", "json_schema"]
     json_schema: _Schema | None = None
+    definition: dict[str, Any] | None = Field(None, alias="schema")  # llama.cpp's, beside "json_object"
 
     def wanted(self) -> dict[str, Any] | None:
         if (self.type == "json_schema") != (self.json_schema is not None):
             raise Refusal('The type "json_schema" and the field json_schema need each other.', "response_format")
+        if self.definition is not None and self.type != "json_object":
+            raise Refusal('The field schema goes only with the type "json_object".', "response_format")
         if self.json_schema is not None:
             return self.json_schema.definition
-        return {"type": "object"} if self.type == "json_object" else None
+        return (self.definition or _ANY_OBJECT) if self.type == "json_object" else None
+
+
+class _StructuredOutputs(_StrictModel):
+    definition: _JsonSchema | None = Field(None, alias="json")
+    json_object: bool | None = None
+    regex: str | None = None
+    choice: _Texts | None = None
 
 
 class _StreamOptions(_StrictModel):
     include_usage: bool | None = None
-
-
-Self = TypeVar("Self", bound="Body")
 
 
 class Body(_StrictModel):
@@ -119,15 +193,13 @@ class Body(_StrictModel):
     n: _Width | None = None
     max_tokens: _Count | None = None
     max_completion_tokens: _Count | None = None
-    stop: Annotated[list[_Stop], Field(max_length=32)] | None = None
+    stop: Annotated[list[_Stop], _at_most(32)] | None = None
     seed: _Whole | None = None
     temperature: float | None = None
     top_p: float | None = None
     presence_penalty: _Penalty | None = None
     frequency_penalty: _Penalty | None = None
-    logit_bias: Annotated[dict[_TokenId, Annotated[float, Field(ge=-100, le=100)]], Field(max_length=4096)] | None = (
-        None
-    )
+    logit_bias: Annotated[dict[_TokenId, _Bias], _at_most(4096)] | None = None
     response_format: _Format | None = None
     # Extensions to OpenAI's protocol.
     top_k: _Whole | None = None
@@ -136,7 +208,18 @@ class Body(_StrictModel):
     min_new_tokens: _Count | None = None
     num_beams: _Width | None = None
     regex: str | None = None
-    choices: list[str] | None = None
+    choices: _Texts | None = None
+    # vLLM's and llama.cpp's.
+    min_tokens: _Count | None = None
+    n_predict: Annotated[_Whole, Field(ge=-1, lt=2**63)] | None = None
+    ignore_eos: bool | None = None
+    stop_token_ids: Annotated[list[_Id], _at_most(256)] | None = None
+    skip_special_tokens: bool | None = None
+    structured_outputs: _StructuredOutputs | None = None
+    guided_json: _JsonSchema | None = None
+    guided_regex: str | None = None
+    guided_choice: _Texts | None = None
+    json_schema: _JsonSchema | None = None
 
     @field_validator("stop", mode="before")
     @classmethod
@@ -148,40 +231,36 @@ class Body(_StrictModel):
     def _unlimited(cls, value: int | None) -> int | None:
         return 0 if value == -1 else value  # vLLM's clients send -1 for no limit
 
+    @field_validator("seed", "n_predict")
     @classmethod
-    def parse(cls: type[Self], data: bytes) -> Self:
-        try:
-            return cls.model_validate_json(data.removeprefix(b"\xef\xbb\xbf"))
-        except ValidationError as error:
-            first = error.errors(include_input=False)[0]
-            place = ".".join(map(str, first["loc"]))[:100]
-            raise Refusal(f"{place or 'The body'}: {first['msg']}.", place or None) from None
+    def _left_open(cls, value: int | None) -> int | None:
+        return None if value == -1 else value  # front ends send -1 for any seed, and for no limit
 
     @property
     @abstractmethod
     def top_count(self) -> int | None:
         """How many top tokens to return at each position, or None for no log-probabilities."""
 
+    @property
     @abstractmethod
-    def prompts(self) -> list[Any]: ...
+    def prompt_count(self) -> int: ...
 
     def options(self) -> dict[str, Any]:
-        if None not in (self.max_tokens, self.max_completion_tokens) and self.max_tokens != self.max_completion_tokens:
-            raise Refusal("max_tokens and max_completion_tokens differ. Give one of them.", "max_tokens")
+        """All options but those that depend on the model: its end tokens, and its template's variables."""
+        if self.prompt_count * max(self.n or 1, self.num_beams or 1) > _MOST_SEQUENCES:
+            raise Refusal(f"The prompts times n or num_beams may come to {_MOST_SEQUENCES} at most.", "n")
         options = {name: getattr(self, name) for name in _PASSED_THROUGH} | {
-            "max_new_tokens": self.max_completion_tokens if self.max_tokens is None else self.max_tokens,
+            "max_new_tokens": self._synonyms("max_tokens", "max_completion_tokens", "n_predict"),
+            "min_new_tokens": self._synonyms("min_new_tokens", "min_tokens"),
             "num_return_sequences": self.n or 1,
             "stop_strings": self.stop or None,
-            "json_schema": self.response_format and self.response_format.wanted(),
             "top_logprobs": None if self.top_count is None else max(self.top_count, 1),
+            **self._constraint(),
         }
         if self.logit_bias:
             # As with OpenAI, -100 is a ban.
             biases = self.logit_bias.items()
             options["sequence_bias"] = [[[int(token)], bias if bias > -100 else -math.inf] for token, bias in biases]
-        for name in ("json_schema", "regex", "choices"):
-            if len(json.dumps(options[name], ensure_ascii=False)) > _LARGEST_GRAMMAR:
-                raise Refusal(f"{name} is longer than {_LARGEST_GRAMMAR} characters.", name)
         draws = any(value is not None for value in (self.temperature, self.top_p, self.top_k, self.min_p))
         if (self.num_beams or 1) > 1:
             if self.temperature or self.top_k or self.min_p or self.top_p not in (None, 1):
@@ -192,14 +271,56 @@ class Body(_StrictModel):
             options["do_sample"] = True  # which at temperature 0 is greedy
         return {name: value for name, value in options.items() if value is not None}
 
+    def _synonyms(self, *names: str) -> Any:
+        return one_of({name: getattr(self, name) for name in names})
 
-class ChatBody(Body):
+    def _constraint(self) -> dict[str, Any]:
+        """The option `json_schema`, `regex` or `choices`, from whichever field asks for it."""
+        structured = self.structured_outputs or _StructuredOutputs.checked({})
+        fields = {
+            "response_format": ("json_schema", self.response_format and self.response_format.wanted()),
+            "json_schema": ("json_schema", self.json_schema),
+            "guided_json": ("json_schema", self.guided_json),
+            "structured_outputs.json": ("json_schema", structured.definition),
+            "structured_outputs.json_object": ("json_schema", _ANY_OBJECT if structured.json_object else None),
+            "regex": ("regex", self.regex),
+            "guided_regex": ("regex", self.guided_regex),
+            "structured_outputs.regex": ("regex", structured.regex),
+            "choices": ("choices", self.choices),
+            "guided_choice": ("choices", self.guided_choice),
+            "structured_outputs.choice": ("choices", structured.choice),
+        }
+        given = {field: pair for field, pair in fields.items() if pair[1] is not None}
+        if not given:
+            return {}
+        field, (option, value) = next(iter(given)), one_of(given)
+        if self.ignore_eos:
+            raise Refusal(f"ignore_eos does not go with {field}, which closes its text with the end token.", field)
+        if _json_length(value) > _LARGEST_GRAMMAR:
+            raise Refusal(f"{field} is longer than {_LARGEST_GRAMMAR} characters.", field)
+        return {option: value}
+
+
+class Conversation(_StrictModel):
+    """The fields that decide a chat's prompt."""
+
+    messages: Annotated[list[Any], Field(min_length=1)]
+    add_generation_prompt: bool | None = None
+    continue_final_message: bool | None = None
+    chat_template_kwargs: Annotated[dict[str, bool | int | str], _at_most(64)] | None = None
+    reasoning_effort: Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"] | None = None
+    enable_thinking: bool | None = None
+
+    def plain_messages(self) -> list[dict[str, str]]:
+        # One at a time, so that a long conversation neither holds the GIL nor keeps an object for each message.
+        return [_Message.checked(each, "messages", index).plain(index) for index, each in enumerate(self.messages)]
+
+
+class ChatBody(Body, Conversation):
     is_chat = True
 
-    messages: Annotated[list[_Message], Field(min_length=1)]
     logprobs: bool | None = None
     top_logprobs: _Top | None = None
-    chat_template_kwargs: dict[str, bool | int | str] | None = None
 
     @property
     def top_count(self) -> int | None:
@@ -207,26 +328,69 @@ class ChatBody(Body):
             raise Refusal("top_logprobs needs logprobs to be true.", "top_logprobs")
         return (self.top_logprobs or 0) if self.logprobs else None
 
-    def prompts(self) -> list[Any]:
-        return [[message.plain() for message in self.messages]]
+    @property
+    def prompt_count(self) -> int:
+        return 1
 
 
 class TextBody(Body):
     is_chat = False
 
-    prompt: Any
+    prompt: Any  # once checked, a list of prompts
     logprobs: _Top | None = None
+    add_special_tokens: bool | None = None
 
     @property
     def top_count(self) -> int | None:
         return self.logprobs
 
-    def prompts(self) -> list[Any]:
+    @field_validator("prompt")
+    @classmethod
+    def _as_prompts(cls, value: Any) -> list[Any]:
         def is_prompt(value: Any) -> bool:
             return isinstance(value, str) or (isinstance(value, list) and all(type(item) is int for item in value))
 
-        if is_prompt(self.prompt):
-            return [self.prompt]
-        if not isinstance(self.prompt, list) or not all(map(is_prompt, self.prompt)):
+        if is_prompt(value):
+            return [value]
+        if not isinstance(value, list) or not all(is_prompt(each) for each in value):
             raise Refusal("prompt must be a text, a list of token ids, or a list of those.", "prompt")
-        return self.prompt
+        return value
+
+    @property
+    def prompt_count(self) -> int:
+        return len(self.prompt)
+
+
+class TokenizeText(_StrictModel):
+    model: str | None = None
+    prompt: str
+    add_special_tokens: bool = True
+    return_token_strs: bool | None = None
+
+
+class TokenizeChat(Conversation):
+    model: str | None = None
+    return_token_strs: bool | None = None
+
+
+class Detokenize(_StrictModel):
+    model: str | None = None
+    tokens: Annotated[list[_Id], _FIRST_ERROR]
+
+
+def one_of(fields: dict[str, Any]) -> Any:
+    """The value of fields that mean the same, or None if none of them is given."""
+    given = [(name, value) for name, value in fields.items() if value is not None]
+    for name, value in given[1:]:
+        if value != given[0][1]:
+            raise Refusal(f"{given[0][0]} and {name} differ. Give one of them.", given[0][0])
+    return given[0][1] if given else None
+
+
+def _json_length(value: Any) -> int:
+    """Counts in pieces, and no further than past the limit, since `json.dumps` would hold the GIL."""
+    length = 0
+    for piece in json.JSONEncoder(ensure_ascii=False).iterencode(value):
+        if (length := length + len(piece)) > _LARGEST_GRAMMAR:
+            break
+    return length

@@ -1,15 +1,17 @@
-"""Responses in OpenAI's format, whole or as stream chunks."""
+"""Responses in OpenAI's format, whole or as a stream. They come as pieces of text that are each quick to make."""
 
+import itertools
 import time
 import uuid
-from collections import defaultdict
-from collections.abc import Sequence
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 from paddlegen.decoding.logits.constraints import token_bytes
 from paddlegen.decoding.results import Done, Progress, Token
 from paddlegen.engine.request import EngineRequest
 from paddlegen.generation.transcript import Delta, Transcript
+from paddlegen.server.exchange import LongObject, json_pieces, stream_event
 from paddlegen.server.fields import Body
 
 _REASONS = {"eos": "stop", "stop": "stop", "length": "length", "time": "length"}
@@ -17,32 +19,49 @@ _LEAST_LOGPROB = -9999.0  # JSON has no infinity
 
 
 class Reply:
-    def __init__(self, body: Body, requests: Sequence[EngineRequest], tokenizer: Any, model: str) -> None:
-        self._chat, self._top_count, self._samples = body.is_chat, body.top_count, body.n or 1
-        self._tokenizer = tokenizer
-        self.ends_with_usage = bool(body.stream_options and body.stream_options.include_usage)
-        self._transcripts = [Transcript(each.prompt, each.plan.config, self._chat, tokenizer) for each in requests]
-        self._shown: dict[int, int] = {}  # the characters that each choice has so far
-        prefix = "chatcmpl" if self._chat else "cmpl"
+    """A stream is `opening`, `read` of each event, and `closing`. A whole answer comes out of `closing` alone."""
+
+    def __init__(
+        self, body: Body, requests: Sequence[EngineRequest], tokenizer: Any, model: str, split_reasoning: bool
+    ) -> None:
+        self.streamed = bool(body.stream)
+        self._ends_with_usage = bool(body.stream_options and body.stream_options.include_usage)
+        self._transcripts = [Transcript(request, tokenizer) for request in requests]
+        self._samples = body.n or 1
+        logprobs = None if body.top_count is None else _Logprobs(tokenizer, body.top_count)
+        self._choices = [
+            _ChatChoice(index, logprobs, split_reasoning) if body.is_chat else _TextChoice(index, logprobs)
+            for index in range(len(requests) * self._samples)
+        ]
+        prefix, kind = ("chatcmpl", "chat.completion") if body.is_chat else ("cmpl", "text_completion")
         self._head = {"id": f"{prefix}-{uuid.uuid4().hex}", "created": int(time.time()), "model": model}
-        if self._top_count is not None:
-            token_bytes(tokenizer, 0)  # warms up the slow first call here, off the event loop
+        self._head["object"] = f"{kind}.chunk" if body.is_chat and self.streamed else kind
 
-    def whole(self, events: Sequence[tuple[int, Progress | Done]]) -> dict[str, Any]:
-        choices = [choice for place, event in events for choice in self._choices(place, event, "message")]
-        kind = "chat.completion" if self._chat else "text_completion"
-        return self._head | {
-            "object": kind,
-            "choices": sorted(choices, key=lambda c: c["index"]),
-            "usage": self.usage(),
-        }
+    def opening(self) -> Iterator[str]:
+        for choice in self._choices:
+            if opening := choice.opening():
+                yield self._chunk([opening])
 
-    def chunks(self, place: int, event: Progress | Done) -> list[dict[str, Any]]:
-        return [self.chunk([choice]) for choice in self._choices(place, event, "delta")]
+    def read(self, place: int, event: Progress | Done) -> Iterator[str]:
+        choices = self._choices[place * self._samples : (place + 1) * self._samples]
+        for step in _token_by_token(event, choices):
+            for delta in self._transcripts[place].read(step):
+                choice = choices[delta.sample]
+                choice.tokens += delta.token is not None
+                if not self.streamed:
+                    choice.deltas.append(delta)
+                elif part := choice.part(delta):
+                    yield self._chunk([part])
+            yield ""
 
-    def chunk(self, choices: list[dict[str, Any]]) -> dict[str, Any]:
-        kind = "chat.completion.chunk" if self._chat else "text_completion"
-        return self._head | {"object": kind, "choices": choices} | ({"usage": None} if self.ends_with_usage else {})
+    def closing(self) -> Iterator[str]:
+        if not self.streamed:
+            choices = (choice.whole() for choice in self._choices)
+            yield from json_pieces(LongObject(self._head, choices=choices, usage=self.usage()))
+            return
+        if self._ends_with_usage:
+            yield self._chunk([], self.usage())
+        yield "data: [DONE]\n\n"
 
     def usage(self) -> dict[str, Any]:
         """The token counts of the prompts that have finished."""
@@ -56,46 +75,126 @@ class Reply:
             "prompt_tokens_details": {"cached_tokens": sum(samples[0].cached_tokens for samples in done)},
         }
 
-    def _choices(self, place: int, event: Progress | Done, field: str) -> list[dict[str, Any]]:
-        by_choice = defaultdict(list)
-        for delta in self._transcripts[place].read(event):
-            if delta.text or delta.finish_reason or self._top_count is not None:
-                by_choice[place * self._samples + delta.sample].append(delta)
-        return [self._choice(index, deltas, field) for index, deltas in by_choice.items()]
+    def _chunk(self, choices: list[dict[str, Any]], usage: dict[str, Any] | None = None) -> str:
+        return stream_event(self._head | {"choices": choices} | ({"usage": usage} if self._ends_with_usage else {}))
 
-    def _choice(self, index: int, deltas: list[Delta], field: str) -> dict[str, Any]:
-        text, reason = "".join(delta.text for delta in deltas), deltas[-1].finish_reason
-        choice: dict[str, Any] = {"index": index, "logprobs": None, "finish_reason": reason and _REASONS[reason]}
-        if self._chat:
-            choice[field] = ({} if index in self._shown else {"role": "assistant"}) | {"content": text}
-        else:
-            choice["text"] = text
-        if self._top_count is not None:
-            choice["logprobs"] = self._logprobs(deltas, self._shown.get(index, 0))
-        self._shown[index] = self._shown.get(index, 0) + len(text)
-        return choice
 
-    def _logprobs(self, deltas: list[Delta], offset: int) -> dict[str, Any]:
-        entries, offsets = [], []
+def _token_by_token(event: Progress | Done, choices: Sequence["_Choice"]) -> Iterator[Progress | Done]:
+    """Puts an event before `Done` for each token that was not streamed, since decoding them all at once takes long."""
+    for sample, result in enumerate(event.results if isinstance(event, Done) else ()):
+        for token in result.tokens[choices[sample].tokens :]:
+            yield Progress(sample, token)
+    yield event
+
+
+class _Logprobs:
+    def __init__(self, tokenizer: Any, top_count: int) -> None:
+        self._tokenizer, self._top_count = tokenizer, top_count
+        self.text(0)  # refuses a tokenizer that cannot spell out its tokens, before anything is generated
+
+    def text(self, token: int) -> str:
+        return token_bytes(self._tokenizer, token).decode(errors="backslashreplace")
+
+    def entry(self, token: Token) -> dict[str, Any]:
+        """A position, as chat completions describe it."""
+        return self._spelt(token.id, token.logprob) | {"top_logprobs": [self._spelt(*top) for top in self._top(token)]}
+
+    def by_text(self, token: Token) -> dict[str, float]:
+        """A position's likeliest tokens and its chosen one. Of those with one text, the others go by their ids."""
+        owners, logprobs = {self.text(token.id): token.id}, {}
+        for rival, logprob in (dict(self._top(token)) | {token.id: token.logprob}).items():
+            text = self.text(rival)
+            logprobs[text if owners.setdefault(text, rival) == rival else f"token_id:{rival}"] = _finite(logprob)
+        return logprobs
+
+    def _top(self, token: Token) -> Iterator[tuple[int, float]]:
+        return itertools.islice(token.top.items(), self._top_count)
+
+    def _spelt(self, token: int, logprob: float) -> dict[str, Any]:
+        data = token_bytes(self._tokenizer, token)
+        return {"token": data.decode(errors="backslashreplace"), "logprob": _finite(logprob), "bytes": list(data)}
+
+
+def _finite(logprob: float) -> float:
+    return logprob if logprob > _LEAST_LOGPROB else _LEAST_LOGPROB
+
+
+class _Choice(ABC):
+    """One sample of one prompt. A subclass gives the shape that its route has."""
+
+    def __init__(self, index: int, logprobs: _Logprobs | None) -> None:
+        self.tokens = 0  # that its transcript has read
+        self.deltas: list[Delta] = []  # kept only for a whole answer
+        self._index, self._logprobs = index, logprobs
+
+    def opening(self) -> dict[str, Any] | None:
+        return None
+
+    def part(self, delta: Delta) -> dict[str, Any] | None:
+        """The choice in a stream's chunk, or None if the delta shows nothing."""
+        if not (delta.finish_reason or self._logprobs or self._shows(delta)):
+            return None
+        lists = self._logprobs and {name: list(items) for name, items in self._lists([delta], self._logprobs).items()}
+        return self._framed(self._fields([delta], whole=False), lists, delta.finish_reason)
+
+    def whole(self) -> LongObject:
+        lists = self._logprobs and LongObject(self._lists(self.deltas, self._logprobs))
+        return LongObject(self._framed(self._fields(self.deltas, whole=True), lists, self.deltas[-1].finish_reason))
+
+    def _framed(self, fields: dict[str, Any], logprobs: Any, reason: str | None) -> dict[str, Any]:
+        return {"index": self._index, "logprobs": logprobs, "finish_reason": reason and _REASONS[reason], **fields}
+
+    def _shows(self, delta: Delta) -> bool:
+        return bool(delta.text)
+
+    @abstractmethod
+    def _fields(self, deltas: list[Delta], whole: bool) -> dict[str, Any]:
+        """The fields that carry what the model wrote."""
+
+    @abstractmethod
+    def _lists(self, deltas: list[Delta], logprobs: _Logprobs) -> dict[str, Iterable[Any]]:
+        """The members of the field `logprobs`."""
+
+
+class _ChatChoice(_Choice):
+    def __init__(self, index: int, logprobs: _Logprobs | None, split_reasoning: bool) -> None:
+        super().__init__(index, logprobs)
+        self._split_reasoning = split_reasoning
+
+    def opening(self) -> dict[str, Any]:
+        # OpenAI's client files each choice under the place of its first chunk, and counts that chunk's logprobs twice.
+        return self._framed({"delta": {"role": "assistant", "content": ""}}, self._logprobs and {"content": []}, None)
+
+    def _shows(self, delta: Delta) -> bool:
+        return bool(delta.reasoning or delta.content if self._split_reasoning else delta.text)
+
+    def _fields(self, deltas: list[Delta], whole: bool) -> dict[str, Any]:
+        texts = (delta.content if self._split_reasoning else delta.text for delta in deltas)
+        message: dict[str, Any] = {"content": "".join(texts)}
+        if self._split_reasoning and ((reasoning := "".join(delta.reasoning for delta in deltas)) or whole):
+            message["reasoning_content"] = reasoning or None
+        return {"message": {"role": "assistant", **message}} if whole else {"delta": message}
+
+    def _lists(self, deltas: list[Delta], logprobs: _Logprobs) -> dict[str, Iterable[Any]]:
+        return {"content": (logprobs.entry(delta.token) for delta in deltas if delta.token is not None)}
+
+
+class _TextChoice(_Choice):
+    _offset = 0  # the characters of the deltas that `_lists` has seen
+
+    def _fields(self, deltas: list[Delta], whole: bool) -> dict[str, Any]:
+        return {"text": "".join(delta.text for delta in deltas)}
+
+    def _lists(self, deltas: list[Delta], logprobs: _Logprobs) -> dict[str, Iterable[Any]]:
+        tokens, offsets = [], []
         for delta in deltas:
             if delta.token is not None:
-                entries.append(self._entry(*delta.token[:2]) | {"top_logprobs": self._top_logprobs(delta.token)})
-                offsets.append(offset)
-            offset += len(delta.text)
-        if self._chat:
-            return {"content": entries}
+                tokens.append(delta.token)
+                offsets.append(self._offset)
+            self._offset += len(delta.text)
         return {
-            "tokens": [entry["token"] for entry in entries],
-            "token_logprobs": [entry["logprob"] for entry in entries],
-            # On /v1/completions, top_logprobs always includes the chosen token.
-            "top_logprobs": [{t["token"]: t["logprob"] for t in [*entry["top_logprobs"], entry]} for entry in entries],
+            "tokens": (logprobs.text(token.id) for token in tokens),
+            "token_logprobs": [_finite(token.logprob) for token in tokens],
+            "top_logprobs": map(logprobs.by_text, tokens),
             "text_offset": offsets,
         }
-
-    def _top_logprobs(self, token: Token) -> list[dict[str, Any]]:
-        return [self._entry(*pair) for pair in list(token.top.items())[: self._top_count]]
-
-    def _entry(self, token: int, logprob: float) -> dict[str, Any]:
-        data = token_bytes(self._tokenizer, token)
-        logprob = logprob if logprob > _LEAST_LOGPROB else _LEAST_LOGPROB
-        return {"token": data.decode(errors="backslashreplace"), "logprob": logprob, "bytes": list(data)}

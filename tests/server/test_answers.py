@@ -35,10 +35,10 @@ def expected(results):
             {"do_sample": True, "num_return_sequences": 3, "seed": 5, "top_k": 0},
         ),
         (
-            {"temperature": 1.5, "seed": -1, "stop": ["e", "or"], "presence_penalty": 1, "frequency_penalty": 0.5},
+            {"temperature": 1.5, "seed": -2, "stop": ["e", "or"], "presence_penalty": 1, "frequency_penalty": 0.5},
             {
                 "temperature": 1.5,
-                "seed": -1,
+                "seed": -2,
                 "stop_strings": ["e", "or"],
                 "presence_penalty": 1,
                 "frequency_penalty": 0.5,

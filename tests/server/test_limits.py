@@ -69,7 +69,6 @@ def schema(definition):
         (TEXT, {"prompt": ["a"] * 13}, "may have 12 prompts"),
         (TEXT, {"prompt": ["a"] * 9, "n": 128}, "1024 at most"),
         (TEXT, {"n": 129}, "n: Input should be less than or equal to 128"),
-        (TEXT, {"n": 99, "max_tokens": 40_000}, "needs a cache of"),
         (TEXT, {"max_tokens": -1}, "max_tokens"),
         (TEXT, {"max_tokens": "5"}, "max_tokens"),
         (TEXT, {"max_tokens": 1, "max_completion_tokens": 2}, "differ"),

@@ -1,0 +1,95 @@
+"""Makes engine requests of a body, or only its tokens. All of it may take long, and runs outside the event loop."""
+
+from typing import Any
+
+from paddlegen.decoding.config.checks import as_lists
+from paddlegen.engine.request import EngineRequest
+from paddlegen.errors import ContextLengthError
+from paddlegen.llm import LLM
+from paddlegen.server.errors import Refusal
+from paddlegen.server.exchange import LongObject
+from paddlegen.server.fields import Body, ChatBody, Detokenize, TextBody, TokenizeChat, TokenizeText, read_json
+from paddlegen.server.template import Template
+
+_SLICE = 32 << 10  # characters of a long text that are counted at once
+_CUT_TOKENS = 128  # far more than a cut between two slices can add
+
+
+class Prompts:
+    def __init__(self, llm: LLM) -> None:
+        self._llm, self._tokenizer, self._context = llm, llm.tokenizer, llm.model.context_length
+        self._template = Template(llm.tokenizer)
+        self._own_ends = as_lists(llm._intake.options({}).plan.config.eos_token_id)
+
+    def requests(self, body: Body) -> list[EngineRequest]:
+        options = body.options() | self._end_tokens(body)
+        if isinstance(body, ChatBody):
+            options["chat_template_kwargs"] = self._template.variables(body)
+            return self._llm._requests([self._messages(body)], True, options, bool(body.stream))
+        assert isinstance(body, TextBody)
+        prompts = [self._text_prompt(prompt, body.add_special_tokens is not False) for prompt in body.prompt]
+        return self._llm._requests(prompts, False, options, bool(body.stream))
+
+    def tokenize(self, data: bytes) -> LongObject:
+        value = read_json(data)
+        body = (TokenizeChat if isinstance(value, dict) and "messages" in value else TokenizeText).checked(value)
+        if isinstance(body, TokenizeChat):
+            ids = self._llm._ids_of_chat(body.plain_messages(), self._template.variables(body))
+        else:
+            ids = self._tokenizer.encode(body.prompt, add_special_tokens=body.add_special_tokens)
+        names = self._tokenizer.convert_ids_to_tokens(ids) if body.return_token_strs else None
+        return LongObject(count=len(ids), max_model_len=self._context, tokens=ids, token_strs=names)
+
+    def detokenize(self, data: bytes) -> dict[str, str]:
+        ids = Detokenize.checked(read_json(data)).tokens
+        self._check_ids(ids, "tokens")
+        return {"prompt": self._tokenizer.decode(ids)}
+
+    def tokenizer_info(self) -> dict[str, Any]:
+        tokenizer = self._tokenizer
+        return {
+            "tokenizer_class": "PreTrainedTokenizerFast",
+            **dict.fromkeys(("bos_token", "eos_token", "pad_token")),
+            **tokenizer.special_tokens_map,
+            "chat_template": tokenizer.chat_template,
+        }
+
+    def _end_tokens(self, body: Body) -> dict[str, Any]:
+        if not (body.ignore_eos or body.stop_token_ids):
+            return {}
+        self._check_ids(added := body.stop_token_ids or [], "stop_token_ids")
+        ends = [] if body.ignore_eos else self._own_ends
+        return {"eos_token_id": [*ends, *([token] for token in added)] or None}
+
+    def _check_ids(self, ids: list[int], field: str) -> None:
+        if (highest := max(ids, default=0)) >= (size := len(self._tokenizer)):
+            raise Refusal(f"{field} holds the id {highest}, which is outside the vocabulary of {size} tokens.", field)
+
+    def _messages(self, body: ChatBody) -> list[dict[str, str]]:
+        self._check_length(len(body.messages))
+        messages = body.plain_messages()
+        # A template may drop the thoughts from earlier answers, so answers do not count yet.
+        self._check_text("\n".join(each["content"] for each in messages if each["role"] != "assistant"))
+        return messages
+
+    def _text_prompt(self, prompt: str | list[int], add_special_tokens: bool) -> str | list[int]:
+        if isinstance(prompt, list):
+            self._check_length(len(prompt))
+            return prompt
+        self._check_text(prompt)
+        return prompt if add_special_tokens else self._tokenizer.encode(prompt, add_special_tokens=False)
+
+    def _check_text(self, text: str) -> None:
+        """Refuses a text that is clearly too long, having encoded little more of it than fills the context."""
+        if self._context is None or len(text) <= max(self._context, _SLICE):
+            return
+        least = 0
+        for start in range(0, len(text), _SLICE):
+            least += len(self._tokenizer.encode(text[start : start + _SLICE], add_special_tokens=False)) - _CUT_TOKENS
+            self._check_length(least)
+
+    def _check_length(self, least: int) -> None:
+        if self._context is not None and least > self._context:
+            raise ContextLengthError(
+                f"A prompt of at least {least} tokens does not fit the model's context of {self._context}."
+            )
