@@ -14,7 +14,7 @@ _COLUMNS = 1024
 
 def statistics_constants(width: int) -> dict[str, int]:
     """A row's sums run in so many lanes, which are then added pairwise in so many rounds."""
-    lanes = min(power_of_two(width), 256)
+    lanes = min(power_of_two(width), 128)
     return {"LANES": lanes, "ROUNDS": lanes.bit_length() - 1}
 
 
