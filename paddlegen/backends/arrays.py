@@ -1,4 +1,4 @@
-"""Conversion between NumPy arrays and tensors."""
+"""Tensors on the current device: conversion from NumPy arrays, and the memory left for them."""
 
 import ctypes
 from typing import Any
@@ -36,6 +36,14 @@ def cast(x: paddle.Tensor, dtype: str) -> paddle.Tensor:
 def pick(x: paddle.Tensor, columns: paddle.Tensor) -> paddle.Tensor:
     """`x[row, columns[row, i]]`."""
     return paddle.index_sample(x, columns)
+
+
+def free_gpu_memory() -> int | None:
+    """The bytes that Paddle can still get on the current device, or None if that is no GPU."""
+    if not paddle.get_device().startswith("gpu"):
+        return None
+    paddle.device.cuda.empty_cache()  # what loading left in Paddle's allocator
+    return paddle.cuda.mem_get_info()[0]
 
 
 class Constant:

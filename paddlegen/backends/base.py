@@ -60,6 +60,8 @@ class Matrix(ABC):
             raise InputError(f"A linear layer with {self.inputs} inputs needs one of our norms, of that width.")
         if bias is not None and bias.size != self.starts[-1]:
             raise InputError(f"A matrix of {self.starts[-1]} rows cannot have a bias of shape {bias.shape}.")
+        if gives_logits:
+            self._prepare_for_logits()
         held = None if bias is None else self._hold_bias(bias)
         return FusedLinear(self.backend, self, held, norm, activation, gives_logits)
 
@@ -73,6 +75,9 @@ class Matrix(ABC):
 
     @abstractmethod
     def _hold_bias(self, bias: np.ndarray) -> Any: ...
+
+    def _prepare_for_logits(self) -> None:  # noqa: B027
+        """Does what this matrix needs so that its products are not rounded to half precision."""
 
 
 class Kept(NamedTuple):
@@ -93,6 +98,8 @@ class Backend(ABC):
     # The tokens in a step of a long-lived engine: enough to keep the processor busy, and few enough that streams flow
     # while a prompt is read.
     step_tokens = 256
+    # The kinds of host operation that `_fuse` takes, and that therefore do not split a program.
+    _fused_host_operations: tuple[type[HostOperation], ...] = ()
 
     @abstractmethod
     def matrix(self, parts: Sequence[np.ndarray], gated: bool = False, kept: Kept | None = None) -> Matrix: ...
@@ -120,7 +127,7 @@ class Backend(ABC):
         """Runs one operation at once, outside any program."""
 
     def compile(self, program: Program) -> Executable:
-        parts = _split(program, self._fuse)
+        parts = _split(program, self._fuse, self._fused_host_operations)
 
         def execute(batch: Any, inputs: Sequence[Any]) -> list[Any]:
             values = dict(zip(program.inputs, inputs, strict=True))
@@ -142,11 +149,11 @@ class Backend(ABC):
 
     @abstractmethod
     def _hold_floats(self, array: np.ndarray) -> Any:
-        """Stores a small weight, such as a norm's, as float32 in the backend's own form."""
+        """Stores a small weight, such as a norm's, in the backend's own form."""
 
     @abstractmethod
     def _fuse(self, program: Program) -> Executable:
-        """Compiles a program without host operations."""
+        """Compiles one part of a program."""
 
 
 class CompilingBackend(Backend):
@@ -186,16 +193,20 @@ class _ProgramPart(NamedTuple):
     dead: Sequence[Buffer]  # buffers that no later part reads, and that are freed after this one
 
 
-def _split(program: Program, fuse: Callable[[Program], Executable]) -> list[_ProgramPart]:
+def _split(program: Program, fuse: Callable[[Program], Executable], fused: tuple[type, ...]) -> list[_ProgramPart]:
     """Splits a program into parts: one for each host operation, and one for each run of instructions between them."""
+
+    def splits(instruction: Instruction) -> bool:
+        return isinstance(instruction.operation, HostOperation) and not isinstance(instruction.operation, fused)
+
     runs: list[tuple[Instruction, ...]] = []
-    for on_host, run in itertools.groupby(program.instructions, lambda each: isinstance(each.operation, HostOperation)):
+    for on_host, run in itertools.groupby(program.instructions, splits):
         group = tuple(run)
         runs += zip(group) if on_host else [group]
     parts, needed = [], set(program.outputs)
     for instructions in reversed(runs):
         made, first = [each.output for each in instructions], instructions[0].operation
-        if isinstance(first, HostOperation):
+        if isinstance(first, HostOperation) and splits(instructions[0]):
             reads, writes, execute = instructions[0].inputs, tuple(made), _calling(first.function)
         else:
             reads = tuple(dict.fromkeys(x for each in instructions for x in each.inputs if x not in made))

@@ -34,7 +34,7 @@ def _usable(dtype: str) -> str:
 
 def _triton(dtype: str, quantize: str | None) -> Backend:
     if importlib.util.find_spec("triton") is None:
-        raise OptionError("backend='triton' needs Triton: pip install 'paddlegen[triton]'.")
+        raise OptionError("backend='triton' needs Triton: pip install triton.")
     from paddlegen.backends.triton.backend import TritonBackend
     from paddlegen.backends.triton.launch import INTERPRETED
     from paddlegen.backends.triton.paddle_device import PaddleDevice
@@ -42,7 +42,7 @@ def _triton(dtype: str, quantize: str | None) -> Backend:
     if not (_on_cpu() if INTERPRETED else capability() >= 80):
         raise OptionError(
             "backend='triton' runs on an NVIDIA GPU of compute capability 8.0 or more, or with TRITON_INTERPRET=1 on a "
-            f"CPU. Paddle's current device is {paddle.get_device()}, and the variable {'on' if INTERPRETED else 'off'}."
+            f"CPU. Paddle's device is {paddle.get_device()}, and the variable is {'on' if INTERPRETED else 'off'}."
         )
     # The interpreter computes wrong results in bfloat16.
     return TritonBackend(PaddleDevice(), "float32" if INTERPRETED and dtype == "bfloat16" else dtype, quantize)

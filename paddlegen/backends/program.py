@@ -116,7 +116,7 @@ class Collective(HostOperation):
 
 
 class AllReduce(Collective):
-    """The sum over the ranks of one axis of the mesh."""
+    """The sum over the ranks of one axis of the mesh. It may overwrite its input."""
 
     row_wise = True
 

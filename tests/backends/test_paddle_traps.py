@@ -61,6 +61,13 @@ def test_bfloat16_rounds_to_the_nearest_even():
     assert_array_equal(rounded, [1, 1 + 2**-6, 1 + 2**-7, np.inf, np.nan])
 
 
+@pytest.mark.parametrize("epsilon", [1e-5, 1e-3, 0.5])
+def test_layer_norm_takes_any_epsilon(stock, epsilon):
+    x, weight, bias = np.random.default_rng(0).standard_normal((3, 1, 9), np.float32)
+    wanted = (x - x.mean()) / np.sqrt(x.var() + epsilon) * weight + bias
+    np.testing.assert_allclose(stock.norm(weight[0], bias[0], True, epsilon)(to_tensor(x)).numpy(), wanted, atol=1e-6)
+
+
 @pytest.fixture
 def gpu_indices(monkeypatch):
     """As in Paddle's CUDA source, minus infinity never gets a column."""

@@ -125,9 +125,22 @@ def test_a_mistake_raises_in_python(layer, shape, spec):
         pool.attend(pool.step([BlockTable(pool)], [3]), layer, paddle.zeros(shape), spec)
 
 
+def test_the_cache_is_gathered_in_the_layout_of_either_attention():
+    spec, rng = AttentionSpec(2, 2, 6, 1.0), np.random.default_rng(0)
+    pool, x = pool_for(spec, 2, native=False), tokens_for(rng, spec, 10)
+    step = pool.step([BlockTable(pool), BlockTable(pool)], [5, 5])
+    pool.attend(step, 1, to_tensor(x), spec)
+    (batch,), written = step.caches.values(), x.reshape(2, 5, 3, 2, 6).transpose(2, 0, 1, 3, 4)[1:]
+    assert_array_equal([each.numpy() for each in batch._gather(1, heads_first=False)], written)
+    assert_array_equal([each.numpy() for each in batch._gather(1, heads_first=True)], written.swapaxes(2, 3))
+
+
 @pytest.mark.parametrize(("heads", "scale"), [(2, 8**-0.5), (6, 8**-0.5), (6, 1.0)])
 def test_fused_attention_equals_the_plain_one(heads, scale):
     rng, spec = np.random.default_rng(0), AttentionSpec(heads, 2, 8, scale)
     mask = np.where(np.tri(3, 5, 2), normal(rng, 2, heads, 3, 5), -1e30).astype(np.float32)
-    arguments = [*map(to_tensor, (normal(rng, 2, 3, heads, 8), *normal(rng, 2, 2, 2, 5, 8), mask)), spec]
-    assert_allclose(fused_attention(*arguments).numpy(), plain_attention(*arguments)[0].numpy(), atol=1e-5)
+    queries, cached = normal(rng, 2, 3, heads, 8), normal(rng, 2, 2, 2, 5, 8)
+    fused = fused_attention(*map(to_tensor, (queries, *cached.swapaxes(2, 3), mask)), spec)
+    assert_allclose(
+        fused.numpy(), plain_attention(*map(to_tensor, (queries, *cached, mask)), spec)[0].numpy(), atol=1e-5
+    )

@@ -1,5 +1,9 @@
 """Whole models on the Triton kernels, against the Paddle backend, which tests/models holds to transformers."""
 
+import json
+from collections import Counter
+from pathlib import Path
+
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
@@ -9,6 +13,7 @@ from paddlegen.backends import choice
 from paddlegen.backends.triton.launch import Launch
 from paddlegen.errors import OptionError, PaddlegenWarning
 from tests.engine.models import write_chat_model
+from tests.parallel.launching import run
 from tests.support.tiny import TINY
 from tools.gpu_check.interpreter import ordered_dots
 
@@ -73,17 +78,44 @@ def test_a_decoding_step_is_one_graph_of_at_most_8_launches_a_layer(load_tiny, m
             load_tiny(family, "triton", **{"n_layer" if family == "gpt2" else "num_hidden_layers": layers}),
             [],
         )
-        device, run = model._network.backend.device, Launch.run
+        device, launch_one = model._network.backend.device, Launch.run
         capture = device.capture
         monkeypatch.setattr(device, "capture", lambda launch: graphs.append(launch) or capture(launch))
         model.generate([[5]], max_new_tokens=3, eos_token_id=[])
         (graph,), launches = graphs, []
         with monkeypatch.context() as patch:
-            patch.setattr(Launch, "run", lambda launch, stream: launches.append(launch) or run(launch, stream))
+            patch.setattr(Launch, "run", lambda launch, stream: launches.append(launch) or launch_one(launch, stream))
             graph()
         return len(launches)
 
     assert 0 < step(2) - step(1) <= 8
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("search", "uploads"), [(SEARCHES[0], 1), (SEARCHES[1], 2)], ids=["greedy", "sampled"])
+def test_the_copies_between_host_and_device_in_a_decoding_step(load_tiny, monkeypatch, search, uploads):
+    model, calls = load_tiny("llama", "triton", num_hidden_layers=1), Counter()
+    device = model._network.backend.device
+    for name in ("upload", "write", "download"):
+        method = getattr(device, name)
+        monkeypatch.setattr(device, name, lambda *given, n=name, m=method: calls.update([n]) or m(*given))
+    counts = []
+    model.generate(
+        [[5]], max_new_tokens=3, eos_token_id=[], stopping_criteria=lambda *_: bool(counts.append(+calls)), **search
+    )
+    step = counts[2] - counts[1]
+    assert (step["upload"] + step["write"], step["download"]) == (uploads, 1)
+
+
+@pytest.mark.slow
+def test_tensor_ranks_give_the_same_tokens_with_their_sums_inside_one_graph(load, tiny):
+    folder, prompts, searches = tiny(), PROMPTS[:2], SEARCHES[:2]
+    logs = run(Path(__file__).with_name("ranks.py"), 2, folder, json.dumps(prompts), json.dumps(searches))
+    model = load(folder, "paddle")
+    tokens = [model.generate(prompts, max_new_tokens=3, eos_token_id=[], **each)[0].tolist() for each in searches]
+    for log in logs:
+        # One sum for the embedding, and two for each layer.
+        assert json.loads(log.splitlines()[-1]) == {"tokens": tokens, "sums": [1 + 2 * model.config.num_hidden_layers]}
 
 
 def test_without_a_usable_device_it_is_refused_and_auto_says_why(load_tiny, monkeypatch):

@@ -1,4 +1,4 @@
-"""Makes Triton's interpreter fit for comparing bits."""
+"""Makes Triton's interpreter fit for comparing bits, and less slow."""
 
 import contextlib
 from collections.abc import Iterator
@@ -6,7 +6,10 @@ from typing import Any
 from unittest import mock
 
 import numpy as np
+from triton.runtime import interpreter
 from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
+
+from paddlegen.backends.triton.launch import Launch
 
 
 @contextlib.contextmanager
@@ -20,4 +23,23 @@ def ordered_dots() -> Iterator[None]:
         return TensorHandle(total, accumulator.dtype.scalar)
 
     with mock.patch.object(InterpreterBuilder, "create_dot", dot):
+        yield
+
+
+@contextlib.contextmanager
+def quicker_interpreter() -> Iterator[None]:
+    """The interpreter patches Triton's language again at every inner call, which is most of its time. Once will do."""
+    patched: dict[str, Any] = {}
+    patch, run = interpreter._patch_lang, Launch.run
+
+    def patch_once(function: Any) -> Any:
+        if function.__module__ not in patched:
+            patched[function.__module__] = patch(function)
+        return patched[function.__module__]
+
+    def run_afresh(launch: Launch, stream: int) -> None:
+        patched.clear()
+        run(launch, stream)
+
+    with mock.patch.object(interpreter, "_patch_lang", patch_once), mock.patch.object(Launch, "run", run_afresh):
         yield

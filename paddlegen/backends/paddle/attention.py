@@ -29,7 +29,7 @@ def _table(owner: Rope | DistanceBias) -> Tensor:
 
 
 class PaddedBatch(ABC):
-    """The sequences of one pass. Keys and values are [rows, kv_heads, keys, head_dim].
+    """The sequences of one pass.
 
     `query_places` [rows, queries] and `key_places` [rows, keys] count the real tokens of a row from 0, and are
     negative for a key that is padding.
@@ -47,7 +47,8 @@ class PaddedBatch(ABC):
         """Writes new keys and values, each [tokens, kv_heads, head_dim], to the cache."""
 
     @abstractmethod
-    def _gather(self, layer: int) -> tuple[Tensor, Tensor]: ...
+    def _gather(self, layer: int, heads_first: bool) -> tuple[Tensor, Tensor]:
+        """Keys and values, each [rows, kv_heads, keys, head_dim] or else [rows, keys, kv_heads, head_dim]."""
 
     def _pad(self, x: Tensor) -> Tensor:
         """[tokens, ...] to [rows * queries, ...]."""
@@ -111,12 +112,13 @@ class PaddedBatch(ABC):
         return self._masks[spec]
 
     def _mix(self, layer: int, queries: Tensor, spec: AttentionSpec, attentions: list[Tensor] | None) -> Tensor:
-        keys, values = self._gather(layer)
+        # Paddle has fused attention only in half precision, and it does not give the weights.
+        fused = self._dtype != "float32" and attentions is None
+        keys, values = self._gather(layer, heads_first=not fused)
         if self._single and self._dtype == "float32" and attentions is None:
             return single_attention(queries, keys, values, self._mask(spec), spec)
         queries = self._by_row(self._pad(queries))
-        # Paddle has fused attention only in half precision, and it does not give the weights.
-        if self._dtype != "float32" and attentions is None:
+        if fused:
             mixed = fused_attention(queries, keys, values, self._mask(spec), spec)
         else:
             mixed, weights = plain_attention(queries, keys, values, self._mask(spec), spec)
@@ -127,8 +129,7 @@ class PaddedBatch(ABC):
 
 
 def fused_attention(queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor, spec: AttentionSpec) -> Tensor:
-    """Paddle's fused attention. The queries and the result are [rows, queries, heads, head_dim]."""
-    keys, values = keys.transpose([0, 2, 1, 3]), values.transpose([0, 2, 1, 3])
+    """Paddle's fused attention. The queries, keys, values and result are [rows, tokens, heads, head_dim]."""
     # Paddle's flash kernel ignores `scale`, so any difference from 1 / sqrt(head_dim) is folded into the queries.
     factor = spec.scale * math.sqrt(spec.head_dim)
     if not math.isclose(factor, 1):
@@ -139,7 +140,7 @@ def fused_attention(queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor,
 def plain_attention(
     queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor, spec: AttentionSpec
 ) -> tuple[Tensor, Tensor]:
-    """As `fused_attention`, but unfused, and also returns the attention weights [rows, heads, queries, keys]."""
+    """As `fused_attention`, for keys and values with heads first. Also gives weights [rows, heads, queries, keys]."""
     # Grouped-query attention: heads that share a key-value head are folded into the query axis, so no key is copied.
     queries = (queries * spec.scale).transpose([0, 2, 1, 3]).reshape([0, spec.kv_heads, -1, spec.head_dim])
     scores = paddle.matmul(queries, keys, transpose_y=True).reshape([0, spec.heads, -1, 0])

@@ -10,7 +10,7 @@ import paddle
 import paddle.nn.functional as F
 from paddle import Tensor
 
-from paddlegen.backends.arrays import cast, integers, to_tensor
+from paddlegen.backends.arrays import cast, free_gpu_memory, integers, to_tensor
 from paddlegen.backends.attention import CacheShape, CacheStorage, ForwardBatch
 from paddlegen.backends.base import Backend, Executable, Kept, Matrix
 from paddlegen.backends.dtypes import convert
@@ -19,6 +19,7 @@ from paddlegen.backends.paddle import sampler
 from paddlegen.backends.paddle.cache import PaddleStorage
 from paddlegen.backends.program import Add, Operation, Program, Scale, SelectRows
 
+_LARGEST_FUSED_EPSILON = 1e-3  # `layer_norm` refuses more
 _ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "identity": lambda x: x,
     "relu": F.relu,
@@ -36,10 +37,10 @@ class PaddleMatrix(Matrix):
         self._hold(paddle.concat(tensors, axis=1) if len(tensors) > 1 else tensors[0])
 
     def multiply(self, x: Tensor) -> Tensor:
-        return paddle.matmul(x, self._weight)
+        return paddle.matmul(x if x.dtype == self._weight.dtype else x.astype(self._weight.dtype), self._weight)
 
     def rows(self, ids: Tensor) -> Tensor:
-        return paddle.gather(self._weight, ids, axis=1).transpose([1, 0])
+        return cast(paddle.gather(self._weight, ids, axis=1).transpose([1, 0]), self.backend.dtype)
 
     def part(self, index: int) -> np.ndarray:
         return self._plain()[:, self.starts[index] : self.starts[index + 1]].T.contiguous().numpy()
@@ -48,7 +49,11 @@ class PaddleMatrix(Matrix):
         self._weight, self.nbytes = weight, math.prod(weight.shape) * weight.element_size()
 
     def _plain(self) -> Tensor:
-        return self._weight
+        return cast(self._weight, self.backend.dtype)
+
+    def _prepare_for_logits(self) -> None:
+        # Paddle's matmul gives the dtype that it takes, and in half precision many logits would tie.
+        self._hold(cast(self._weight, "float32"))
 
     def _hold_bias(self, bias: np.ndarray) -> Tensor:
         return to_tensor(convert(bias, self.backend.dtype))
@@ -61,6 +66,8 @@ class PaddleBackend(Backend):
 
     def __init__(self, dtype: str) -> None:
         self.dtype = dtype
+        if paddle.get_device() != "cpu":
+            self.chunk = self.step_tokens = 2048
 
     def matrix(self, parts: Sequence[np.ndarray], gated: bool = False, kept: Kept | None = None) -> Matrix:
         return PaddleMatrix(self, parts, gated)
@@ -72,7 +79,11 @@ class PaddleBackend(Backend):
         return _OPERATIONS[type(operation)](operation, batch, *inputs)
 
     def _hold_floats(self, array: np.ndarray) -> Tensor:
-        return to_tensor(convert(array, "float32"))
+        # Paddle's fused norms need weights of the activations' dtype.
+        return to_tensor(convert(array, self.dtype))
+
+    def _free_memory(self) -> int | None:
+        return free_gpu_memory()
 
     def _fuse(self, program: Program) -> Executable:
         last_reads = {x: index for index, each in enumerate(program.instructions) for x in each.inputs}
@@ -102,32 +113,47 @@ def _embed(operation: Any, batch: ForwardBatch, ids: Any) -> Tensor:
     return x * integers(held).astype(x.dtype).unsqueeze(1)
 
 
-def _norm(norm: Norm, batch: ForwardBatch, x: Tensor) -> Tensor:
-    def normalize(x: Tensor) -> Tensor:
-        x = cast(x, "float32")
-        if norm.centered:
-            x = x - x.mean(-1, keepdim=True)
-        x = x * paddle.rsqrt((x * x).mean(-1, keepdim=True) + norm.epsilon) * norm.weight
-        return cast(x if norm.bias is None else x + norm.bias, norm.backend.dtype)
+def _normalize(norm: Norm, x: Tensor, weight: Tensor | None = None, bias: Tensor | None = None) -> Tensor:
+    """Over the last axis."""
+    dtype, shape = norm.backend.dtype, list(norm.shape[-1:])
+    if norm.centered and norm.epsilon <= _LARGEST_FUSED_EPSILON:
+        return F.layer_norm(cast(x, dtype), shape, weight, bias, norm.epsilon)
+    # Only CUDA builds have this kernel. It is not used in float32, so that such an export also runs on a CPU.
+    if not norm.centered and dtype != "float32" and paddle.is_compiled_with_cuda():
+        return _affine(F.rms_norm(cast(x, dtype), shape, weight, norm.epsilon)[0], None, bias)
+    x = cast(x, "float32")
+    if norm.centered:
+        x = x - x.mean(-1, keepdim=True)
+    return _affine(cast(x * paddle.rsqrt((x * x).mean(-1, keepdim=True) + norm.epsilon), dtype), weight, bias)
 
+
+def _affine(x: Tensor, weight: Tensor | None, bias: Tensor | None) -> Tensor:
+    x = x if weight is None else x * weight
+    return x if bias is None else x + bias
+
+
+def _norm(norm: Norm, batch: ForwardBatch, x: Tensor) -> Tensor:
     if len(norm.shape) == 1:
-        return normalize(x)
+        return _normalize(norm, x, norm.weight, norm.bias)
+    # Each head has a weight of its own, which the fused norms cannot take.
     width = math.prod(norm.shape)
-    normalized = normalize(x[:, :width].reshape([-1, *norm.shape])).reshape([-1, width])
-    return paddle.concat([normalized, x[:, width:]], axis=1) if width < x.shape[1] else normalized
+    y = _affine(_normalize(norm, x[:, :width].reshape([-1, *norm.shape])), norm.weight, norm.bias).reshape([-1, width])
+    return paddle.concat([y, x[:, width:]], axis=1) if width < x.shape[1] else y
 
 
 def _linear(linear: Any, batch: ForwardBatch, x: Tensor, residual: Tensor | None = None) -> Tensor:
     y = linear.matrix.multiply(x if linear.norm is None else _norm(linear.norm, batch, x))
+    y = cast(y, "float32") if linear.gives_logits else y
     if linear.bias is not None:
-        y = y + linear.bias
-    if linear.matrix.gated:
+        y = y + (cast(linear.bias, "float32") if linear.gives_logits else linear.bias)
+    if linear.matrix.gated and linear.activation == "silu":
+        y = F.swiglu(y)
+    elif linear.matrix.gated:
         gate, up = paddle.split(y, 2, axis=1)
         y = _ACTIVATIONS[linear.activation](gate) * up
     else:
         y = _ACTIVATIONS[linear.activation](y)
-    y = y if residual is None else y + residual
-    return cast(y, "float32") if linear.gives_logits else y
+    return y if residual is None else y + residual
 
 
 def _attention(operation: Attention, batch: ForwardBatch, x: Tensor) -> Tensor:

@@ -22,12 +22,13 @@ class PaddleStorage(CacheStorage):
         super().__init__(shape, block_size)
         self.dtype = dtype
         self.block_bytes = 2 * int(np.prod(shape)) * block_size * DTYPES[dtype].itemsize
-        # Keys and values of each layer in turn, as [blocks * block_size * kv_heads, head_dim].
-        self.tensors = [paddle.zeros([0, shape.head_dim], dtype) for _ in range(2 * shape.layers)]
+        # For each layer, [blocks * block_size * 2 * kv_heads, head_dim]: a token's keys, and then its values.
+        self.tensors = [paddle.zeros([0, shape.head_dim], dtype) for _ in range(shape.layers)]
+        self._block_lines = block_size * 2 * shape.kv_heads
         self._copies: dict[int, int] = {}
 
     def grow(self, wanted: int) -> int:
-        zeros = paddle.zeros([wanted * self.block_size * self.shape.kv_heads, self.shape.head_dim], self.dtype)
+        zeros = paddle.zeros([wanted * self._block_lines, self.shape.head_dim], self.dtype)
         for index, tensor in enumerate(self.tensors):
             self.tensors[index] = paddle.concat([tensor, zeros])
         return wanted
@@ -37,7 +38,7 @@ class PaddleStorage(CacheStorage):
 
     def batch(self, sequences: Sequence[PagedSequence], positions: np.ndarray, writable: bool) -> Any:
         if self._copies:
-            lines = self.block_size * self.shape.kv_heads
+            lines = self._block_lines
             targets, sources = (
                 integers((np.array(list(blocks))[:, None] * lines + np.arange(lines)).ravel())
                 for blocks in (self._copies.keys(), self._copies.values())
@@ -80,23 +81,27 @@ class PagedBatch(PaddedBatch):
         slots = np.stack(
             [np.array(row.blocks)[at // size] * size + at % size for row, at in zip(rows, places, strict=True)]
         )
-        lines = slots[:, :, None] * kv_heads + np.arange(kv_heads)
+        lines = slots[:, :, None] * 2 * kv_heads + np.arange(2 * kv_heads)
         self._tensors = pool.tensors
         self._written = integers(lines[(keys >= lengths - new) & (keys < lengths)].ravel())
-        self._read = integers(lines.transpose(0, 2, 1).ravel())
-        self._shape = [len(rows), kv_heads, len(keys), pool.shape.head_dim]
+        self._lines = lines.reshape(len(rows), len(keys), 2, kv_heads)
+        self._reads: dict[bool, tuple[Tensor, list[int]]] = {}
         self._padding = self._real = None
         if new.min() < new.max():
             self._padding = integers((np.cumsum(new, axis=0) - new + offsets).ravel())
             self._real = integers(np.flatnonzero(queries < new))
 
     def _write(self, layer: int, keys: Tensor, values: Tensor) -> None:
-        paddle.scatter_(self._tensors[2 * layer], self._written, keys.flatten(0, 1))
-        paddle.scatter_(self._tensors[2 * layer + 1], self._written, values.flatten(0, 1))
+        paddle.scatter_(self._tensors[layer], self._written, paddle.concat([keys, values], 1).flatten(0, 1))
 
-    def _gather(self, layer: int) -> tuple[Tensor, Tensor]:
-        keys, values = (paddle.gather(self._tensors[2 * layer + part], self._read) for part in (0, 1))
-        return keys.reshape(self._shape), values.reshape(self._shape)
+    def _gather(self, layer: int, heads_first: bool) -> tuple[Tensor, Tensor]:
+        # The indices are in the order that attention needs, so the one gather is the only copy.
+        if heads_first not in self._reads:
+            lines = self._lines.transpose((2, 0, 3, 1) if heads_first else (2, 0, 1, 3))
+            self._reads[heads_first] = integers(lines.ravel()), [*lines.shape, -1]
+        indices, shape = self._reads[heads_first]
+        both = paddle.gather(self._tensors[layer], indices).reshape(shape)
+        return both[0], both[1]
 
     def _pad(self, x: Tensor) -> Tensor:
         return x if self._padding is None else paddle.gather(x, self._padding)

@@ -27,5 +27,6 @@ class DenseBatch(PaddedBatch):
             new = new.unsqueeze(2) if self._single else self._by_row(new).transpose([0, 2, 1, 3])
             self._tensors[index] = paddle.concat([self._past[index], new], 2) if self._past else new
 
-    def _gather(self, layer: int) -> tuple[Tensor, Tensor]:
-        return self._tensors[2 * layer], self._tensors[2 * layer + 1]
+    def _gather(self, layer: int, heads_first: bool) -> tuple[Tensor, Tensor]:
+        keys, values = self._tensors[2 * layer], self._tensors[2 * layer + 1]
+        return (keys, values) if heads_first else (keys.transpose([0, 2, 1, 3]), values.transpose([0, 2, 1, 3]))

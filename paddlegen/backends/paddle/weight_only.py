@@ -45,6 +45,9 @@ class WeightOnlyMatrix(PaddleMatrix):
         # Multiplying by the identity dequantizes, whichever interleaved layout this GPU uses.
         return self.multiply(paddle.eye(self.inputs).astype(self.backend.dtype))
 
+    def _prepare_for_logits(self) -> None:
+        """Does nothing: the operator gives only half precision, and a float32 head would be four times as large."""
+
     def rows(self, ids: Tensor) -> Tensor:
         if self._scale is not None:
             # The int8 layout allows no lookup, so an embedding, and an LM head tied to it, go back to half precision.

@@ -9,24 +9,26 @@ import numpy as np
 from paddlegen.backends.attention import CacheShape, CacheStorage, DistanceBias, Rope
 from paddlegen.backends.base import CompilingBackend, Executable, Kept, Matrix
 from paddlegen.backends.dtypes import convert
-from paddlegen.backends.program import Program
+from paddlegen.backends.program import AllReduce, Program
 from paddlegen.backends.sampling import Sampled, SamplerRow
-from paddlegen.backends.triton import sampler
 from paddlegen.backends.triton.cache import TritonStorage
 from paddlegen.backends.triton.device import Device
 from paddlegen.backends.triton.executor import TritonExecutable
 from paddlegen.backends.triton.launch import Pointer
 from paddlegen.backends.triton.matrix import TritonMatrix
+from paddlegen.backends.triton.sampler import TritonSampler
 from paddlegen.errors import InputError
 
 
 class TritonBackend(CompilingBackend):
     name = "triton"
-    chunk, pipeline_chunk = 8192, 2048
+    chunk, pipeline_chunk, step_tokens = 8192, 2048, 2048
+    _fused_host_operations = (AllReduce,)
 
     def __init__(self, device: Device, dtype: str, quantize: str | None = None) -> None:
         super().__init__()
         self.device, self.dtype, self.quantize = device, dtype, quantize
+        self._sampler = TritonSampler(device)
         # All caches count their blocks from one address, so a captured graph serves any of them.
         self._anchor = device.empty([8], dtype)
         self.cache_base = device.pointer(self._anchor)
@@ -39,10 +41,10 @@ class TritonBackend(CompilingBackend):
         return TritonStorage(self.device, self.cache_base, shape, block_size)
 
     def sample(self, logits: Any, rows: Sequence[SamplerRow], first_id: int = 0) -> list[Sampled]:
-        return sampler.sample(self.device, logits, rows, first_id)
+        return self._sampler.sample(logits, rows, first_id)
 
     def edit(self, logits: Any, rows: Sequence[SamplerRow], first_id: int = 0) -> Any:
-        return sampler.edit(self.device, logits, rows, first_id)
+        return self._sampler.edit(logits, rows, first_id)
 
     def table(self, owner: Rope | DistanceBias | None) -> Pointer | None:
         """The rotary frequencies or the position bias, which go to the device once."""
@@ -51,6 +53,9 @@ class TritonBackend(CompilingBackend):
         if owner not in self._tables:
             self._tables[owner] = self._hold_floats(owner.frequencies if isinstance(owner, Rope) else owner.table)
         return self.device.pointer(self._tables[owner])
+
+    def _free_memory(self) -> int | None:
+        return self.device.free_memory()
 
     def _width(self, x: Any) -> int:
         shape = list(self.device.dense(x).shape)

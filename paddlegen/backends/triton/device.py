@@ -2,11 +2,17 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 
-from paddlegen.backends.triton.launch import Launch, Pointer
+from paddlegen.backends.triton.launch import Pointer
+
+
+class Runnable(Protocol):
+    """A kernel's launch, or a collective."""
+
+    def run(self, stream: int) -> None: ...
 
 
 class Device(ABC):
@@ -40,7 +46,11 @@ class Device(ABC):
     def capture(self, launch: Callable[[], None]) -> Callable[[], None]:
         """Records the kernels that `launch` queues as a CUDA graph, and returns what replays it."""
 
-    def run(self, launches: Sequence[Launch]) -> None:
+    def free_memory(self) -> int | None:
+        """The bytes that the GPU has free, or None under Triton's interpreter."""
+        return None
+
+    def run(self, launches: Sequence[Runnable]) -> None:
         stream = self.stream()
         for each in launches:
             each.run(stream)

@@ -17,9 +17,10 @@ import numpy as np
 from paddlegen.backends.attention import CacheSpec, ForwardBatch
 from paddlegen.backends.dtypes import DTYPES
 from paddlegen.backends.operations import Attention, Embed, FusedLinear, Norm
-from paddlegen.backends.program import INDICES, Add, Buffer, Program, Scale, SelectRows
+from paddlegen.backends.program import INDICES, Add, AllReduce, Buffer, Program, Scale, SelectRows
+from paddlegen.backends.triton.device import Device, Runnable
 from paddlegen.backends.triton.kernels import attention, elementwise, linear
-from paddlegen.backends.triton.launch import Launch, Pointer, ceil_div, power_of_two
+from paddlegen.backends.triton.launch import Pointer, ceil_div, power_of_two
 from paddlegen.errors import InputError
 
 _MOST_CAPTURED_ROWS = 256
@@ -33,6 +34,18 @@ class _Layout(NamedTuple):
     sizes: tuple[tuple[Hashable, int], ...]  # of each array in the frame
     # For each cache, its block size and the segments that attention is split into, or 0 where it is not split.
     caches: tuple[tuple[Hashable, tuple[int, int]], ...]
+
+
+class _InPlaceSum(NamedTuple):
+    """An all-reduce between the kernels. NCCL queues it on their stream, so a graph captures it with them."""
+
+    device: Device
+    operation: AllReduce
+    x: Any
+
+    def run(self, stream: int) -> None:
+        if (total := self.operation(self.x)) is not self.x:
+            elementwise.scale_add(self.device.pointer(total), self.device.pointer(self.x), *total.shape).run(stream)
 
 
 class TritonExecutable:
@@ -136,7 +149,7 @@ class _Pass:
         *starts, size = itertools.accumulate((size + size % 2 for size in self._sizes.values()), initial=0)
         self._starts = dict(zip(self._sizes, starts, strict=True))
         self._frame = self._device.empty([size], "int64") if size else None
-        self.launches: list[Launch] = []
+        self.launches: list[Runnable] = []
         self.attentions: list[Any] = []
         self._held = list(tensors.values())  # launches have only their addresses
         self._spare: dict[tuple[int, int, str], list[Any]] = defaultdict(list)
@@ -144,6 +157,10 @@ class _Pass:
         values = dict(tensors)
         last_reads = {x: index for index, each in enumerate(program.instructions) for x in each.inputs}
         for index, (operation, inputs, output) in enumerate(program.instructions):
+            if isinstance(operation, AllReduce):
+                values[output] = values[inputs[0]]
+                self.launches.append(_InPlaceSum(self._device, operation, values[output]))
+                continue
             pointers = [self._device.pointer(values[x]) if x.width else self._in_frame(x) for x in inputs]
             values[output] = self._take(self._rows[output.rows], output.width, self._dtype(operation, pointers))
             self._add(operation, inputs[0].width, pointers, values[output])

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import paddle
 
-from paddlegen.backends.arrays import to_tensor
+from paddlegen.backends.arrays import free_gpu_memory, to_tensor
 from paddlegen.backends.triton.device import Device
 from paddlegen.backends.triton.launch import ALIGNMENT, ARRAY_DTYPES, INTERPRETED, Pointer
 from paddlegen.errors import InputError
@@ -41,12 +41,15 @@ class PaddleDevice(Device):
     def stream(self) -> int:
         return 0 if INTERPRETED else paddle.device.current_stream().stream_base.cuda_stream
 
+    def free_memory(self) -> int | None:
+        return free_gpu_memory()
+
     def capture(self, launch: Callable[[], None]) -> Callable[[], None]:
         if INTERPRETED:
             return launch
         from paddle.device.cuda.graphs import CUDAGraph
 
-        graph = CUDAGraph()
+        graph = CUDAGraph(paddle.framework._current_expected_place())  # by default it takes the launcher's GPU
         graph.capture_begin()
         try:
             launch()
