@@ -12,6 +12,8 @@ __all__, __getattr__, __dir__ = exports(
         "generation.streamers": ["TextIteratorStreamer", "TextStreamer"],
         "export.runner": ["ExportedModel"],
         "decoding.quiet_star.config": ["ThoughtConfig"],
+        "generation.seeding": ["set_seed"],
+        "hf": ["hf"],
         "llm": ["LLM", "Completion"],
         "loading.auto": ["AutoConfig", "AutoModelForCausalLM", "AutoModelForSeq2SeqLM", "register_model"],
         "models.bart": ["BartConfig", "BartForConditionalGeneration"],

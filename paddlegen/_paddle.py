@@ -14,7 +14,7 @@ def require() -> Any:
     """Imports and returns `paddle`, without the import's warning and its changes to logging."""
     if "paddle" not in sys.modules and importlib.util.find_spec("paddle") is None:
         raise MissingDependencyError(
-            "PaddlePaddle is not installed. Run `pip install 'paddlegen[cpu]'`, or install paddlepaddle-gpu for a GPU."
+            "PaddlePaddle is not installed. Install paddlegen's `cpu` extra, or paddlepaddle-gpu for a GPU."
         )
     root = logging.getLogger()
     level, handlers = root.level, list(root.handlers)

@@ -1,7 +1,8 @@
 """paddlegen's exceptions and warnings. Each message names the cause in one line."""
 
-import difflib
 from collections.abc import Iterable
+
+from paddlegen._names import meant
 
 
 class PaddlegenError(Exception):
@@ -49,6 +50,6 @@ class PaddlegenWarning(UserWarning):
 
 
 def suggestion(name: str, known: Iterable[str]) -> str:
-    """A sentence that offers the nearest known name, or nothing where none is near."""
-    nearest = difflib.get_close_matches(name, list(known), n=1)
-    return f" Did you mean {nearest[0]!r}?" if nearest else ""
+    """A sentence that offers the known name that was probably meant, or nothing where there is none."""
+    found = meant(name, known)
+    return f" Did you mean {found!r}?" if found else ""

@@ -13,6 +13,10 @@ from paddlegen.errors import CheckpointError, ModelNotFoundError, OptionError, P
 
 _HUB_NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
 _LFS_POINTER = b"version https://git-lfs"
+ADAPTER = "adapter_config.json"
+# How the name of an export's manifest ends, for one process and for several.
+_MANIFESTS = (".rank0.manifest.json", ".manifest.json")
+_GGUF = "a GGUF file, which paddlegen does not read. Use the model's safetensors release"
 
 
 def read_bytes(path: str | os.PathLike[str], refusal: type[PaddlegenError] = CheckpointError) -> bytes:
@@ -73,7 +77,11 @@ class ModelFiles:
             self._folder = folder / self._prefix
             self._names = _files_in(self._folder)
         elif os.path.isfile(folder):
-            raise ModelNotFoundError(f"{given} is a file. Name the folder that holds the model's config.json.")
+            advice = "a file. Name the folder that holds the model's config.json"
+            raise ModelNotFoundError(f"{given} is {_GGUF if given.endswith('.gguf') else advice}.")
+        # An export is often named after its model, which is then in the cache.
+        elif _is_export(folder) and not _cached_snapshot(given, revision or "main", cache_dir):
+            raise ModelNotFoundError(f"{given} is {_export_advice(given)}.")
         elif isinstance(name_or_folder, str) and _HUB_NAME.fullmatch(given):
             self._repository = _Repository(given, revision or "main", cache_dir, local_files_only, token)
             inside = [name[len(self._prefix) :] for name in self._repository.names if name.startswith(self._prefix)]
@@ -104,10 +112,25 @@ class ModelFiles:
         return read_json(self.path(filename))
 
     def missing(self, what: str) -> CheckpointError:
-        """The error for a model that lacks `what`. If only the cache could be searched, it says why."""
+        """The error for a model that lacks `what`. It says what the files are instead, or why some may be unseen."""
+        if not self.has("config.json"):
+            if self.has(ADAPTER):
+                return self.adapter_refusal()
+            for name in self._names:
+                if name.endswith(".gguf"):
+                    return CheckpointError(f"{self.name} has no {what}. Its {name} is {_GGUF}.")
+                for ending in filter(name.endswith, _MANIFESTS):
+                    prefix = os.path.join(self.name, name.removesuffix(ending))
+                    return CheckpointError(f"{self.name} has no {what}. It holds {_export_advice(prefix)}.")
         if self._repository is not None and self._repository.why_cached:
             return CheckpointError(f"The cached copy of {self.name} has no {what}, and {self._repository.why_cached}.")
         return CheckpointError(f"{self.name} has no {what}.")
+
+    def adapter_refusal(self) -> CheckpointError:
+        return CheckpointError(
+            f"{self.name} holds a peft adapter such as LoRA ({ADAPTER}), which paddlegen does not apply. Merge it into "
+            "its base model with peft's merge_and_unload, and save that to a folder without the adapter."
+        )
 
 
 class _Repository:
@@ -127,7 +150,7 @@ class _Repository:
         cache = os.path.expanduser(cache_dir) if cache_dir else None
         self._name, self._revision = name, revision
         self._download = functools.partial(hf_hub_download, name, cache_dir=cache, token=token)
-        self._cached = _cached_snapshot(name, revision, cache)
+        self._cached = _cached_snapshot(name, revision, cache_dir)
         # Why only cached files can be used, as a clause for error messages. Empty if the hub answered.
         self.why_cached = ""
 
@@ -166,14 +189,23 @@ class _Repository:
         return Path(path)
 
 
-def _cached_snapshot(name: str, revision: str, cache_dir: str | None) -> Path | None:
+def _is_export(prefix: Path) -> bool:
+    return any(os.path.isfile(f"{prefix}{ending}") for ending in _MANIFESTS)
+
+
+def _export_advice(prefix: str) -> str:
+    return f"an export, not a checkpoint. Run it with paddlegen.ExportedModel({prefix!r}), or name the original model"
+
+
+def _cached_snapshot(name: str, revision: str, cache_dir: str | os.PathLike[str] | None) -> Path | None:
     """The cache folder of this revision, if there is one. It holds only the files downloaded so far."""
     from huggingface_hub import snapshot_download
 
+    cache = os.path.expanduser(cache_dir) if cache_dir else None
     try:
         # Ignoring every file keeps huggingface_hub from rejecting a partial snapshot.
         return Path(
-            snapshot_download(name, revision=revision, cache_dir=cache_dir, local_files_only=True, ignore_patterns="*")
+            snapshot_download(name, revision=revision, cache_dir=cache, local_files_only=True, ignore_patterns="*")
         )
     except (OSError, ValueError):  # not cached, or not a valid hub name
         return None
@@ -218,5 +250,7 @@ def _explain(error: BaseException, revision: str) -> str:
         return f"the hub answers with HTTP status {status}"
     if isinstance(error, OSError) and error.filename:
         return f"{error.filename} cannot be written ({error.strerror})"
+    if "Timeout" in type(error).__name__:  # the HTTP client, and so the class, depends on huggingface_hub's version
+        return "the hub does not answer in time (on a slow link, raise HF_HUB_ETAG_TIMEOUT and HF_HUB_DOWNLOAD_TIMEOUT)"
     cause = str(error).strip().partition("\n")[0][:120] or type(error).__name__
     return f"the hub cannot be reached ({cause})"

@@ -10,6 +10,7 @@ import urllib.parse
 import pytest
 from huggingface_hub import HfApi, constants, file_download, hf_hub_url
 
+from paddlegen import LLM
 from paddlegen.errors import CheckpointError, ModelNotFoundError, OptionError
 from paddlegen.hub import ModelFiles, read_json
 
@@ -140,6 +141,34 @@ def test_a_slow_hub_completes_a_partly_cached_model(hub):
     assert version() == 1
     hub.listing_delay = 2.5
     assert ModelFiles(NAME).path("notes.txt").read_text() == "old"
+
+
+def test_a_hub_that_is_too_slow_for_a_first_download_names_the_setting(hub, monkeypatch):
+    hub.answering.clear()
+    monkeypatch.setattr(constants, "HF_HUB_ETAG_TIMEOUT", 0.05)
+    with pytest.raises(ModelNotFoundError, match=r"does not answer in time .*HF_HUB_ETAG_TIMEOUT"):
+        version()
+
+
+@pytest.mark.parametrize("manifest", ["manifest.json", "rank0.manifest.json"])
+def test_an_export_is_named_as_one_without_asking_the_hub(hub, tmp_path, monkeypatch, manifest):
+    (tmp_path / "team").mkdir()
+    (tmp_path / f"{NAME}.{manifest}").write_text("{}")
+    monkeypatch.chdir(tmp_path)
+    for name in (NAME, tmp_path / NAME):
+        with pytest.raises(ModelNotFoundError, match=r"model is an export, .*ExportedModel\('.*team/model'\)"):
+            LLM(name)
+    with pytest.raises(CheckpointError, match=r"holds an export, .*ExportedModel\('team/model'\)"):
+        LLM("team")
+    assert hub.requests == []
+
+
+def test_an_export_that_is_named_after_its_model_does_not_hide_it(hub, tmp_path, monkeypatch):
+    assert version() == 1
+    (tmp_path / "team").mkdir()
+    (tmp_path / f"{NAME}.manifest.json").write_text("{}")
+    monkeypatch.chdir(tmp_path)
+    assert version() == 1
 
 
 def test_a_model_cached_by_commit_becomes_available_offline_by_branch(hub):

@@ -10,11 +10,13 @@ from typing import NamedTuple
 from paddlegen.checkpoint import pdparams_file, safetensors_file
 from paddlegen.checkpoint.source import Entry
 from paddlegen.errors import CheckpointError
-from paddlegen.hub import ModelFiles
+from paddlegen.hub import ADAPTER, ModelFiles
 
 WEIGHTS = "model.safetensors"
-_FORMS = (WEIGHTS, "model_state.pdparams")
+_PDPARAMS = "model_state.pdparams"
 _INDEX = ".index.json"
+# Saving can leave a stale file or index behind, so each library's forms are in the order in which it looks for them.
+_FORMS = (WEIGHTS, WEIGHTS + _INDEX, _PDPARAMS + _INDEX, _PDPARAMS)
 _UNREADABLE = {
     ".bin": "PyTorch pickles ({}). Load it once with transformers and call save_pretrained, which writes safetensors",
     ".gguf": "GGUF files ({}), which are not supported. Use the model's safetensors release",
@@ -29,17 +31,19 @@ class StoredWeights(NamedTuple):
 
 
 def read_weights(files: ModelFiles) -> StoredWeights:
-    for form in _FORMS:
-        # A shard index takes precedence, since a stale unsharded file may be left beside it.
-        if files.has(form + _INDEX):
-            return _read_shards(files, form + _INDEX)
-        if files.has(form):
-            return _read_file(files.path(form))
+    if files.has(ADAPTER):
+        raise files.adapter_refusal()
+    for form in filter(files.has, _FORMS):
+        return _read_shards(files, form) if form.endswith(_INDEX) else _read_file(files.path(form))
     for ending, advice in _UNREADABLE.items():
         found = [name for name in files.names() if name.endswith(ending) and name != "training_args.bin"]
         if found:
             raise CheckpointError(f"{files.name} has its weights only as {advice.format(found[0])}.")
-    raise files.missing(f"weights: neither {' nor '.join(_FORMS)}, nor an index of their shards")
+    raise files.missing(f"weights: neither {WEIGHTS} nor {_PDPARAMS}, nor an index of their shards")
+
+
+def has_safetensors(files: ModelFiles) -> bool:
+    return files.has(WEIGHTS) or files.has(WEIGHTS + _INDEX)
 
 
 def _read_shards(files: ModelFiles, index: str) -> StoredWeights:
@@ -85,14 +89,14 @@ def staged(folder: str | os.PathLike[str]) -> Iterator[Path]:
         for path in files:
             if (folder / path.name).is_dir():
                 raise IsADirectoryError(f"{folder / path.name} is a folder, so that file cannot be saved.")
-            with path.open("rb") as file:
+            with path.open("r+b") as file:  # Windows flushes only a file that is open for writing
                 os.fsync(file.fileno())
         for path in files:
             os.replace(path, folder / path.name)
 
 
 def remove_shards(folder: str | os.PathLike[str]) -> None:
-    """Deletes the shards and index of an earlier save, which would be loaded instead of the new single file."""
+    """Deletes the shards and index of an earlier save, which the new single file makes stale."""
     folder = Path(folder).expanduser()
     (folder / (WEIGHTS + _INDEX)).unlink(missing_ok=True)
     for shard in folder.glob("model-[0-9]*-of-[0-9]*.safetensors"):

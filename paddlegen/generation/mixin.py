@@ -49,14 +49,28 @@ class GenerationMixin(PaddleNLPMethods, hooks.Hooks):
         `logits_processors`, `prefix_allowed_tokens_fn`, `tokenizer` for stop strings, and whatever the model's
         `forward` names. With `return_dict_in_generate=True` the result is a `GenerateOutput`.
         """
+
+        def read() -> GenerateCall:
+            keywords["stopping_criteria"] = stopping_criteria
+            plan = self._read_plan(generation_config, keywords, self._input_keywords())
+            return self._read_call(plan, input_ids, keywords)
+
+        return self._generate(read, assemble, streamer, synced_gpus)
+
+    def _generate(
+        self,
+        read: Callable[[], GenerateCall],
+        result: Callable[[GenerateCall, list[Done]], Any],
+        streamer: Any,
+        synced_gpus: bool | None,
+    ) -> Any:
+        """`read` runs in here, so that a refusal too ends the stream, and reaches all ranks."""
         mesh = self._mesh
         # Only rank 0 streams, but a reader on another rank must not wait for ever.
         ended = streamer if mesh.rank == 0 or isinstance(streamer, TextIteratorStreamer) else None
         with stream.ending(ended), paddle.no_grad(), mesh.together():
-            keywords["stopping_criteria"] = stopping_criteria
-            plan = self._read_plan(generation_config, keywords, self._input_keywords())
-            call = self._read_call(plan, input_ids, keywords)
-            call.synced = bool(synced_gpus)
+            call = read()
+            plan, call.synced = call.plan, bool(synced_gpus)
             if streamer is not None and plan.beams:
                 raise OptionError("Beam search cannot stream: its best sequence is known only at the end.")
             intake.draw_seeds(plan, call.prompts)
@@ -64,7 +78,7 @@ class GenerationMixin(PaddleNLPMethods, hooks.Hooks):
             streamed, closable = mesh.world.broadcast_object((streamer is not None, isinstance(streamer, BaseStreamer)))
             if closable:
                 plan.stops.cancelled = mesh.relay(lambda: streamer.closed)
-            return assemble(call, self._run_call(call, streamed, None if mesh.rank else streamer))
+            return result(call, self._run_call(call, streamed, None if mesh.rank else streamer))
 
     def to_static(self, path: str | os.PathLike[str], config: Any = None) -> None:
         """Exports the whole generation loop as one Paddle program, whose files all start with `path`.
@@ -110,9 +124,11 @@ class GenerationMixin(PaddleNLPMethods, hooks.Hooks):
         names += [name for taker in takers for name in hooks.parameters(taker) if name != "expand_size"]  # type: ignore[arg-type]
         return [*names, *intake.INPUT_KEYWORDS, *hooks.PER_TOKEN, "seq_len"]
 
-    def _read_plan(self, generation_config: Any, keywords: dict[str, Any], inputs: list[str]) -> SearchPlan:
-        """Leaves only the `inputs` in `keywords`."""
-        plan = intake.read_plan(self, generation_config, keywords, inputs)
+    def _read_plan(
+        self, generation_config: Any, keywords: dict[str, Any], inputs: list[str], check: Any = None
+    ) -> SearchPlan:
+        """Leaves only the `inputs` in `keywords`. `check` gets the merged options, and may refuse or edit them."""
+        plan = intake.read_plan(self, generation_config, keywords, inputs, check)
         if plan.config.prompt_lookup_num_tokens:
             raise OptionError("prompt_lookup_num_tokens needs one of paddlegen's own models, with its own forward.")
         return plan

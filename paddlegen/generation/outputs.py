@@ -1,5 +1,6 @@
 """From results to what `generate` returns."""
 
+import functools
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -10,7 +11,8 @@ from paddle import Tensor
 from paddlegen._warnings import warn
 from paddlegen.backends.arrays import to_tensor
 from paddlegen.decoding.output import GenerateOutput
-from paddlegen.decoding.results import Done
+from paddlegen.decoding.plan import SearchPlan
+from paddlegen.decoding.results import Done, Result
 from paddlegen.generation.intake import GenerateCall
 
 
@@ -32,17 +34,36 @@ def prompt_ids(call: GenerateCall) -> np.ndarray:
     return np.repeat(ids, call.plan.config.num_return_sequences, axis=0)
 
 
-def assemble(call: GenerateCall, finished: list[Done]) -> Any:
-    """`finished` has an entry for each prompt."""
-    plan, config = call.plan, call.plan.config
+def results_of(finished: list[Done]) -> list[Result]:
     results = [result for done in finished for result in done.results]
     if any(result.score == -math.inf for result in results):
         warn("Fewer sequences are allowed than num_return_sequences asks for. The rest are empty, and score -inf.")
+    return results
 
-    def per_token(value: Any, fill: float, dtype: type, inner: tuple[int, ...] = ()) -> np.ndarray:
-        return _padded([list(map(value, result.tokens)) for result in results], fill, dtype, inner)
 
-    ids = per_token(lambda token: token.id, plan.pad_token_id, np.int64)
+def _per_token(results: list[Result], value: Any, fill: float, dtype: type, inner: tuple[int, ...] = ()) -> np.ndarray:
+    return _padded([list(map(value, result.tokens)) for result in results], fill, dtype, inner)
+
+
+def new_ids(results: list[Result], fill: int) -> np.ndarray:
+    return _per_token(results, lambda token: token.id, fill, np.int64)
+
+
+def beam_indices(plan: SearchPlan, results: list[Result]) -> Tensor:
+    rows = _per_token(results, lambda token: token.row, -1, np.int64)
+    first_rows = np.arange(len(results))[:, None] // plan.config.num_return_sequences * plan.width
+    return to_tensor(np.where(rows < 0, -1, first_rows + rows))
+
+
+def records(plan: SearchPlan, finished: list[Done], name: str) -> tuple[tuple[Tensor, ...], ...]:
+    """One kind of record, as a tensor for each step and layer."""
+    return _by_step([done.records.get(name, {}).get(row, []) for done in finished for row in range(plan.width)])
+
+
+def assemble(call: GenerateCall, finished: list[Done]) -> Any:
+    """`finished` has an entry for each prompt."""
+    plan, config, results = call.plan, call.plan.config, results_of(finished)
+    ids, per_token = new_ids(results, plan.pad_token_id), functools.partial(_per_token, results)
     if not config.trunc_input:
         ids = np.concatenate([prompt_ids(call), ids], axis=1)
     sequences, scores = to_tensor(ids), to_tensor(np.array([[result.score] for result in results], np.float32))
@@ -53,15 +74,13 @@ def assemble(call: GenerateCall, finished: list[Done]) -> Any:
     logprobs = to_tensor(per_token(lambda token: token.logprob, 0, np.float32))
     output = GenerateOutput(sequences, scores, reasons, lengths, logprobs)
     if plan.beams:
-        rows = per_token(lambda token: token.row, -1, np.int64)
-        first_rows = np.arange(len(results))[:, None] // config.num_return_sequences * plan.width
-        output.beam_indices = to_tensor(np.where(rows < 0, -1, first_rows + rows))
+        output.beam_indices = beam_indices(plan, results)
     if plan.top_count:
         count = (next((len(result.tokens[0].top) for result in results if result.tokens), plan.top_count),)
         output.top_logprobs = to_tensor(per_token(lambda token: list(token.top.values()), 0, np.float32, count))
         output.top_token_ids = to_tensor(per_token(lambda token: list(token.top), -1, np.int64, count))
     for name in plan.recorded:
-        steps = _by_step([done.records.get(name, {}).get(row, []) for done in finished for row in range(plan.width)])
+        steps = records(plan, finished, name)
         setattr(output, name, tuple(step[0] for step in steps) if name == "scores" else steps)
     return output if plan.plugin is None else plan.plugin.extend_output(output, finished)
 

@@ -1,5 +1,6 @@
 """Rotary frequencies from a config's rope parameters."""
 
+import functools
 import math
 from typing import Any
 
@@ -9,18 +10,33 @@ from paddlegen.backends.attention import Rope
 from paddlegen.errors import CheckpointError
 
 _WIDEST_HEAD = 1 << 14
+_LAST_POSITION = 2**31 - 1
+
+
+def _kind(parameters: dict[str, Any]) -> Any:
+    return parameters.get("rope_type") or parameters.get("type") or "default"
+
+
+def _number(parameters: dict[str, Any], name: str, default: float | None = None) -> float:
+    value = default if parameters.get(name) is None else parameters[name]
+    if isinstance(value, bool) or not isinstance(value, int | float) or not 1e-9 < value < 1e30:
+        raise CheckpointError(f"Rope of type {_kind(parameters)!r} needs a positive number for {name}, not {value!r}.")
+    return value
+
+
+def scaled_context(parameters: dict[str, Any], context: int) -> int:
+    """How many positions the rope serves. `context` is max_position_embeddings, which may or may not count scaling."""
+    kind, trained = _kind(parameters), float(context)
+    if kind not in ("linear", "yarn"):
+        return context
+    if kind == "yarn":
+        trained = _number(parameters, "original_max_position_embeddings", context)
+    return min(max(context, int(trained * _number(parameters, "factor", 1))), _LAST_POSITION)
 
 
 def make_rope(parameters: dict[str, Any], head_dim: int, context: int, interleaved: bool = False) -> Rope:
     """`parameters` are as in transformers' `rope_parameters`."""
-    kind = parameters.get("rope_type") or parameters.get("type") or "default"
-
-    def number(name: str, default: float | None = None) -> float:
-        value = default if parameters.get(name) is None else parameters[name]
-        if isinstance(value, bool) or not isinstance(value, int | float) or not 1e-9 < value < 1e30:
-            raise CheckpointError(f"Rope of type {kind!r} needs a positive number for {name}, not {value!r}.")
-        return value
-
+    kind, number = _kind(parameters), functools.partial(_number, parameters)
     if number("partial_rotary_factor", 1) != 1 or head_dim % 2:
         raise CheckpointError(
             "Rope on only a part of each head (partial_rotary_factor, an odd head_dim) is not supported."

@@ -5,9 +5,10 @@ from typing import Any, ClassVar, TypeVar
 
 from paddlegen.errors import CheckpointError, OptionError
 from paddlegen.hub import ModelFiles
-from paddlegen.modeling.base import Model, open_files
+from paddlegen.modeling.base import Model
 from paddlegen.modeling.causal import CausalLM
 from paddlegen.modeling.config import CONFIG, ModelConfig, open_config, read_config
+from paddlegen.modeling.load_options import open_files, take_idle
 from paddlegen.modeling.seq2seq import Seq2SeqLM
 from paddlegen.models.bart import BartForConditionalGeneration
 from paddlegen.models.cohere import CohereForCausalLM
@@ -44,21 +45,32 @@ def register_model(family: Family) -> Family:
     return family
 
 
-def _family(model_type: Any, where: str) -> type[Model]:
+def families() -> list[type[Model]]:
+    return list(_FAMILIES.values())
+
+
+def _family(fields: dict[str, Any], where: str) -> type[Model]:
+    model_type = fields.get("model_type")
     if not isinstance(model_type, str) or model_type not in _FAMILIES:
         what = "no model_type" if model_type is None else f"the model_type {model_type!r}, which is not supported"
-        raise CheckpointError(f"{where} has {what}. The known types are {', '.join(sorted(_FAMILIES))}.")
+        code = " paddlegen does not run a checkpoint's own code." if fields.get("auto_map") else ""
+        raise CheckpointError(f"{where} has {what}.{code} The known types are {', '.join(sorted(_FAMILIES))}.")
     return _FAMILIES[model_type]
 
 
-def _family_in(files: ModelFiles) -> type[Model]:
-    return _family(read_config(files).get("model_type"), str(files.path(CONFIG)))
+def _family_of(config: Any) -> type[Model]:
+    return _family({"model_type": getattr(config, "model_type", None)}, "The config")
+
+
+def _family_in(files: ModelFiles, config: ModelConfig | None = None) -> type[Model]:
+    """A `config` that the caller gave outranks the checkpoint's."""
+    return _family(read_config(files), str(files.path(CONFIG))) if config is None else _family_of(config)
 
 
 def load_model(name_or_folder: str | os.PathLike[str], **options: Any) -> Any:
     """A model of either kind."""
     files = open_files(name_or_folder, options)
-    return _family_in(files)._from_files(files, options)
+    return _family_in(files, options.get("config"))._from_files(files, options)
 
 
 class AutoConfig:
@@ -80,22 +92,30 @@ class _AutoModel:
         quantize: None or "int8".
         backend: "auto", "native" (C++ kernels, CPU), "triton" (GPU) or "paddle" (Paddle's operators, any device).
         parallel: what `init_parallel` returned.
+        config: a config to use in place of the checkpoint's.
         revision, cache_dir, local_files_only, token, subfolder: as in huggingface_hub.
+
+        transformers' `torch_dtype`, `device_map`, `attn_implementation`, `low_cpu_mem_usage`, `use_safetensors` and
+        `trust_remote_code` are accepted with the values that ask for nothing else.
         """
         files = open_files(name_or_folder, options)
-        return cls._checked(_family_in(files), files.name)._from_files(files, options)
+        return cls._checked(_family_in(files, options.get("config")), files.name)._from_files(files, options)
 
     @classmethod
     def from_config(cls, config: ModelConfig, **options: Any) -> Any:
         """A model with random weights."""
-        family = _family(getattr(config, "model_type", None), "The config")
-        return cls._checked(family, "The config")(config, **options)
+        take_idle(options)
+        return cls._checked(_family_of(config), "The config")(config, **options)
 
     @classmethod
     def _checked(cls, family: type[Model], where: str) -> type[Model]:
         if not issubclass(family, cls._kind):
             other = "AutoModelForCausalLM" if issubclass(family, CausalLM) else "AutoModelForSeq2SeqLM"
             raise CheckpointError(f"{where} is a {family.config_class.model_type} model: load it with {other}.")
+        return cls._class_of(family)
+
+    @staticmethod
+    def _class_of(family: type[Model]) -> type[Model]:
         return family
 
 

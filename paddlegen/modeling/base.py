@@ -1,79 +1,42 @@
 """What every model has: its weights, loading and saving, and the way into generation."""
 
-import contextlib
 import copy
+import functools
 import os
 from collections.abc import Collection, Iterator, Mapping
-from typing import Any, ClassVar, NamedTuple, TypeVar
+from typing import Any, ClassVar, TypeVar
 
 import numpy as np
 import paddle
 from paddle import Tensor
 
-from paddlegen._advice import advice
 from paddlegen._warnings import warn
 from paddlegen.backends.arrays import to_tensor
 from paddlegen.backends.attention import CacheShape
 from paddlegen.backends.base import Backend
 from paddlegen.backends.choice import make_backend
-from paddlegen.backends.dtypes import DTYPES
 from paddlegen.checkpoint import folder, safetensors_file
 from paddlegen.checkpoint.paddle_forms import translate_entries, transposed_kinds
 from paddlegen.checkpoint.source import Entry, RandomSource, Source, StoredSource
 from paddlegen.decoding.config import precedence
-from paddlegen.decoding.config.generation_config import HUB_OPTIONS, GenerationConfig
+from paddlegen.decoding.config.generation_config import GenerationConfig
 from paddlegen.decoding.ids import as_array, check_ids
 from paddlegen.decoding.quiet_star.mixin import QuietStarMixin
-from paddlegen.errors import CheckpointError, InputError, OptionError, UnknownOptionError
+from paddlegen.errors import CheckpointError, InputError, OptionError
 from paddlegen.hub import ModelFiles
 from paddlegen.layers import Network, Weights
 from paddlegen.layers.loaded import LoadedNetwork
-from paddlegen.modeling.config import CONFIG, ModelConfig, read_config
+from paddlegen.modeling.config import CONFIG, ModelConfig
+from paddlegen.modeling.devices import current_device, dtype_name, is_device, is_dtype
 from paddlegen.modeling.generating import NetworkGeneration
+from paddlegen.modeling.load_options import LoadOptions, open_files, together
 from paddlegen.parallel.mesh import SINGLE, Mesh
 
 Self = TypeVar("Self", bound="Model")
-_LOAD_OPTIONS = ("dtype", "quantize", "backend", "parallel")
-
-
-def _together(load_options: dict[str, Any]) -> contextlib.AbstractContextManager[None]:
-    """A step of loading fails on all ranks or on none."""
-    mesh = load_options.get("parallel")
-    return (mesh if isinstance(mesh, Mesh) else SINGLE).together()
-
-
-def open_files(name_or_folder: str | os.PathLike[str], load_options: dict[str, Any]) -> ModelFiles:
-    """Takes the hub's options out of `load_options`, and checks the names of the rest."""
-    with _together(load_options):
-        if "torch_dtype" in load_options:
-            load_options.setdefault("dtype", load_options.pop("torch_dtype"))
-        for name in load_options.keys() - {*_LOAD_OPTIONS, *HUB_OPTIONS}:
-            hint = advice(name, _LOAD_OPTIONS + HUB_OPTIONS)
-            raise UnknownOptionError(f"from_pretrained has no option {name!r}.{hint}")
-        hub_options = {name: load_options.pop(name) for name in HUB_OPTIONS if name in load_options}
-        files = ModelFiles(name_or_folder, **hub_options)
-        read_config(files)
-        return files
-
-
-def _dtype_name(dtype: Any) -> str | None:
-    if dtype is None or dtype == "auto":
-        return None
-    name = str(getattr(dtype, "__name__", dtype)).removeprefix("paddle.")
-    if name not in DTYPES:
-        raise OptionError(f"dtype must be None, 'float32', 'bfloat16' or 'float16', not {dtype!r}.")
-    return name
 
 
 def _assign(parameter: Tensor, array: np.ndarray) -> None:
     parameter.set_value(to_tensor(np.array(array)).reshape(parameter.shape).astype(parameter.dtype))
-
-
-class LoadOptions(NamedTuple):
-    dtype: str | None
-    quantize: str | None
-    backend: str
-    mesh: Mesh
 
 
 class Model(paddle.nn.Layer, QuietStarMixin, NetworkGeneration):
@@ -81,6 +44,7 @@ class Model(paddle.nn.Layer, QuietStarMixin, NetworkGeneration):
 
     config_class: ClassVar[type[ModelConfig]]
     base_model_prefix: ClassVar[str] = "model"  # which a checkpoint's names may lack
+    _options_class: ClassVar[type[GenerationConfig]] = GenerationConfig
     config: Any
 
     @staticmethod
@@ -109,10 +73,11 @@ class Model(paddle.nn.Layer, QuietStarMixin, NetworkGeneration):
         source = self.__dict__.pop("_checkpoint", None)
         config.validate()
         self.config = config
-        self.generation_config = GenerationConfig() if source else GenerationConfig.from_model_config(config)
+        self.generation_config = self._options_class() if source else self._options_class.from_model_config(config)
         self._checkpoint_options = self.generation_config.to_dict()
-        self._load_options = LoadOptions(_dtype_name(dtype), quantize, backend, parallel or SINGLE)
+        self._load_options = LoadOptions(dtype_name(dtype), quantize, backend, parallel or SINGLE)
         self._files: ModelFiles | None = None
+        self._device = current_device()
         self._mesh = mesh = self._load_options.mesh
         if config.is_encoder_decoder and (mesh.pipeline.size > 1 or mesh.sequence_mode):
             raise OptionError("Encoder-decoders take tensor and data parallelism, but not pipeline or sequence.")
@@ -173,19 +138,20 @@ class Model(paddle.nn.Layer, QuietStarMixin, NetworkGeneration):
 
     @classmethod
     def from_pretrained(cls: type[Self], name_or_folder: str | os.PathLike[str], **load_options: Any) -> Self:
-        """Takes `dtype`, `quantize`, `backend` and `parallel`, and for a hub name `revision`, `cache_dir`,
+        """Takes `dtype`, `quantize`, `backend`, `parallel` and `config`, and for a hub name `revision`, `cache_dir`,
         `local_files_only`, `token` and `subfolder`."""
         return cls._from_files(open_files(name_or_folder, load_options), load_options)
 
     @classmethod
     def _from_files(cls: type[Self], files: ModelFiles, load_options: dict[str, Any]) -> Self:
-        with _together(load_options):
+        with together(load_options):
             return cls._read(files, load_options)
 
     @classmethod
     def _read(cls: type[Self], files: ModelFiles, load_options: dict[str, Any]) -> Self:
-        config = cls.config_class._from_files(files)
-        generation_config = GenerationConfig._of_checkpoint(files, config)
+        given = load_options.pop("config", None)
+        config = given or cls.config_class._from_files(files)
+        generation_config = cls._options_class._of_checkpoint(files, config, replaced=given is not None)
         stored = folder.read_weights(files)
         heads = getattr(config, "num_attention_heads", 1)
         kv_heads = getattr(config, "num_key_value_heads", None) or heads
@@ -198,11 +164,9 @@ class Model(paddle.nn.Layer, QuietStarMixin, NetworkGeneration):
             model.__init__(config, **load_options)  # type: ignore[misc]
             model._load_own_state(source, stored.name)
         except CheckpointError as error:
-            raise CheckpointError(
-                error.args[0]
-                if files.name in str(error) or stored.name in str(error)
-                else f"{files.path(CONFIG)}: {error}"
-            ) from None
+            if files.name in str(error) or stored.name in str(error):
+                raise
+            raise CheckpointError(f"{'config' if given else files.path(CONFIG)}: {error}") from None
         model.generation_config, model._files = generation_config, files
         model._checkpoint_options = generation_config.to_dict()
         if model._network.extras is not None:
@@ -249,6 +213,17 @@ class Model(paddle.nn.Layer, QuietStarMixin, NetworkGeneration):
     def context_length(self) -> int | None:
         return self.config.context_length
 
+    # Not properties, so that a subclass may assign attributes of these names.
+    @functools.cached_property
+    def device(self) -> Any:
+        """Where the model is, in the form of a tensor's `device`."""
+        return self._device
+
+    @functools.cached_property
+    def dtype(self) -> Any:
+        """The Paddle dtype that the weights were loaded in."""
+        return getattr(paddle, self._dtype)
+
     def state_dict(self, *arguments: Any, **keywords: Any) -> dict[str, Tensor]:
         """Copies of the weights, under Hugging Face's names. A tied head appears only as the embedding."""
         own = {name: to_tensor(entry.read()) for name, entry in self._held.items()}
@@ -291,10 +266,17 @@ class Model(paddle.nn.Layer, QuietStarMixin, NetworkGeneration):
 
     def to(self: Self, device: Any = None, dtype: Any = None, blocking: Any = None) -> Self:
         """Only accepts where and what the model already is."""
-        here = paddle.get_device()
-        if device not in (None, here, here.partition(":")[0]) or _dtype_name(dtype) not in (None, self._dtype):
+        if dtype is None and is_dtype(device):
+            device, dtype = None, device
+        if not (device is None or is_device(device, self._device)) or dtype_name(dtype) not in (None, self._dtype):
             self._apply()
         return self
+
+    def cpu(self: Self) -> Self:
+        return self.to("cpu")
+
+    def cuda(self: Self, device: Any = None) -> Self:
+        return self.to("cuda" if device is None else device)
 
     # Where the device lacks one of these types, Paddle's own methods would only warn.
     def float16(self: Self, excluded_layers: Any = None) -> Self:
@@ -305,7 +287,8 @@ class Model(paddle.nn.Layer, QuietStarMixin, NetworkGeneration):
 
     def _apply(self, *arguments: Any, **keywords: Any) -> None:
         raise OptionError(
-            "A loaded model cannot be moved or cast. Call paddle.set_device, and from_pretrained with dtype=."
+            f"A loaded model cannot be moved or cast: it is {self._dtype} on {self._device}. "
+            "Call paddle.set_device, and from_pretrained with dtype=."
         )
 
     def get_input_embeddings(self) -> "InputEmbeddings":

@@ -8,6 +8,7 @@ import typing
 from typing import Any, ClassVar, TypeVar
 
 from paddlegen._advice import advice
+from paddlegen._warnings import warn
 from paddlegen.checkpoint.folder import staged
 from paddlegen.checkpoint.paddle_forms import translate_config
 from paddlegen.decoding.config import stored
@@ -24,10 +25,20 @@ _RESERVED = ("model_type", "is_encoder_decoder", "aliases")
 
 
 def open_config(name_or_folder: str | os.PathLike[str], hub_options: dict[str, Any]) -> ModelFiles:
+    trusted = hub_options.pop("trust_remote_code", None)
     for name in hub_options.keys() - HUB_OPTIONS:
         hint = advice(name, HUB_OPTIONS) or " To change a field, set it on the loaded config."
         raise UnknownOptionError(f"from_pretrained has no option {name!r}.{hint}")
-    return ModelFiles(name_or_folder, **hub_options)
+    files = ModelFiles(name_or_folder, **hub_options)
+    if trusted:
+        note_remote_code(files, read_config(files))
+    return files
+
+
+def note_remote_code(files: ModelFiles, fields: dict[str, Any]) -> None:
+    """For `trust_remote_code=True`, with which transformers would run the code that `auto_map` names."""
+    if fields.get("auto_map"):
+        warn(f"{files.name} has code of its own, which paddlegen does not run, even with trust_remote_code=True.")
 
 
 def read_config(files: ModelFiles) -> dict[str, Any]:

@@ -50,7 +50,9 @@ class NetworkGeneration(GenerationMixin):
             return super()._input_keywords()
         return [*intake.INPUT_KEYWORDS, *(intake.ENCODER_KEYWORDS if self.config.is_encoder_decoder else ())]
 
-    def _read_plan(self, generation_config: Any, keywords: dict[str, Any], inputs: list[str]) -> SearchPlan:
+    def _read_plan(
+        self, generation_config: Any, keywords: dict[str, Any], inputs: list[str], check: Any = None
+    ) -> SearchPlan:
         if self._has_own_hooks():
             for name in ("assistant_model", *self._plugin_keywords):
                 if name not in inputs and keywords.get(name, getattr(self, name, None)) is not None:
@@ -58,8 +60,9 @@ class NetworkGeneration(GenerationMixin):
                         f"{name} is not an option of {type(self).__name__}, which overrides forward or "
                         "prepare_inputs_for_generation."
                     )
-            return super()._read_plan(generation_config, keywords, inputs)
-        plan = intake.read_plan(self, generation_config, keywords, [*inputs, "assistant_model", *self._plugin_keywords])
+            return super()._read_plan(generation_config, keywords, inputs, check)
+        others = [*inputs, "assistant_model", *self._plugin_keywords]
+        plan = intake.read_plan(self, generation_config, keywords, others, check)
         plan.plugin, plan.assistant = self._plugin(keywords, plan), keywords.get("assistant_model")
         if hooks.overrides(self, "adjust_logits_during_generation"):
             plan.processors = plan.processors.preceded_by(self.adjust_logits_during_generation)

@@ -7,7 +7,7 @@ from paddle import Tensor
 from paddlegen.backends.attention import Rope
 from paddlegen.layers import MLP, Context, Embedding, Head, Network, SelfAttention, Stack, Weights
 from paddlegen.layers.mlp import check_activation
-from paddlegen.layers.rotary import make_rope
+from paddlegen.layers.rotary import make_rope, scaled_context
 from paddlegen.modeling.causal import CausalLM
 from paddlegen.modeling.config import ModelConfig
 
@@ -38,7 +38,15 @@ class RotaryConfig(ModelConfig):
         # If this field is missing, transformers assumes 32 for Qwen instead of the number of heads.
         return super().to_dict() | {"num_key_value_heads": self.num_key_value_heads or self.num_attention_heads}
 
+    @property
+    def context_length(self) -> int:
+        return scaled_context(self._rope_parameters(), self.max_position_embeddings)
+
     def rope(self, default_theta: float = 10000.0, interleaved: bool = False) -> Rope:
+        head_dim = self.head_dim or self.hidden_size // self.num_attention_heads
+        return make_rope(self._rope_parameters(default_theta), head_dim, self.max_position_embeddings, interleaved)
+
+    def _rope_parameters(self, default_theta: float | None = None) -> dict[str, Any]:
         stated = self.rope_parameters or {}
         beside = {
             "rope_theta": stated.get("rope_theta") or self.rope_theta or default_theta,
@@ -48,8 +56,7 @@ class RotaryConfig(ModelConfig):
         parameters = beside | (self.rope_scaling or stated)
         if trained := getattr(self, "original_max_position_embeddings", None):
             parameters["original_max_position_embeddings"] = trained
-        head_dim = self.head_dim or self.hidden_size // self.num_attention_heads
-        return make_rope(parameters, head_dim, self.max_position_embeddings, interleaved)
+        return parameters
 
     def attention(self, weights: Weights, **options: Any) -> SelfAttention:
         sizes = self.hidden_size, self.num_attention_heads, self.num_key_value_heads, self.head_dim

@@ -305,8 +305,40 @@ def test_another_librarys_option_is_refused_with_what_to_do(one_llama, tiny, loa
         "Leave it out: the checkpoint's form": lambda: load(tiny(), convert_from_torch=True),
         r"init_parallel\(tensor=N\)": lambda: load(tiny(), tensor_parallel_degree=2),
         "Leave it out: a name": lambda: AutoTokenizer.from_pretrained(SMOLLM, from_hf_hub=True),
-        "Leave it out: a checkpoint's own code": lambda: AutoConfig.from_pretrained(tiny(), trust_remote_code=True),
+        "GGUF files are not supported": lambda: AutoConfig.from_pretrained(tiny(), gguf_file="model.gguf"),
+        "pass the edited config as config=": lambda: load(tiny(), rope_scaling={"type": "linear", "factor": 2}),
     }
     for advice, call in calls.items():
         with pytest.raises(TypeError, match=advice):
             call()
+
+
+@pytest.mark.parametrize(
+    ("name", "hint"),
+    [
+        ("stop", " Did you mean 'stop_strings'?"),
+        ("stop_token_ids", " Did you mean 'eos_token_id'?"),
+        ("n", " Did you mean 'num_return_sequences'?"),
+        ("n_predict", " Did you mean 'max_new_tokens'?"),
+        ("logit_bias", " Did you mean 'sequence_bias'?"),
+        ("guided_json", " Did you mean 'json_schema'?"),
+        ("Top-K", " Did you mean 'top_k'?"),
+        ("topp", " Did you mean 'top_p'?"),
+        ("sede", " Did you mean 'seed'?"),
+        ("max_new_token", " Did you mean 'max_new_tokens'?"),
+        ("inputs", " Pass the prompt as the first argument, which for a model is input_ids."),
+        ("encoder_repetition_penalty", " paddlegen has nothing of that kind."),
+        ("top_h", " paddlegen has nothing of that kind."),
+        # Each of these looks like an option, but means something else.
+        ("top_a", ""),
+        ("min_time", ""),
+        ("repetition_penalty_range", ""),
+        ("best_of", ""),
+        ("stream", ""),
+    ],
+)
+def test_a_hint_names_what_was_meant_or_nothing(one_llama, name, hint):
+    for call in (lambda: one_llama.generate([[5]], **{name: 1}), lambda: GenerationConfig(**{name: 1})):
+        with pytest.raises(TypeError, match=f"'{name}'") as refusal:
+            call()
+        assert str(refusal.value).partition(".")[2] == hint

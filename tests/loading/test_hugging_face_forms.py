@@ -40,10 +40,20 @@ def test_stray_files_are_not_read(load, tiny, sharded):
     folder, weights = tiny(), tiny_weights("llama")
     if sharded:
         write_shards(folder, weights)
-    for stray in ["adapter_model", "consolidated", "model (copy)", "model-00001-of-00002", *["model"] * sharded]:
+    for stray in ["adapter_model", "consolidated", "model (copy)", "model-00001-of-00002"]:
         write_safetensors(folder / f"{stray}.safetensors", scrambled(weights))
     for stray in ["pytorch_model.bin", "training_args.bin", "model.gguf", "._model.safetensors"]:
         (folder / stray).write_bytes(b"not weights")
+    assert_is_tiny(load(folder), "llama")
+
+
+@pytest.mark.parametrize("shards_are_gone", [False, True])
+def test_a_single_file_outranks_a_stale_index(load, tiny, shards_are_gone):
+    folder, weights = tiny(), tiny_weights("llama")
+    places = write_shards(folder, scrambled(weights))
+    for shard in set(places.values()) if shards_are_gone else ():
+        (folder / shard).unlink()
+    write_safetensors(folder / "model.safetensors", weights)
     assert_is_tiny(load(folder), "llama")
 
 

@@ -1,6 +1,8 @@
 """`state_dict`, `set_state_dict` and `save_pretrained` see ordinary tensors, however a backend holds them."""
 
+import fcntl
 import json
+import os
 import resource
 
 import numpy as np
@@ -152,3 +154,10 @@ def test_saving_onto_a_file_is_refused(load_tiny, tmp_path):
 def test_a_saved_config_spells_out_the_key_value_heads(tmp_path):
     Qwen2Config(num_attention_heads=8).save_pretrained(tmp_path)
     assert json.loads((tmp_path / "config.json").read_text())["num_key_value_heads"] == 8
+
+
+def test_files_are_flushed_while_open_for_writing_as_windows_demands(load, tiny, tmp_path, monkeypatch):
+    modes, fsync = [], os.fsync
+    monkeypatch.setattr(os, "fsync", lambda file: (modes.append(fcntl.fcntl(file, fcntl.F_GETFL)), fsync(file)))
+    load(tiny()).save_pretrained(tmp_path / "saved")
+    assert {mode & os.O_ACCMODE for mode in modes} == {os.O_RDWR}

@@ -70,3 +70,11 @@ VARIANTS: dict[str, Variant] = {
     "t5-gelu": _with("t5", feed_forward_proj="gelu"),
     "bart-relu": _with("bart", activation_function="relu"),
 }
+
+# The rope of a tiny Llama whose max_position_embeddings is 48, as a model card would add it, and the context then.
+LONGER_ROPES: dict[str, tuple[dict[str, Any], int]] = {
+    "yarn": ({"type": "yarn", "factor": 4.0, "original_max_position_embeddings": 48}, 192),
+    "yarn-from-less": ({"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 40}, 160),
+    "yarn-without-original": ({"rope_type": "yarn", "factor": 3.0}, 144),
+    "linear": ({"rope_type": "linear", "factor": 2.5}, 120),
+}

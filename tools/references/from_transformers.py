@@ -11,7 +11,7 @@ import transformers
 
 from tests.support.references import TINY_TOLERANCE, through_end
 from tests.support.tiny import TINY, edit_json, write_tiny
-from tools.references import config_fields, recipes, texts
+from tools.references import config_fields, recipes, texts, whole_calls
 from tools.references.cases import Recipe, UnsoundError, random_prompts
 from tools.references.peer import Options, Peer, Tokens
 from tools.references.recording import Recording, run
@@ -122,6 +122,43 @@ def record_config_fields(scratch: Path) -> Recording:
     return recording
 
 
+def record_whole_calls(scratch: Path) -> Recording:
+    """Each field of each result, under the call's name. Per-step fields are stacked."""
+    calls, arrays = {}, {}
+    for label, (name, keywords) in whole_calls.CALLS.items():
+        peer = TransformersPeer(write_tiny(scratch / label, name))
+        given = {key: torch.tensor(value) if key in whole_calls.TENSORS else value for key, value in keywords.items()}
+        torch.manual_seed(0)
+        out = peer.model.generate(**given, use_cache=False)
+        fields = {"sequences": out} if torch.is_tensor(out) else {key: out[key] for key in out if key != "cache"}
+        calls[label] = {"tiny": name, "keywords": keywords, "fields": None if torch.is_tensor(out) else list(fields)}
+        if "scores" in fields and not keywords.get("do_sample"):
+            beams = fields.get("beam_indices")
+            fields["transitions"] = peer.model.compute_transition_scores(out.sequences, out.scores, beams, True)
+        for key, value in fields.items():
+            arrays[f"{label}/{key}"] = (torch.stack(value) if isinstance(value, tuple) else value).numpy()
+    recording = Recording(peer, calls=calls, tensors=whole_calls.TENSORS)
+    recording.arrays = arrays
+    return recording
+
+
+def record_longer_ropes(scratch: Path) -> Recording:
+    """Greedy tokens and their logits, after a prompt that is longer than max_position_embeddings, and one nearly so."""
+    prompts, ropes, arrays = next(random_prompts([100, 44])), {}, {}
+    for label, (scaling, context) in config_fields.LONGER_ROPES.items():
+        overrides = {"max_position_embeddings": 48, "rope_scaling": scaling}
+        folder, tokens = write_tiny(scratch / label, "llama", **overrides), []
+        for index, prompt in enumerate(prompts):
+            peer = TransformersPeer(folder)  # a dynamic rope remembers the longest sequence that it has seen
+            out = peer.raw_generate(prompt, {"max_new_tokens": 8, "eos_token_id": None})
+            tokens.append(out.sequences[0, len(prompt) :].tolist())
+            arrays[f"{label}/{index}"] = torch.cat(out.scores).numpy()
+        ropes[label] = {"overrides": overrides, "context": context, "tokens": tokens}
+    recording = Recording(peer, prompts=prompts, ropes=ropes)
+    recording.arrays = arrays
+    return recording
+
+
 def record_real(hub_name: str, batches: list[list[str]], cases: dict[str, Recipe], _scratch: Path) -> Recording:
     peer = TransformersPeer(hub_name)
     recording = Recording(peer, hub_name=hub_name)
@@ -213,6 +250,8 @@ def jobs() -> dict[str, Callable[[Path], Recording]]:
         **{f"tiny/llama-{dtype}": partial(record_tiny, "llama", dtype=dtype) for dtype in ("bfloat16", "float16")},
         **{f"decoding/{name}": partial(record_tiny_decoding, name) for name in ("llama", "t5")},
         "config-fields": record_config_fields,
+        "whole-calls": record_whole_calls,
+        "longer-ropes": record_longer_ropes,
         "decoding/llama-few-tokens": record_few_tokens,
         "decoding/llama-nan": record_invalid_values,
         "decoding/smollm": record_smollm_decoding,

@@ -7,9 +7,10 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, Generic, TypeVar
 
+from paddlegen._advice import advice
 from paddlegen.checkpoint.folder import staged
 from paddlegen.decoding.config import checks, stored
-from paddlegen.errors import CheckpointError, OptionError, UnknownOptionError, suggestion
+from paddlegen.errors import CheckpointError, OptionError, UnknownOptionError
 from paddlegen.hub import ModelFiles
 
 T = TypeVar("T")
@@ -69,7 +70,7 @@ def _refuse_two_strategies(options: Mapping[str, Any]) -> None:
 def _checked(name: str, value: Any) -> tuple[str, Any]:
     name = ALIASES.get(name, name)
     if name not in OPTIONS:
-        raise UnknownOptionError(f"There is no generation option {name!r}.{suggestion(name, [*OPTIONS, *ALIASES])}")
+        raise UnknownOptionError(f"There is no generation option {name!r}.{advice(name, [*OPTIONS, *ALIASES])}")
     if value is None:
         # As in transformers, where that switches the filter off.
         return name, 0 if name == "top_k" else None
@@ -157,7 +158,7 @@ class GenerationConfig:
     def __getattr__(self, name: str) -> Any:
         if name in ALIASES:
             return getattr(self, ALIASES[name])
-        raise AttributeError(f"There is no generation option {name!r}.{suggestion(name, OPTIONS)}")
+        raise AttributeError(f"There is no generation option {name!r}.{advice(name, OPTIONS)}")
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, GenerationConfig) and all(
@@ -210,6 +211,7 @@ class GenerationConfig:
     @classmethod
     def from_pretrained(cls, name_or_folder: str | os.PathLike[str], **options: Any) -> "GenerationConfig":
         """Reads a model's generation_config.json, or a JSON file by its path. Options given here override it."""
+        options.pop("trust_remote_code", None)  # transformers' keyword; this file names no code
         hub = {name: options.pop(name) for name in HUB_OPTIONS if name in options}
         path = Path(name_or_folder)
         if path.is_file():
@@ -220,9 +222,14 @@ class GenerationConfig:
         return config
 
     @classmethod
-    def _of_checkpoint(cls, files: ModelFiles, model_config: Any) -> "GenerationConfig":
-        name, read = (FILE, cls.from_dict) if files.has(FILE) else ("config.json", cls.from_model_config)
-        config = cls._from_file(files, name, read)
+    def _of_checkpoint(cls, files: ModelFiles, model_config: Any, replaced: bool = False) -> "GenerationConfig":
+        """`replaced` says that the caller gave `model_config`, in place of the checkpoint's config.json."""
+        if files.has(FILE):
+            config = cls._from_file(files, FILE, cls.from_dict)
+        elif replaced:
+            config = cls.from_model_config(model_config)
+        else:
+            config = cls._from_file(files, "config.json", cls.from_model_config)
         # Training leaves it off, and it changes only the speed.
         config.update(use_cache=None)
         return config._with_tokens_of(model_config)

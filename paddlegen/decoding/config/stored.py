@@ -3,29 +3,12 @@
 from collections.abc import Mapping
 from typing import Any
 
+from paddlegen._advice import LACKING
 from paddlegen._warnings import warn
 from paddlegen.errors import OptionError
 
 FORMAT = 1
 TOKEN_IDS = ("pad_token_id", "bos_token_id", "eos_token_id", "decoder_start_token_id")
-# Options of transformers that change the text and that we lack, with the values at which they do nothing.
-_LACKING = {
-    "typical_p": 1,
-    "top_h": 0,
-    "epsilon_cutoff": 0,
-    "eta_cutoff": 0,
-    "penalty_alpha": 0,
-    "guidance_scale": 1,
-    "encoder_repetition_penalty": 1,
-    "encoder_no_repeat_ngram_size": 0,
-    "renormalize_logits": False,
-    "token_healing": False,
-    "dola_layers": None,
-    "exponential_decay_length_penalty": None,
-    "force_words_ids": None,
-    "forced_decoder_ids": None,
-    "watermarking_config": None,
-}
 # In a model's config, fields that start so are about training or about something else.
 _NOT_OPTIONS = ("output_", "return_", "seed", "use_cache", "choices", "regex", "json_schema", "paddlegen")
 # The defaults that the other libraries write into a config.
@@ -72,7 +55,7 @@ def options_in_model_config(fields: Mapping[str, Any]) -> dict[str, Any]:
 
 def read(fields: Mapping[str, Any]) -> dict[str, Any]:
     """The fields under our names and with our meanings. Fields that are not options are passed through."""
-    for name, idle in _LACKING.items():
+    for name, idle in LACKING.items():
         if fields.get(name) not in (idle, None):
             warn(f"The generation config sets {name}, which paddlegen does not apply.")
     if "paddlegen" in fields:

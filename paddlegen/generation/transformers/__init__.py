@@ -1,0 +1,1 @@
+"""`generate` with transformers' arguments, defaults and results, for `paddlegen.hf`."""
