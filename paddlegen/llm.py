@@ -28,9 +28,10 @@ class LLM:
 
     model: a folder, a hub name, or a loaded model.
     tokenizer: by default the model's own.
-    cache_bytes: the most memory for keys and values, on each rank.
+    cache_bytes: the most memory for keys and values, on each rank. None is 2 GiB, or a share of a GPU's free memory.
     batch_size: the most sequences in one step. Each beam and each sample is one.
     assistant_model: a smaller model, or its name, that drafts tokens for this one.
+    parse_special_tokens: whether `<|im_end|>` and its like, in a user's or a tool's message, become control tokens.
     load_options: those of `from_pretrained`.
     """
 
@@ -39,12 +40,15 @@ class LLM:
         model: Any,
         *,
         tokenizer: Any = None,
-        cache_bytes: int = 2 << 30,
+        cache_bytes: int | None = None,
         batch_size: int = 64,
         assistant_model: Any = None,
+        parse_special_tokens: bool = False,
         **load_options: Any,
     ) -> None:
-        sizes = checks.positive_count("cache_bytes", cache_bytes), checks.positive_count("batch_size", batch_size)
+        cache_bytes = None if cache_bytes is None else checks.positive_count("cache_bytes", cache_bytes)
+        batch_size = checks.positive_count("batch_size", batch_size)
+        self._parse_special_tokens = checks.flag("parse_special_tokens", parse_special_tokens)
         if isinstance(model, str | os.PathLike):
             hub_options = {name: load_options[name] for name in HUB_OPTIONS if name in load_options}
             tokenizer = AutoTokenizer.from_pretrained(model, **hub_options) if tokenizer is None else tokenizer
@@ -58,7 +62,7 @@ class LLM:
         if isinstance(assistant_model, str | os.PathLike):
             assistant_model = load_model(assistant_model, **_for_assistant(load_options))
         self.model, self.tokenizer = model, tokenizer
-        self._intake = TextIntake(model, tokenizer, *sizes, assistant_model)
+        self._intake = TextIntake(model, tokenizer, cache_bytes, batch_size, assistant_model)
         self._engine, self._mesh = self._intake.engine, model._mesh
         self._start_loop(lockstep=self._mesh.world.size > 1)
 
@@ -66,7 +70,7 @@ class LLM:
         """Continues a prompt, which is a text or a list of ids, or each prompt of a list.
 
         A prompt gives a `Completion`. A list of prompts, or `num_return_sequences` above 1, gives a list of them.
-        `options` are those of `model.generate`.
+        `options` are those of `model.generate`, and `skip_special_tokens`.
         """
         prompts = _listed(prompts)
         alone = not isinstance(prompts, list) or (bool(prompts) and isinstance(prompts[0], Integral))
@@ -85,7 +89,7 @@ class LLM:
         requests = self._requests([prompt], chat, options, streamed=True)
         if requests[0].plan.config.num_return_sequences > 1:
             raise OptionError("stream yields one text, so it does not go with num_return_sequences above 1.")
-        return (delta.text for _, deltas, _ in self._run(requests, [chat]) for delta in deltas if delta.text)
+        return (delta.text for _, deltas, _ in self._run(requests) for delta in deltas if delta.text)
 
     def close(self) -> None:
         """Ends the engine's thread, and with it all requests. That also happens when the LLM is collected."""
@@ -113,14 +117,18 @@ class LLM:
             variables = given.pop("chat_template_kwargs", None)
             if variables is not None and not (chat and isinstance(variables, Mapping)):
                 raise OptionError("chat_template_kwargs must be a dict, and goes only with messages.")
-            options, rows = self._intake.options(given), []
+            continued = bool(variables and variables.get("continue_final_message"))
+            options, rows = self._intake.options(given, chat, continued), []
             for index, prompt in enumerate(map(_listed, prompts)):
                 with naming(index, len(prompts)):
-                    rows.append(encode_chat(self.tokenizer, prompt, variables) if chat else self._ids_of(prompt))
+                    rows.append(self._ids_of_chat(prompt, variables) if chat else self._ids_of(prompt))
             requests = self._intake.requests(options, rows, streamed)
             return intake.GenerateCall(options.plan, [request.prompt for request in requests]), requests
 
         return self._loop.prepare(make, lambda made: intake.agree_on_call(self._mesh, made[0]))[1]
+
+    def _ids_of_chat(self, messages: Any, variables: Mapping[str, Any] | None) -> list[int]:
+        return encode_chat(self.tokenizer, messages, variables, parse_special_tokens=self._parse_special_tokens)
 
     def _ids_of(self, prompt: Any) -> list[int]:
         if isinstance(prompt, str):
@@ -130,21 +138,20 @@ class LLM:
         return prompt
 
     def _run(
-        self, requests: Sequence[EngineRequest], chats: Sequence[bool]
+        self, requests: Sequence[EngineRequest]
     ) -> Generator[tuple[int, list[Delta], list[Completion]], None, None]:
         """At each event: its request's index, the new text, and the completions if the request has ended."""
         transcripts: dict[int, Transcript] = {}
         with contextlib.closing(self._loop.run(requests)) as events:
             for index, event in events:
-                prompt, config = requests[index].prompt, requests[index].plan.config
-                transcript = transcripts.pop(index, None) or Transcript(prompt, config, chats[index], self.tokenizer)
+                transcript = transcripts.pop(index, None) or Transcript(requests[index], self.tokenizer)
                 deltas = transcript.read(event)
                 if not transcript.completions:
                     transcripts[index] = transcript
                 yield index, deltas, transcript.completions
 
     def _complete(self, prompts: Sequence[Any], chat: bool, options: dict[str, Any], alone: bool) -> Any:
-        events = self._run(self._requests(prompts, chat, options), [chat] * len(prompts))
+        events = self._run(self._requests(prompts, chat, options))
         finished = {index: completions for index, _, completions in events}
         results = [completion for index in range(len(prompts)) for completion in finished[index]]
         return results[0] if alone and len(results) == 1 else results

@@ -191,7 +191,7 @@ def test_a_forked_process_is_refused(llm):
         ("generate", "a", {"output_scores": True}, OptionError, "llm.model.generate"),
         ("generate", "a", {"seed": [1, 2]}, OptionError, "2 entries"),
         ("generate", "a", {"chat_template_kwargs": {}}, OptionError, "only with messages"),
-        ("generate", "a", {"num_beams": 99, "max_new_tokens": 90_000}, InputError, "raise cache_bytes"),
+        ("generate", "a", {"skip_special_tokens": "no"}, OptionError, "skip_special_tokens must be"),
         ("chat", "hi", {}, InputError, "A conversation is a list"),
         ("stream", "a", {"temperature": 1.0, "num_return_sequences": 2}, OptionError, "yields one text"),
     ],

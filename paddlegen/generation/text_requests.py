@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from paddlegen.decoding.config.checks import as_list
+from paddlegen.decoding.config.checks import as_list, flag
 from paddlegen.decoding.config.generation_config import ALIASES, OPTIONS, GenerationConfig
 from paddlegen.decoding.config.precedence import model_defaults
 from paddlegen.decoding.plan import SearchPlan
@@ -16,12 +16,14 @@ from paddlegen.engine.kv_cache import KVCache
 from paddlegen.engine.request import EngineRequest
 from paddlegen.errors import InputError, OptionError, UnknownOptionError
 from paddlegen.generation import intake
+from paddlegen.text.prompts import PromptKind
 
 LONGEST_BY_DEFAULT = 512
 _LENGTHS = {"max_new_tokens", "max_length", "max_total_length"}
 _OUTPUT = {"trunc_input": True, "return_dict_in_generate": True} | dict.fromkeys(
     ("output_scores", "output_attentions", "output_hidden_states"), False
 )
+_Described = tuple[dict[str, Any], PromptKind, bool, dict[int, Prompt]]
 
 
 @dataclass(eq=False)
@@ -30,31 +32,45 @@ class TextOptions:
 
     keywords: dict[str, Any]  # as `model.generate` takes them
     plan: SearchPlan
+    kind: PromptKind = PromptKind.TEXT
+    skip_special_tokens: bool = True
+
+    @property
+    def is_chat(self) -> bool:
+        return self.kind is not PromptKind.TEXT
 
 
 class TextIntake:
     """A long-lived engine for a model and its tokenizer, and the way from text-level arguments to its requests."""
 
-    def __init__(self, model: Any, tokenizer: Any, cache_bytes: int, batch_size: int, assistant: Any = None) -> None:
+    def __init__(
+        self, model: Any, tokenizer: Any, cache_bytes: int | None, batch_size: int, assistant: Any = None
+    ) -> None:
         self._model, self._tokenizer, self._assistant = model, tokenizer, assistant
         self._cache = KVCache(model._network)
         self._cache.limit(cache_bytes)
         self._draft_caches: weakref.WeakKeyDictionary[Any, KVCache] = weakref.WeakKeyDictionary()
         self.engine = Engine(model._engine_mesh(), self._cache, batch_size)
 
-    def options(self, given: Mapping[str, Any]) -> TextOptions:
+    def options(self, given: Mapping[str, Any], chat: bool = False, continued: bool = False) -> TextOptions:
+        """`chat` says that the prompts are conversations, and `continued` that their last message goes on."""
+        given = dict(given)
+        skip = given.pop("skip_special_tokens", None)
+        skip = skip is None or flag("skip_special_tokens", skip)
         for name in given.keys() & _OUTPUT:
             raise OptionError(f"{name} is about tensors, which only `llm.model.generate` returns.")
         if "tokenizer" in given:
             raise UnknownOptionError("There is no generation option 'tokenizer'. An LLM uses its own.")
         defaults = model_defaults(self._model)
         chosen = {name: value for name, value in given.items() if name in OPTIONS or name in ALIASES}
-        added = default_length(chosen, defaults) | default_strategy(chosen) | default_tokens(defaults, self._tokenizer)
+        longest = intake.context_length(self._model) if chat else None
+        added = default_length(chosen, defaults, longest) | default_strategy(chosen)
+        added |= default_tokens(defaults, self._tokenizer)
         # None leaves a length or the strategy open, and switches any other option off.
         kept = {
             name: value for name, value in given.items() if value is not None or name not in ("do_sample", *_LENGTHS)
         }
-        return self._planned(_OUTPUT | added | kept)
+        return self._planned(_OUTPUT | added | kept, PromptKind.of(chat, continued), skip)
 
     def requests(
         self, options: TextOptions, rows: Sequence[Any], streamed: bool = False, names: Sequence[str] | None = None
@@ -73,22 +89,22 @@ class TextIntake:
                 self.engine.scheduler.check(request)
         return requests
 
-    def rebuild(self, described: tuple[dict[str, Any], bool, dict[int, Prompt]]) -> list[EngineRequest]:
+    def rebuild(self, described: _Described) -> list[EngineRequest]:
         """On another rank, the requests that `describe` was given."""
-        keywords, streamed, prompts = described
-        requests = self._requests(self._planned(keywords), list(prompts.values()), streamed)
+        keywords, kind, streamed, prompts = described
+        requests = self._requests(self._planned(keywords, kind), list(prompts.values()), streamed)
         for request, request_id in zip(requests, prompts, strict=True):
             request.id = request_id
         return requests
 
-    def _planned(self, keywords: dict[str, Any]) -> TextOptions:
+    def _planned(self, keywords: dict[str, Any], kind: PromptKind, skip_special_tokens: bool = True) -> TextOptions:
         arguments = keywords | {"tokenizer": self._tokenizer}
         plan = self._model._read_plan(None, dict(arguments), [])
         # The LLM's own draft model helps wherever it can, and steps aside where the call has no use for it.
         own_choice = "assistant_model" in keywords or plan.config.prompt_lookup_num_tokens
         if self._assistant is not None and plan.can_speculate and not own_choice:
             plan = self._model._read_plan(None, arguments | {"assistant_model": self._assistant}, [])
-        return TextOptions(keywords, plan)
+        return TextOptions(keywords, plan, kind, skip_special_tokens)
 
     def _requests(self, options: TextOptions, prompts: list[Prompt], streamed: bool) -> list[EngineRequest]:
         plan, requests = options.plan, []
@@ -107,14 +123,17 @@ class TextIntake:
         return self._cache if draft is None else self._draft_caches[draft]
 
 
-def describe(requests: Sequence[Any]) -> tuple[dict[str, Any], bool, dict[int, Prompt]]:
+def describe(requests: Sequence[Any]) -> _Described:
     """One call's requests, in a form that can travel to other ranks."""
-    return requests[0].call.keywords, requests[0].streamed, {request.id: request.prompt for request in requests}
+    call = requests[0].call
+    return call.keywords, call.kind, requests[0].streamed, {request.id: request.prompt for request in requests}
 
 
-def default_length(given: Mapping[str, Any], checkpoint: GenerationConfig) -> dict[str, Any]:
+def default_length(
+    given: Mapping[str, Any], checkpoint: GenerationConfig, longest: int | None = None
+) -> dict[str, Any]:
     asked = {name for name, value in given.items() if value is not None}
-    return {} if _LENGTHS & {*asked, *vars(checkpoint)} else {"max_new_tokens": LONGEST_BY_DEFAULT}
+    return {} if _LENGTHS & {*asked, *vars(checkpoint)} else {"max_new_tokens": longest or LONGEST_BY_DEFAULT}
 
 
 def default_strategy(given: Mapping[str, Any]) -> dict[str, Any]:

@@ -7,6 +7,8 @@ from paddlegen.decoding.config.generation_config import GenerationConfig
 from paddlegen.decoding.logits import constraints
 from paddlegen.decoding.results import Done, Progress, Token
 from paddlegen.decoding.sequence import Prompt
+from paddlegen.engine.request import EngineRequest
+from paddlegen.generation.text_requests import TextOptions
 from paddlegen.text.incremental import IncrementalDecoder
 from paddlegen.text.stop_strings import StopStrings
 
@@ -23,6 +25,8 @@ class Completion:
     top_logprobs: list[dict[int, float]] = field(repr=False)  # for each token; empty without the option of this name
     prompt_token_ids: list[int] = field(repr=False)
     cached_tokens: int = field(repr=False, compare=False)  # of the prompt, which an earlier request had computed
+    reasoning: str | None = field(default=None, repr=False, compare=False)  # the thought in `text`, if it has one
+    content: str = field(default="", repr=False, compare=False)  # `text` without the thought
 
 
 class Delta(NamedTuple):
@@ -32,10 +36,22 @@ class Delta(NamedTuple):
     text: str
     token: Token | None = None
     finish_reason: str | None = None
+    reasoning: str = ""
+    content: str = ""
+
+
+class TextRequest(NamedTuple):
+    """What a `Transcript` reads of an `EngineRequest`, for results that come from no engine, such as an export's."""
+
+    prompt: Prompt
+    call: TextOptions
 
 
 class Transcript:
-    def __init__(self, prompt: Prompt, config: GenerationConfig, is_chat: bool, tokenizer: Any) -> None:
+    def __init__(self, request: EngineRequest | TextRequest, tokenizer: Any) -> None:
+        prompt, call = request.prompt, request.call
+        assert isinstance(call, TextOptions)
+        config, is_chat = call.plan.config, call.is_chat
         self.completions: list[Completion] = []  # once it has read `Done`
         self._ids = (prompt.source or prompt).ids
         # An answer is a text of its own, while a continuation may begin with a space.
@@ -44,16 +60,19 @@ class Transcript:
 
     def read(self, event: Progress | Done) -> list[Delta]:
         if isinstance(event, Progress):
-            return [Delta(event.sample, self._texts[event.sample].push(event.token.id), event.token)]
+            new = self._texts[event.sample].push(event.token.id)
+            return [Delta(event.sample, new, event.token, content=new)]
         deltas = []
         for index, ((tokens, reason, score), text) in enumerate(zip(event.results, self._texts, strict=True)):
             deltas += [Delta(index, text.push(token.id), token) for token in tokens[text.tokens :]]
             deltas.append(Delta(index, text.end(), None, reason))
             ids, logprobs, tops = ([token[part] for token in tokens] for part in range(3))
             self.completions.append(
-                Completion(text.whole, ids, reason, score, logprobs, tops, self._ids, event.cached_tokens)  # type: ignore[arg-type]
+                Completion(
+                    text.whole, ids, reason, score, logprobs, tops, self._ids, event.cached_tokens, None, text.whole
+                )  # type: ignore[arg-type]
             )
-        return deltas
+        return [delta._replace(content=delta.text) for delta in deltas]
 
 
 class _Text:

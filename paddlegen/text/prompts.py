@@ -1,5 +1,6 @@
 """Encodes text or messages. It needs no Paddle, so the command line finds bad input before it loads a model."""
 
+import enum
 import re
 from collections.abc import Mapping
 from typing import Any
@@ -10,11 +11,25 @@ from paddlegen.text._chat_template import check_messages
 _ROLES = ("system", "user", "assistant", "tool")
 
 
+class PromptKind(enum.Enum):
+    """What a prompt is, which decides how the tokens after it are read."""
+
+    TEXT = enum.auto()  # they continue it
+    CHAT = enum.auto()  # they are a new message
+    CONTINUED_CHAT = enum.auto()  # they continue its last message
+
+    @classmethod
+    def of(cls, chat: bool, continued: bool = False) -> "PromptKind":
+        return cls.TEXT if not chat else cls.CONTINUED_CHAT if continued else cls.CHAT
+
+
 def encode_text(tokenizer: Any, text: str) -> list[int]:
     return _not_empty(tokenizer.encode(text) if text != "" else [])
 
 
-def encode_chat(tokenizer: Any, messages: Any, variables: Mapping[str, Any] | None = None) -> list[int]:
+def encode_chat(
+    tokenizer: Any, messages: Any, variables: Mapping[str, Any] | None = None, *, parse_special_tokens: bool = False
+) -> list[int]:
     """`variables` go to the chat template."""
     check_messages(messages)
     # Many templates render any role unchecked, so a misspelt one would silently reach the model.
