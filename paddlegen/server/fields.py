@@ -14,6 +14,7 @@ from paddlegen.server.errors import Refusal
 
 _MOST_SEQUENCES = 1024  # prompts times n or beams
 _LARGEST_GRAMMAR = 256 << 10  # characters
+_MOST_FIELDS = 1024
 _ANY_OBJECT = {"type": "object"}
 
 # JSON has one kind of number, and some languages write 4 as 4.0.
@@ -109,6 +110,13 @@ class _StrictModel(BaseModel):
             place = ".".join(map(str, (*within, *first["loc"])))[:100]
             problem = "Input should be an object" if first["type"] == "model_type" else first["msg"]
             raise Refusal(f"{place or 'The body'}: {problem.removeprefix('Value error, ')}.", place or None) from None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _refuse_a_flood(cls, value: Any) -> Any:
+        if isinstance(value, dict) and len(value) > _MOST_FIELDS:
+            raise ValueError(f"An object may have {_MOST_FIELDS} fields, not {len(value)}")
+        return value
 
     @model_validator(mode="after")
     def _refuse_the_rest(self) -> Any:

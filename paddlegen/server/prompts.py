@@ -10,8 +10,9 @@ from paddlegen.server.errors import Refusal
 from paddlegen.server.exchange import LongObject
 from paddlegen.server.fields import Body, ChatBody, Detokenize, TextBody, TokenizeChat, TokenizeText, read_json
 from paddlegen.server.template import Template
+from paddlegen.text.incremental import IncrementalDecoder
 
-_SLICE = 32 << 10  # characters of a long text that are counted at once
+_SLICE = 32 << 10  # characters that are encoded at once, or tokens that are decoded
 _CUT_TOKENS = 128  # far more than a cut between two slices can add
 
 
@@ -43,7 +44,10 @@ class Prompts:
     def detokenize(self, data: bytes) -> dict[str, str]:
         ids = Detokenize.checked(read_json(data)).tokens
         self._check_ids(ids, "tokens")
-        return {"prompt": self._tokenizer.decode(ids)}
+        # In slices, since decoding holds the GIL.
+        decoder = IncrementalDecoder(self._tokenizer, skip_special_tokens=False)
+        texts = [decoder.push(ids[start : start + _SLICE]) for start in range(0, len(ids), _SLICE)]
+        return {"prompt": "".join([*texts, decoder.flush()])}
 
     def tokenizer_info(self) -> dict[str, Any]:
         tokenizer = self._tokenizer

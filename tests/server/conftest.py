@@ -30,8 +30,8 @@ class Server:
 
 
 @contextlib.contextmanager
-def serving(folder, *flags):
-    command = [sys.executable, "-m", "paddlegen", "serve", str(folder), "--port", "0", *map(str, flags)]
+def serving(folder, *flags, program=("-m", "paddlegen")):
+    command = [sys.executable, *program, "serve", str(folder), "--port", "0", *map(str, flags)]
     environment = os.environ | {"PADDLEGEN_API_KEY": KEY}
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True, env=environment) as process:
         try:
@@ -67,4 +67,4 @@ def client(server):
 def serve(folder):
     """`serve(*flags)`: a server for this test alone."""
     with contextlib.ExitStack() as stack:
-        yield lambda *flags: stack.enter_context(serving(folder, *flags))
+        yield lambda *flags, **options: stack.enter_context(serving(folder, *flags, **options))

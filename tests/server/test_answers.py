@@ -119,6 +119,42 @@ def test_log_probabilities(client, llm):
     assert choice.logprobs.top_logprobs == [dict([pair]) for pair in chosen]
 
 
+@pytest.mark.parametrize("fields", [{"n": 4, "stop": ["e t", "or"]}, {"n": 2, "extra_body": {"num_beams": 2}}], ids=str)
+def test_the_stream_helper_collects_several_choices(client, fields):
+    fields = {"model": "", "messages": MESSAGES, "max_tokens": 6, "seed": 3, "logprobs": True, **fields}
+
+    def seen(answer):
+        return [(c.index, c.message.role, c.message.content, c.logprobs.content) for c in answer.choices]
+
+    with client.chat.completions.stream(**fields) as stream:
+        chunks = [event.chunk for event in stream if event.type == "chunk"]
+        assert seen(stream.current_completion_snapshot) == seen(client.chat.completions.create(**fields))
+    openings = [(chunk.choices[0].index, chunk.choices[0].delta.content) for chunk in chunks[: fields["n"]]]
+    assert openings == [(index, "") for index in range(fields["n"])]
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_tokens_with_the_same_text_keep_their_own_logprobs(client, llm, seed):
+    twins = llm.tokenizer.convert_tokens_to_ids(["a", "<0x61>"])
+    options = {"temperature": 50, "top_k": 2, "seed": seed, "sequence_bias": {(token,): 50.0 for token in twins}}
+    result = llm.generate("one", max_new_tokens=1, top_logprobs=2, **options)
+    (chosen,), (top,) = result.token_ids, result.top_logprobs
+    (other,) = set(twins) - {chosen}
+    fields = {"temperature": 50, "seed": seed, "logit_bias": dict.fromkeys(twins, 50), "extra_body": {"top_k": 2}}
+    logprobs = client.completions.create(model="", prompt="one", max_tokens=1, logprobs=2, **fields).choices[0].logprobs
+    assert (logprobs.tokens, logprobs.top_logprobs) == (["a"], [{"a": top[chosen], f"token_id:{other}": top[other]}])
+
+
+def test_an_answer_that_is_sent_in_slices_is_whole(client, llm):
+    fields = {"n": 8, "seed": 1, "max_tokens": 20, "logprobs": True, "top_logprobs": 20}
+    raw = client.chat.completions.with_raw_response.create(model="", messages=MESSAGES, **fields)
+    assert raw.headers["transfer-encoding"] == "chunked"
+    results = llm.chat(MESSAGES, do_sample=True, num_return_sequences=8, seed=1, max_new_tokens=20, top_logprobs=20)
+    for choice, result in zip(raw.parse().choices, results, strict=True):
+        tops = [[rival.logprob for rival in entry.top_logprobs] for entry in choice.logprobs.content]
+        assert (choice.message.content, tops) == (result.text, [list(top.values()) for top in result.top_logprobs])
+
+
 def test_a_hundred_sampled_answers_fit_their_schema(client):
     form = {"type": "json_schema", "json_schema": {"name": "person", "schema": SCHEMA, "strict": True}}
 

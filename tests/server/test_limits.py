@@ -1,49 +1,15 @@
 import contextlib
-import http.client
 import json
-import time
-from urllib.parse import urlsplit
+import re
 
 import openai
 import pytest
-from prometheus_client.parser import text_string_to_metric_families
 
 from paddlegen.errors import ParallelError
 from paddlegen.server.errors import Refusal
 from tests.engine.models import user
 from tests.server.conftest import KEY
-
-CHAT, TEXT = "/v1/chat/completions", "/v1/completions"
-ENDLESS = {"prompt": "a", "max_tokens": 40_000, "min_new_tokens": 40_000}
-
-
-def send(server, path, body=None, key=KEY, **headers):
-    """An open connection, on which the request has gone out."""
-    connection = http.client.HTTPConnection(urlsplit(server.url).netloc, timeout=120)
-    body = json.dumps(body) if isinstance(body, dict) else body
-    connection.request("GET" if body is None else "POST", path, body, {"Authorization": f"Bearer {key}", **headers})
-    return contextlib.closing(connection)
-
-
-def ask(*request, **options):
-    with send(*request, **options) as connection:
-        response = connection.getresponse()
-        return response.status, response.read().decode()
-
-
-def metrics(server):
-    families = text_string_to_metric_families(ask(server, "/metrics")[1])
-    return {
-        "/".join([s.name.removeprefix("paddlegen_"), *s.labels.values()]): s.value for f in families for s in f.samples
-    }
-
-
-def wait_for_running(server, count):
-    for _ in range(2400):
-        if (seen := metrics(server))["prompts_running"] == count and not seen["prompts_waiting"]:
-            return seen
-        time.sleep(0.05)
-    return pytest.fail(f"The server never had {count} prompts running.")
+from tests.server.plain_http import CHAT, ENDLESS, TEXT, ask, metrics, post, send, wait_for_running
 
 
 def schema(definition):
@@ -80,6 +46,15 @@ def schema(definition):
         (TEXT, {"logit_bias": {"800": 1}, "stream": True}, "outside the vocabulary"),
         (TEXT, {"logit_bias": {str(token): -100 for token in range(800)}}, "every token is banned"),
         (TEXT, {"num_beams": 2, "temperature": 1}, "does not sample"),
+        (TEXT, {"min_tokens": 1, "min_new_tokens": 2}, "min_new_tokens and min_tokens differ"),
+        (TEXT, {"stop_token_ids": [700]}, "stop_token_ids holds the id 700"),
+        (TEXT, {"stop": ["a"] * 33}, "stop: 33 entries are more than the 32"),
+        (TEXT, {"regex": "a", "guided_choice": ["a"]}, "regex and guided_choice differ"),
+        (TEXT, {"ignore_eos": True, "guided_regex": "a"}, "ignore_eos does not go with guided_regex"),
+        (TEXT, {"guided_grammar": 'root ::= "a"'}, "'guided_grammar' is not supported"),
+        (TEXT, {"structured_outputs": {"grammar": 'root ::= "a"'}}, "'grammar' is not supported"),
+        (TEXT, {"mirostat": 2}, "'mirostat' is not supported"),
+        (TEXT, dict.fromkeys(map(str, range(1024))), "may have 1024 fields"),
         (TEXT, {"echo": True}, "'echo' is not supported"),
         (TEXT, {"temprature": 1}, "Did you mean 'temperature'"),
         (CHAT, {"tools": [{"type": "function"}]}, "'tools' is not supported"),
@@ -88,16 +63,25 @@ def schema(definition):
         (CHAT, {"messages": [{"role": "assistant", "content": None, "tool_calls": [{}]}]}, "'tool_calls' is not"),
         (CHAT, {"messages": [{"role": "robot", "content": "a"}]}, "no role 'robot'"),
         (CHAT, {"messages": [user([{"type": "image_url", "image_url": {}}])]}, "messages.0.content.0.type"),
+        (CHAT, {"messages": [user("a"), 7]}, "messages.1: Input should be an object"),
+        (CHAT, {"messages": [user(7)]}, "messages.0.content: Input should be a text"),
+        (CHAT, {"continue_final_message": True, "add_generation_prompt": True}, "excludes continue_final_message"),
+        (CHAT, {"reasoning_effort": "high"}, "no reasoning_effort"),
+        (CHAT, {"chat_template_kwargs": {"enable_thinking": True}}, "cannot switch thinking on"),
         (CHAT, {"top_logprobs": 2}, "needs logprobs"),
         (CHAT, {"chat_template_kwargs": {"chat_template": "{{ 1 }}"}}, "no variable 'chat_template'"),
         (CHAT, {"response_format": {"type": "json_schema"}}, "need each other"),
         (CHAT, schema({"type": "nothing"}), "json_schema cannot be used"),
         (CHAT, schema({"description": "x" * 300_000}), "longer than 262144"),
+        ("/tokenize", {}, "prompt: Field required"),
+        ("/tokenize", {"prompt": "a", "messages": [user("a")]}, "'prompt' is not supported"),
+        ("/detokenize", {"tokens": [5, -1]}, "tokens.1"),
+        ("/detokenize", {"tokens": [5, 700]}, "outside the vocabulary"),
     ],
     ids=lambda value: str(value)[:30],
 )
 def test_a_bad_request_gets_a_400(server, path, fields, message):
-    usual = {"prompt": "a"} if path == TEXT else {"messages": [user("a")]}
+    usual = {TEXT: {"prompt": "a"}, CHAT: {"messages": [user("a")]}}.get(path, {})
     status, text = ask(server, path, usual | fields if isinstance(fields, dict) else fields)
     error = json.loads(text)["error"]
     assert (status, error["type"], error.keys()) == (400, "invalid_request_error", {"message", "type", "param", "code"})
@@ -111,6 +95,28 @@ def test_clients_can_tell_that_a_prompt_is_too_long(client, prompt):
     assert refusal.value.code == "context_length_exceeded"
 
 
+@pytest.mark.parametrize(
+    ("path", "fields"),
+    [
+        (TEXT, {"prompt": "some plain words " * 240_000}),
+        (CHAT, {"messages": [user("some plain words " * 240_000)]}),
+        (CHAT, {"messages": [user("a")] * 135_000}),
+    ],
+    ids=["text", "message", "messages"],
+)
+def test_a_huge_prompt_is_refused_before_it_is_all_tokenized(server, path, fields):
+    error = json.loads(ask(server, path, fields)[1])["error"]
+    assert error["code"] == "context_length_exceeded"
+    # Each has over 700,000 tokens.
+    assert 50_000 < int(re.search(r"at least (\d+) tokens", error["message"])[1]) <= 135_000
+
+
+def test_a_long_text_that_just_fits_is_not_refused(server, llm):
+    text = llm.tokenizer.decode(llm.tokenizer.encode("the source of the work " * 20_000)[1:50_000])
+    assert len(text) > 3 * 32_768
+    assert post(server, TEXT, prompt=text, max_tokens=0)["usage"]["prompt_tokens"] == 50_000
+
+
 def test_a_large_body_is_refused_unread(server):
     assert ask(server, TEXT, "", **{"Content-Length": str(5 << 20)})[0] == 413
     assert ask(server, TEXT, iter([b" " * (1 << 20)] * 4 + [b" "]))[0] == 413
@@ -118,7 +124,8 @@ def test_a_large_body_is_refused_unread(server):
 
 def test_only_health_needs_no_key(server):
     assert ask(server, "/health", key="") == (200, '{"status":"ok"}')
-    assert {ask(server, path, key="é")[0] for path in ("/metrics", "/v1/models")} == {401}
+    assert {ask(server, path, key="é")[0] for path in ("/metrics", "/v1/models", "/tokenizer_info")} == {401}
+    assert {ask(server, path, {}, key="")[0] for path in ("/tokenize", "/detokenize")} == {401}
     with pytest.raises(openai.AuthenticationError, match="API key"):
         server.client.with_options(api_key=KEY[:-1]).completions.create(model="", prompt="a")
 

@@ -55,7 +55,9 @@ def test_a_port_that_is_taken(server, folder):
 @pytest.mark.slow
 def test_a_short_load_run(folder, pytestconfig):
     tool = pytestconfig.rootpath / "tools" / "load_run.py"
-    command = [sys.executable, tool, folder, "--requests", "60", "--clients", "8", "--cache-bytes", "1M"]
+    command = [sys.executable, tool, folder, "--requests", "60", "--clients", "8", "--cache-bytes", "8M"]
+    command += ["--pause", "1"]
     report = json.loads(subprocess.run(command, stdout=subprocess.PIPE, timeout=300).stdout)
-    assert report["outcomes"] == {"answered": 48, "disconnected": 6, "refused": 6}
+    assert report["outcomes"] == {"answered": 46, "disconnected": 6, "refused": 8}
+    assert report["health_calls"] > 1
     assert (report["server_errors"], report["stuck_prompts"], report["lost_blocks"], report["exit_status"]) == (0,) * 4
