@@ -48,7 +48,7 @@ def publish(draft: Path, prefix: Path, outdated: list[Path]) -> None:
     old = [path for each in (prefix, *outdated) for ending in _ALL[::-1] if (path := file_of(each, ending)).exists()]
     new = [ending for ending in _ALL if file_of(draft, ending).exists()]
     for ending in new:
-        with file_of(draft, ending).open("rb") as file:
+        with file_of(draft, ending).open("r+b") as file:  # Windows syncs only a file that is open for writing
             os.fsync(file.fileno())
     # The old manifest goes first and the new one comes last, so that a manifest never describes another export's files.
     moves = [(path, draft.with_name(f"old-{number}")) for number, path in enumerate(old)]

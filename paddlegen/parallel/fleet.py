@@ -20,6 +20,7 @@ from paddlegen.errors import OptionError
 from paddlegen.parallel import gloo
 from paddlegen.parallel.axis import Axis
 from paddlegen.parallel.groups import GroupAxis, LinkedAxis
+from paddlegen.parallel.launch import require_linux
 from paddlegen.parallel.links import Links
 from paddlegen.parallel.mesh import SINGLE, Mesh
 
@@ -47,6 +48,8 @@ def init_parallel(
     adopted = topology._HYBRID_PARALLEL_GROUP
     degrees = {name: degree or 1 for name, degree in given.items()} if adopted is None else _adopt(adopted, given)
     ranks = dist.get_world_size()
+    if max(ranks, *degrees.values()) > 1:
+        require_linux()
     if math.prod(degrees.values()) != ranks:
         product = " x ".join(f"{name}={degree}" for name, degree in degrees.items())
         raise OptionError(

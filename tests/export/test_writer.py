@@ -1,7 +1,10 @@
 """What `to_static` takes, what it refuses, and what it leaves behind."""
 
+import fcntl
 import itertools
 import math
+import os
+import signal
 from concurrent.futures import ThreadPoolExecutor, wait
 from pathlib import Path
 
@@ -129,15 +132,38 @@ def test_an_export_that_differs_from_its_model_is_discarded(llama, copied):
     assert contents(copied.parent) == before
 
 
-def test_an_interrupt_while_tracing(llama, copied):
-    def interrupt(input_ids, logits):
-        raise KeyboardInterrupt
+def raised(input_ids, logits):
+    raise KeyboardInterrupt
 
+
+@paddle.jit.not_to_static
+def disguised(input_ids, logits):
+    """Treats Ctrl-C as Paddle's C++ does."""
+    try:
+        signal.raise_signal(signal.SIGINT)
+    except KeyboardInterrupt:
+        raise SystemError from None
+
+
+@pytest.mark.parametrize("interrupt", [raised, disguised])
+def test_an_interrupt_while_tracing(llama, copied, interrupt, request):
+    # A shell's background jobs inherit an ignored Ctrl-C.
+    usual = signal.signal(signal.SIGINT, signal.default_int_handler)
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, usual))
     before = contents(copied.parent)
     with pytest.raises(KeyboardInterrupt):
         llama.to_static(copied, {"logits_processors": interrupt})
     assert contents(copied.parent) == before
     assert paddle.in_dynamic_mode()
+
+
+def test_files_are_synced_while_open_for_writing_as_windows_needs(copied, monkeypatch):
+    modes = []
+    monkeypatch.setattr(os, "fsync", lambda file: modes.append(fcntl.fcntl(file, fcntl.F_GETFL) & os.O_ACCMODE))
+    with files.draft_of(copied) as draft:
+        files.file_of(draft, files.PROGRAM).write_text("new")
+        files.publish(draft, copied, [])
+    assert (modes, files.file_of(copied, files.PROGRAM).read_text()) == ([os.O_RDWR], "new")
 
 
 @pytest.mark.parametrize("moves", range(1, 9))
