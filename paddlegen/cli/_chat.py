@@ -4,18 +4,23 @@ import contextlib
 import importlib
 import io
 import sys
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING, Any
 
 import click
 
 from paddlegen.cli import _options
 from paddlegen.cli._console import is_first_rank, note, show
 from paddlegen.cli._loading import follow, load_tokenizer, open_llm
-from paddlegen.cli._prompts import InputPrompt
+from paddlegen.cli._prompts import EncodedPrompt, InputPrompt
 from paddlegen.cli._ranks import spread
 from paddlegen.cli._writer import LiveWriter
 from paddlegen.errors import InputError
+
+if TYPE_CHECKING:
+    from paddlegen.llm import Completion
+
+Messages = list[dict[str, str]]
 
 
 @_options.with_flags(
@@ -39,25 +44,29 @@ def chat(
     # Fails early if there is no chat template, before the model loads and the user types.
     InputPrompt({"prompt": "Hello"}).encode(tokenizer, True, system)
     with open_llm(model, loading, layout, tokenizer) as llm:
-        _converse(LiveWriter(llm, generation), tokenizer, system)
+        parses = loading.get("parse_special_tokens", False)
+        _converse(
+            LiveWriter(llm, generation),
+            lambda messages: InputPrompt({"messages": messages}).encode(tokenizer, True, system, parses),
+        )
 
 
-def _converse(writer: LiveWriter, tokenizer: Any, system: str | None) -> None:
-    def answered(messages: list[dict[str, str]]) -> list[dict[str, str]]:
+def _converse(writer: LiveWriter, encode: Callable[[Messages], EncodedPrompt]) -> None:
+    longest = writer.longest_chat_prompt()  # also reports a bad flag before the user types
+
+    def answered(messages: Messages) -> Messages:
         kept = messages
-        request = InputPrompt({"messages": kept}).encode(tokenizer, True, system)
-        while len(kept) > 1 and not writer.has_room_to_answer(request):
+        while len((request := encode(kept)).ids) > longest and len(kept) > 1:
             kept = kept[2:]
-            request = InputPrompt({"messages": kept}).encode(tokenizer, True, system)
-        outputs = writer.start([request], streamed=True)
+        job = writer.prepare([request], streamed=True)
         if len(kept) < len(messages):
             note(f"The context is full, so the oldest {len(messages) - len(kept)} messages are forgotten.")
-        return [*kept, {"role": "assistant", "content": writer.print(outputs)[0].text}]
+        return [*kept, _as_message(writer.print(job)[0])]
 
     if isinstance(sys.stdin, io.TextIOWrapper):
         sys.stdin.reconfigure(errors="surrogateescape")  # bad bytes then fail only their own message
     in_terminal = sys.stdin.isatty()
-    history: list[dict[str, str]] = []
+    history: Messages = []
     for line in _typed_lines() if in_terminal else _piped_lines():
         if line.strip() == "/exit":
             break
@@ -71,6 +80,12 @@ def _converse(writer: LiveWriter, tokenizer: Any, system: str | None) -> None:
                     raise
                 show("\n")
                 note(f"{str(error) or 'Stopped.'} The conversation goes on without that message.")
+
+
+def _as_message(answer: "Completion") -> dict[str, str]:
+    """A thought goes apart from the content, so that the chat template decides whether the model sees it again."""
+    thought = {} if answer.reasoning is None else {"reasoning_content": answer.reasoning}
+    return {"role": "assistant", "content": answer.content, **thought}
 
 
 def _piped_lines() -> Iterator[str]:

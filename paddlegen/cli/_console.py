@@ -24,7 +24,7 @@ def note_speed(tokens: int, seconds: float) -> None:
     note(f"{tokens} token{'s' * (tokens != 1)} in {seconds:.2f} s ({tokens / seconds:.1f} tokens/s)")
 
 
-def progress(total: int, unit: str) -> Any:
+def progress(total: int, unit: str, done: int = 0) -> Any:
     from tqdm import tqdm
 
     # A log file needs far fewer updates than a terminal.
@@ -32,7 +32,7 @@ def progress(total: int, unit: str) -> Any:
     # A container's terminal may report a size of 0, at which tqdm draws nothing.
     if sys.stderr.isatty() and not all(os.get_terminal_size(sys.stderr.fileno())):
         look |= {"ncols": 79, "nrows": 24}
-    return tqdm(total=total, unit=unit, file=sys.stderr, disable=not is_first_rank(), **look)
+    return tqdm(total=total, initial=done, unit=unit, file=sys.stderr, disable=not is_first_rank(), **look)
 
 
 def read_input(path: str) -> tuple[str, str]:

@@ -8,7 +8,7 @@ import click
 
 from paddlegen.cli._loading import start_paddle
 from paddlegen.cli._prompts import EncodedPrompt
-from paddlegen.cli._writer import Outputs, ResultRecord, Writer
+from paddlegen.cli._writer import Job, Outputs, Writer, blaming, calls_of
 from paddlegen.errors import InputError
 
 _BATCH_SIZE = 16  # small, since an export pads its batch and runs it until the last row ends
@@ -25,7 +25,7 @@ def open_export(path: str, flags: dict[str, Any], layout: dict[str, Any]) -> Any
 
     if not is_export(path):
         return None
-    for name in sorted(flags.keys() - {"device", "batch_size"}):
+    for name in sorted(flags.keys() - {"device", "threads", "batch_size", "parse_special_tokens"}):
         raise click.UsageError(f"--{name.replace('_', '-')} does not apply to an export.")
     if any(layout.get(axis, 1) > 1 for axis in ("pipeline", "sequence", "data")) or layout.get("sequence_mode"):
         raise click.UsageError("Of the parallel flags, only --tensor-parallel applies to an export.")
@@ -45,34 +45,43 @@ def follow_export(exported: Any) -> None:
 
 class ExportWriter(Writer):
     def __init__(self, exported: Any, flags: dict[str, Any], batch_size: int | None) -> None:
-        from paddlegen.generation.text_requests import default_length, default_strategy
-
         super().__init__(flags)
         self._exported, self._batch_size = exported, batch_size or _BATCH_SIZE
-        self._keywords = default_length(flags, exported._config) | default_strategy(flags) | flags
 
-    def start(self, requests: list[EncodedPrompt], streamed: bool = False) -> Outputs:
+    def prepare(self, requests: list[EncodedPrompt], streamed: bool = False) -> Job:
+        samples = []
         for request in requests:
             try:
-                self._exported._read_call(**self._arguments([request]))
+                with blaming(request):
+                    call = self._exported._read_call(**self._arguments([request]))
             except InputError as error:
                 raise request.prompt.refusal(error) from error
-        return self._run(requests)
+            samples.append(call.plan.config.num_return_sequences)
+        return Job(samples, lambda first: self._run(requests, first))
 
     def _arguments(self, requests: list[EncodedPrompt]) -> dict[str, Any]:
+        from paddlegen.generation.text_requests import default_length, default_strategy
+
+        given = self._keywords(requests)
+        longest = self._exported._manifest.context_length if requests[0].is_chat else None
+        keywords = default_length(given, self._exported._config, longest) | default_strategy(given) | given
         # An explicit mask, since a prompt may contain the padding id.
         ids, mask = [each.ids for each in requests], [[1] * len(each.ids) for each in requests]
-        return {"input_ids": ids, "mask": mask, "generation_config": None, "keywords": dict(self._keywords)}
+        return {"input_ids": ids, "mask": mask, "generation_config": None, "keywords": keywords}
 
-    def _run(self, requests: list[EncodedPrompt]) -> Outputs:
-        from paddlegen.generation.transcript import Transcript
+    def _run(self, requests: list[EncodedPrompt], first: int) -> Outputs:
+        from paddlegen.generation.text_requests import TextOptions
+        from paddlegen.generation.transcript import TextRequest, Transcript
+        from paddlegen.text.prompts import PromptKind
 
-        exported, starts = self._exported, range(0, len(requests), self._batch_size)
-        batches = [self._arguments(requests[start : start + self._batch_size]) for start in starts]
-        exported._mesh.world.broadcast_object(batches)
-        for start, arguments in zip(starts, batches, strict=True):
+        exported, size = self._exported, self._batch_size
+        batches = sorted(each[at : at + size] for each in calls_of(requests, first) for at in range(0, len(each), size))
+        calls = [self._arguments([requests[index] for index in batch]) for batch in batches]
+        exported._mesh.world.broadcast_object(calls)
+        for batch, arguments in zip(batches, calls, strict=True):
             call = exported._read_call(**arguments)
-            for index, (prompt, done) in enumerate(zip(call.prompts, exported._run(call), strict=True), start):
-                transcript = Transcript(prompt, call.plan.config, requests[index].is_chat, exported.tokenizer)
+            options = TextOptions(arguments["keywords"], call.plan, PromptKind.of(requests[batch[0]].is_chat))
+            for index, prompt, done in zip(batch, call.prompts, exported._run(call), strict=True):
+                transcript = Transcript(TextRequest(prompt, options), exported.tokenizer)
                 transcript.read(done)
-                yield index, transcript.completions[0].text, list(map(ResultRecord.of, transcript.completions))
+                yield index, transcript.completions[0].text, transcript.completions

@@ -2,25 +2,20 @@
 
 import contextlib
 import os
-import sys
-import time
-import warnings
-from collections.abc import Callable, Iterator
 from typing import Any
 
 import click
 
 from paddlegen.cli import _options
-from paddlegen.cli._console import is_first_rank, note, note_speed, progress, read_input
+from paddlegen.cli._batch import RESULT_FIELDS, run_batch
+from paddlegen.cli._console import is_first_rank, read_input
 from paddlegen.cli._exported import ExportWriter, follow_export, open_export
+from paddlegen.cli._line_options import warn_of_unused_options, with_line_options
 from paddlegen.cli._loading import follow, load_tokenizer, open_llm
-from paddlegen.cli._prompts import FORMATS, EncodedPrompt, InputPrompt, read_prompts
+from paddlegen.cli._prompts import FORMATS, WORKBOOK_SUFFIXES, InputPrompt, read_prompts
 from paddlegen.cli._ranks import spread
-from paddlegen.cli._results import results_to
-from paddlegen.cli._writer import LiveWriter, Outputs, ResultRecord, Writer
-from paddlegen.errors import PaddlegenWarning
+from paddlegen.cli._writer import LiveWriter, Writer
 
-_RESULT_FIELDS = {*ResultRecord._fields, "sample"}
 _GENERATION = [*_options.GENERATION, _options.SEQUENCES]
 
 
@@ -30,9 +25,11 @@ _GENERATION = [*_options.GENERATION, _options.SEQUENCES]
 @click.argument("prompt", required=False)
 @click.option("--chat", is_flag=True, help="Send each prompt as a user's message, through the chat template.")
 @_options.SYSTEM
-@click.option("--input", "source", metavar="FILE", help='Plain lines, or JSON Lines with "prompt" or "messages".')
+@click.option("--input", "source", metavar="FILE", help='Plain lines, or JSON Lines, CSV or TSV with "prompt".')
 @click.option("--input-format", type=click.Choice(FORMATS), help="By default the file's name and content decide.")
-@click.option("--output", metavar="FILE", help="Write JSON Lines here. With --input, they go to stdout by default.")
+@click.option("--line-options", is_flag=True, help="Take a line's fields such as seed and temperature as its options.")
+@click.option("--output", metavar="FILE", help="Write JSON Lines here, or a table if it ends in .csv or .tsv.")
+@click.option("--resume", is_flag=True, help="Keep the results that --output has, and run only the other prompts.")
 def generate(
     model: str,
     prompt: str | None,
@@ -40,7 +37,9 @@ def generate(
     system: str | None,
     source: str | None,
     input_format: str | None,
+    line_options: bool,
     output: str | None,
+    resume: bool,
     generation: dict[str, Any],
     loading: dict[str, Any],
     parallel: dict[str, Any],
@@ -57,70 +56,51 @@ def generate(
         else:
             follow_export(exported)
         return
-    prompts = _gather(prompt, source, input_format, output)
+    _check_output(output, source or ("-" if prompt == "-" else None), resume)
+    prompts = _gather(prompt, source, input_format, line_options)
     if system is not None and not all(one.is_chat(chat) for one in prompts):
         raise click.UsageError("--system needs --chat.")
     with contextlib.ExitStack() as stack:
         tokenizer = load_tokenizer(model, loading) if exported is None else exported.tokenizer
-        requests = [one.encode(tokenizer, chat, system) for one in prompts]
+        parses = loading.get("parse_special_tokens", False)
+        requests = [one.encode(tokenizer, chat, system, parses) for one in prompts]
         if exported is None:
             writer: Writer = LiveWriter(stack.enter_context(open_llm(model, loading, layout, tokenizer)), generation)
         else:
             writer = ExportWriter(exported, generation, loading.get("batch_size"))
         if source is None and output is None:
-            writer.print(writer.start(requests, streamed=True))
+            writer.print(writer.prepare(requests, streamed=True))
         else:
-            _save(writer.start(requests), requests, output or "-")
+            run_batch(writer.prepare(requests), requests, output or "-", resume)
 
 
-def _gather(prompt: str | None, source: str | None, input_format: str | None, output: str | None) -> list[InputPrompt]:
+def _check_output(output: str | None, source: str | None, resume: bool) -> None:
+    is_file = output not in (None, "-") and (os.path.isfile(output) or not os.path.exists(output))
+    if resume and not is_file:
+        raise click.UsageError("--resume needs a file as --output.")
+    if not output or not is_file:
+        return
+    if output.lower().endswith(WORKBOOK_SUFFIXES):
+        raise click.UsageError("--output writes no workbooks. End its name in .csv, which spreadsheets open.")
+    with contextlib.suppress(OSError):  # a file that is missing cannot be overwritten
+        if source is not None and os.path.samestat(os.stat(0 if source == "-" else source), os.stat(output)):
+            raise click.UsageError(f"--output would overwrite the prompts in {output}.")
+
+
+def _gather(prompt: str | None, source: str | None, input_format: str | None, line_options: bool) -> list[InputPrompt]:
     if source is None:
         if prompt is None:
             raise click.UsageError("Give a PROMPT, or a file of them with --input.")
-        if input_format is not None:
-            raise click.UsageError("--input-format needs --input.")
+        if input_format is not None or line_options:
+            raise click.UsageError(f"{'--line-options' if line_options else '--input-format'} needs --input.")
         return [InputPrompt({"prompt": read_input("-")[0].removesuffix("\n") if prompt == "-" else prompt})]
     if prompt is not None:
         raise click.UsageError("Give a PROMPT or --input, not both.")
     prompts = read_prompts(source, input_format)
-    if output and os.path.isfile(output) and os.path.isfile(source) and os.path.samefile(source, output):
-        raise click.UsageError(f"--output would overwrite the prompts in {source}.")
     for one in prompts:
-        if taken := one.fields.keys() & _RESULT_FIELDS:
+        if taken := one.fields.keys() & RESULT_FIELDS:
             raise one.refusal(f"The result would overwrite the field {min(taken)!r}. Give it another name.")
-    options = {"max_tokens", "stop", "system", *(flag.name for flag in _GENERATION)}
-    for name in sorted({name for one in prompts for name in one.fields} & options):
-        message = f"The field {name!r} is only copied to the results. Options come from flags."
-        warnings.warn(message, PaddlegenWarning, stacklevel=1)
+    if line_options:
+        return with_line_options(prompts)
+    warn_of_unused_options(prompts)
     return prompts
-
-
-def _save(outputs: Outputs, requests: list[EncodedPrompt], path: str) -> None:
-    started, tokens, done = time.perf_counter(), 0, 0
-    shares_screen = path == "-" and sys.stdout.isatty()
-    try:
-        with results_to(path) as save, progress(len(requests), "prompt") as bar:
-            for request, results in zip(requests, _in_order(outputs, bar.update), strict=True):
-                records = [
-                    request.prompt.fields | ({"sample": sample} if len(results) > 1 else {}) | result._asdict()
-                    for sample, result in enumerate(results)
-                ]
-                with bar.external_write_mode() if shares_screen else contextlib.nullcontext():
-                    save(records)
-                done += 1
-                tokens += sum(result.new_tokens for result in results)
-    except KeyboardInterrupt:
-        note(f"Interrupted. The results of {done} of {len(requests)} prompts are written.")
-        raise
-    note_speed(tokens, time.perf_counter() - started)
-
-
-def _in_order(outputs: Outputs, count: Callable[[], object]) -> Iterator[list[ResultRecord]]:
-    """Yields results in prompt order. `count` is called as each arrives, so the progress bar does not stall."""
-    early, due = {}, 0
-    for place, _, results in outputs:
-        count()
-        early[place] = results
-        while due in early:
-            yield early.pop(due)
-            due += 1

@@ -42,7 +42,7 @@ MODEL = [
     _flag("--dtype", click.Choice(["float32", "bfloat16", "float16"]), "Convert the weights. By default none is lost."),
     _flag("--quantize", click.Choice(["int8"]), "Convert the weights to 8-bit integers: smaller and faster."),
     _flag("--device", str, "cpu, gpu or gpu:N. By default Paddle chooses.", metavar="DEVICE"),
-    _flag("--threads", click.IntRange(1), "Threads of the native backend. By default one for each core.", metavar="N"),
+    _flag("--threads", click.IntRange(1), "Threads on a CPU. By default one for each core.", metavar="N"),
     _flag("--revision", str, "Branch, tag or commit on the hub."),
     _flag("--subfolder", str, "Where the model lies inside the folder or repository."),
     _flag("--cache-dir", click.Path(), "Where downloads are kept."),
@@ -59,9 +59,10 @@ PARALLEL = [
 
 # These go to LLM.
 ENGINE = [
-    _flag("--cache-bytes", _Size(), "The most memory for keys and values; 2G by default."),
+    _flag("--cache-bytes", _Size(), "The most memory for keys and values. By default 2G, or on a GPU a share of it."),
     _flag("--batch-size", click.IntRange(1), "The most sequences that run at once; 64 by default.", metavar="N"),
     _flag("--assistant-model", str, "A smaller model that guesses ahead. The text is the same.", metavar="MODEL"),
+    _flag("--parse-special-tokens", bool, "Read <|im_end|> and its like in a user's message as control tokens."),
 ]
 
 GENERATION = [

@@ -1,8 +1,9 @@
 """`paddlegen perplexity`."""
 
+import itertools
 import math
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import click
@@ -11,6 +12,7 @@ from paddlegen import _paddle
 from paddlegen.cli import _options
 from paddlegen.cli._console import is_first_rank, note_speed, progress, read_input
 from paddlegen.cli._loading import load_model, load_tokenizer
+from paddlegen.cli._long_text import encode_long
 from paddlegen.cli._ranks import spread
 from paddlegen.errors import InputError, OptionError
 
@@ -67,18 +69,18 @@ def perplexity(
         click.echo(f"perplexity: {math.exp(total / count):.4f}")
 
 
-def _read_ids(file: str, tokenizer: Any) -> list[int]:
+def _read_ids(file: str, tokenizer: Any) -> Sequence[int]:
     text, name = read_input(file)
-    ids = tokenizer.encode(text)
+    ids = encode_long(tokenizer, text)
     if len(ids) < 2 or not text.strip():
         raise InputError(f"{name} is too short to score: that takes a text of at least two tokens.")
     return ids
 
 
-def _windows(ids: list[int], size: int, stride: int, keeps_first: bool) -> Iterator[tuple[list[int], int]]:
+def _windows(ids: Sequence[int], size: int, stride: int, keeps_first: bool) -> Iterator[tuple[list[int], int]]:
     """Each window's tokens, and how many at its end are scored."""
     done = 1
-    for end in [*range(size, len(ids), stride), len(ids)]:
-        row = ids[max(0, end - size) : end]
+    for end in itertools.chain(range(size, len(ids), stride), [len(ids)]):
+        row = list(ids[max(0, end - size) : end])
         yield [ids[0], *row[1:]] if keeps_first else row, end - done
         done = end

@@ -1,41 +1,61 @@
-"""Prompts as users give them: on the command line, or as a file of plain lines or JSON Lines."""
+"""Prompts as users give them: on the command line, or as a file of plain lines, JSON Lines or a table."""
 
 import json
 import os
-from dataclasses import dataclass
+import warnings
+from dataclasses import dataclass, field
 from typing import Any
 
-from paddlegen.cli._console import read_input
-from paddlegen.errors import InputError, suggestion
+import click
 
-FORMATS = ("text", "jsonl")
+from paddlegen.cli._console import read_input
+from paddlegen.cli._tables import is_header, read_table
+from paddlegen.errors import InputError, PaddlegenWarning, suggestion
+
+FORMATS = ("text", "jsonl", "csv", "tsv")
 _KINDS = {"prompt": (str, "text"), "messages": (list, "a list")}
 _JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
-_TABLE_SUFFIXES = (".csv", ".tsv", ".xls", ".xlsx")
+_TABLE_SUFFIXES = (".csv", ".tsv")
+WORKBOOK_SUFFIXES = (".xls", ".xlsx", ".ods")
 
 
 @dataclass(frozen=True)
 class InputPrompt:
-    # "prompt" or "messages", and any other fields of its JSON line, which are copied to the results.
+    # "prompt" or "messages", and any other fields of its line or row, which are copied to the results.
     fields: dict[str, Any]
     where: str = ""
+    from_table: bool = False  # so that every field is text
+    # What its fields set under --line-options.
+    options: dict[str, Any] = field(default_factory=dict)
+    system: str | None = None
 
     def refusal(self, cause: object) -> InputError:
         return InputError(f"{self.where}: {cause}" if self.where else str(cause))
 
-    def encode(self, tokenizer: Any, chat: bool, system: str | None) -> "EncodedPrompt":
+    def option_refusal(self, cause: object) -> click.ClickException:
+        """Not an `OptionError`, in which the names of the line's fields would be rewritten as flags."""
+        return click.ClickException(f"{self.where}: {cause}")
+
+    def encode(
+        self, tokenizer: Any, chat: bool, system: str | None, parse_special_tokens: bool = False
+    ) -> "EncodedPrompt":
         """`chat` makes plain text a user's message. `system` opens each conversation that has no such message."""
         from paddlegen.text._chat_template import check_messages
         from paddlegen.text.prompts import encode_chat, encode_text
 
+        system = system if self.system is None else self.system
         try:
+            if self.system is not None and not self.is_chat(chat):
+                raise InputError("A system message needs --chat.")
             if self.fields.get("prompt") == "" or not self.is_chat(chat):
                 return EncodedPrompt(self, encode_text(tokenizer, self.fields["prompt"]), False)
             messages = self.fields.get("messages", [{"role": "user", "content": self.fields.get("prompt")}])
             check_messages(messages)
             if system is not None and messages[0]["role"] != "system":
                 messages = [{"role": "system", "content": system}, *messages]
-            return EncodedPrompt(self, encode_chat(tokenizer, messages), True)
+            return EncodedPrompt(
+                self, encode_chat(tokenizer, messages, parse_special_tokens=parse_special_tokens), True
+            )
         except InputError as error:
             raise self.refusal(error) from error
 
@@ -51,18 +71,29 @@ class EncodedPrompt:
 
 
 def read_prompts(path: str, form: str | None) -> list[InputPrompt]:
-    """One prompt for each line that is not blank. Without a `form`, the file's name and content decide the format."""
+    """One prompt for each line or row that is not blank. By default the file's name and content decide the format."""
     suffix = os.path.splitext(path)[1].lower()
-    if form is None and suffix in _TABLE_SUFFIXES:
-        raise InputError(f"{path} is a table. Save it as JSON Lines, or pass --input-format text to use whole lines.")
+    if form is None and suffix in WORKBOOK_SUFFIXES:
+        raise InputError(f'{path} is a workbook. Save its sheet as "CSV UTF-8".')
     text, name = read_input(path)
+    if form in ("csv", "tsv") or (form is None and suffix in _TABLE_SUFFIXES):
+        prompts = [InputPrompt(cells, f"{name}, line {number}", True) for number, cells in read_table(text, name)]
+    else:
+        prompts = _from_lines(text, name, form, suffix)
+    if not prompts:
+        raise InputError(f"{name} holds no prompts.")
+    return prompts
+
+
+def _from_lines(text: str, name: str, form: str | None, suffix: str) -> list[InputPrompt]:
     # Concatenated files have byte-order marks in the middle. splitlines would also split at characters inside a prompt.
     numbered = enumerate((line.removeprefix("\ufeff") for line in text.split("\n")), 1)
     lines = {f"{name}, line {number}": line for number, line in numbered if line.strip()}
-    if not lines:
-        raise InputError(f"{name} holds no prompts.")
     if form == "jsonl" or (form is None and _is_json(suffix, list(lines.values()))):
         return [_from_json(line, where) for where, line in lines.items()]
+    if form is None and is_header(next(iter(lines.values()))[:1000]):
+        message = f"{name} starts like a table, but each whole line is a prompt. Pass --input-format csv or text."
+        warnings.warn(message, PaddlegenWarning, stacklevel=1)
     return [InputPrompt({"prompt": line}, where) for where, line in lines.items()]
 
 

@@ -10,7 +10,7 @@ import jsonschema
 import pytest
 
 from paddlegen import AutoModelForCausalLM
-from paddlegen.cli._generate import _in_order
+from paddlegen.cli._batch import _in_order
 from tests.conftest import SMOLLM
 from tests.engine.models import SCHEMA, plain_texts
 from tests.text import cases
@@ -131,10 +131,13 @@ def test_progress_counts_results_that_wait_for_an_earlier_one():
     assert [(result, len(counted)) for (result,) in results] == [(0, 2), (1, 3), (2, 3)]
 
 
-def test_results_do_not_replace_the_prompts(run, folder, tmp_path):
+def test_results_do_not_replace_the_prompts(run, start, folder, tmp_path):
     source = tmp_path / "prompts.txt"
     source.write_text("hi")
     assert "would overwrite" in run("generate", folder, "--input", source, "--output", source, status=2)[1]
+    with source.open() as stdin:
+        process = start("generate", folder, "--input", "-", "--output", source, stdin=stdin)
+    assert (b"would overwrite" in process.communicate(timeout=60)[1], process.returncode) == (True, 2)
     assert source.read_text() == "hi"
 
 
@@ -150,7 +153,7 @@ def test_an_interrupted_run_keeps_what_it_finished(start, folder, tmp_path):
     done = [result["prompt"] for result in records(output.read_text(encoding="utf-8"))]
     assert (process.returncode, done) == (130, prompts[: len(done)])
     assert 0 < len(done) < len(prompts)
-    assert "Interrupted" in err
+    assert "Add --resume to go on." in err
     assert "Traceback" not in err
 
 

@@ -37,6 +37,8 @@ def test_info(run):
         ("generate MODEL", 2, "Give a PROMPT"),
         ("generate MODEL hi --input -", 2, "not both"),
         ("generate MODEL hi --input-format text", 2, "needs --input"),
+        ("generate MODEL hi --line-options", 2, "needs --input"),
+        ("generate MODEL --input - --resume", 2, "needs a file as --output"),
         ("generate MODEL hi --system x", 2, "needs --chat"),
         ("generate MODEL -", 1, "The prompt is empty"),
         ("generate MODEL --input absent.txt", 1, "absent.txt cannot be read"),

@@ -1,10 +1,17 @@
 import json
 import math
+import os
 import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
 
 import pytest
 
+from paddlegen import init_parallel
 from paddlegen.cli._ranks import spread
+from paddlegen.errors import OptionError
 from tests.engine.models import user
 
 
@@ -30,6 +37,40 @@ def test_ctrl_c_reaches_the_last_stage_of_a_pipeline_that_speculates(start, fold
     assert process.stdout.read(1)
     process.send_signal(signal.SIGINT)
     assert (process.communicate(timeout=60)[1].strip(), process.returncode) == (b"", 130)
+
+
+@pytest.mark.slow
+def test_lines_keep_their_own_options_on_several_ranks(run, folder, python_texts):
+    own = [{"max_new_tokens": 3}, {"temperature": 1.5, "seed": 1}, {"temperature": 1.5, "seed": 2}, {"num_beams": 2}]
+    stdin = "\n".join(json.dumps({"prompt": "one", **options}) for options in own).encode()
+    out, _ = run(
+        "generate", folder, "--input=-", "--line-options", "--max-new-tokens=6", "--data-parallel=2", stdin=stdin
+    )
+    expected = [python_texts("one", **{"max_new_tokens": 6, "do_sample": "seed" in each, **each}) for each in own]
+    assert [[json.loads(line)["text"]] for line in out.splitlines()] == expected
+
+
+def test_a_killed_rank_0_is_reported(start, folder):
+    process = start("chat", folder, "--tensor-parallel=2", stdin=subprocess.PIPE)
+    children = Path(f"/proc/{process.pid}/task/{process.pid}/children")
+    while len(ranks := children.read_text().split()) < 2:
+        assert process.poll() is None
+        time.sleep(0.01)
+    os.kill(int(ranks[0]), signal.SIGKILL)
+    assert process.communicate(timeout=60)[1].startswith(b"Rank 0 ended with status -9 (Killed).")
+    assert process.returncode == 137
+
+
+@pytest.mark.parametrize(("platform", "name"), [("win32", "Windows"), ("darwin", "macOS")])
+def test_several_ranks_need_linux(folder, monkeypatch, platform, name):
+    script = f"import sys; from paddlegen.cli import main; sys.platform = {platform!r}; main()"
+    command = [sys.executable, "-c", script, "generate", folder, "hi", "--tensor-parallel=2"]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=60)
+    message = f"Several ranks need Linux, since Paddle has no gloo or NCCL on {name}. Use one process."
+    assert (done.returncode, done.stderr) == (1, f"Error: {message}\n")
+    monkeypatch.setattr(sys, "platform", platform)
+    with pytest.raises(OptionError, match=message):
+        init_parallel(tensor=2)
 
 
 def test_perplexity_on_two_ranks(run, folder, model, tokenizer):
