@@ -30,7 +30,7 @@ _TOKENIZERS = ["PreTrainedTokenizerFast"] + [
     for speed in ("", "Fast")
 ]
 _LOADING = ("dtype", "torch_dtype", "device_map", "trust_remote_code")
-_FAMILIES = {family.__name__: family for family in auto.families()}
+_FAMILIES: dict[str, Any] = {family.__name__: family for family in auto.families()}
 _CONFIGS = {family.config_class.__name__: family.config_class for family in _FAMILIES.values()}
 
 __all__ = [

@@ -83,6 +83,7 @@ class AutoConfig:
 
 class _AutoModel:
     _kind: ClassVar[type[Model]]
+    _class_of: ClassVar[Any] = staticmethod(lambda family: family)  # `paddlegen.hf` puts a subclass in its place
 
     @classmethod
     def from_pretrained(cls, name_or_folder: str | os.PathLike[str], **options: Any) -> Any:
@@ -113,10 +114,6 @@ class _AutoModel:
             other = "AutoModelForCausalLM" if issubclass(family, CausalLM) else "AutoModelForSeq2SeqLM"
             raise CheckpointError(f"{where} is a {family.config_class.model_type} model: load it with {other}.")
         return cls._class_of(family)
-
-    @staticmethod
-    def _class_of(family: type[Model]) -> type[Model]:
-        return family
 
 
 class AutoModelForCausalLM(_AutoModel):
