@@ -78,6 +78,12 @@ def test_the_default_length(llm):
     assert len(llm.generate("one", suppress_tokens=[2]).token_ids) == 512
 
 
+def test_a_chat_has_no_limit_but_the_context(tmp_path):
+    llm = LLM(write_chat_model(tmp_path, max_position_embeddings=560))
+    result = llm.chat([user("one")], suppress_tokens=[2])
+    assert len(result.token_ids) == 560 - len(result.prompt_token_ids) > 512
+
+
 def test_a_chat_reuses_its_earlier_turns(llm, plain):
     history = [user("tell " * 40)]
     first = llm.chat(history, max_new_tokens=6)

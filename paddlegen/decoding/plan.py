@@ -14,6 +14,7 @@ from paddlegen.decoding.search.sampling import SamplingSearch
 from paddlegen.decoding.sequence import Prompt
 from paddlegen.decoding.stopping.checker import StopChecker
 from paddlegen.errors import OptionError
+from paddlegen.text.prompts import PromptKind
 
 
 class SearchPlan:
@@ -27,7 +28,10 @@ class SearchPlan:
         logits_processor: Any = None,
         prefix_allowed_tokens_fn: Any = None,
         tokenizer: Any = None,
+        kind: PromptKind = PromptKind.TEXT,
+        grammar: str | None = None,
     ) -> None:
+        """`grammar`, in Lark, takes the place of the config's constraint."""
         c = self.config = config
         self.beams = c.decode_strategy == "beam_search"
         self.width = c.num_beams if self.beams else c.num_return_sequences  # the most sequences of one prompt
@@ -46,12 +50,13 @@ class SearchPlan:
         given = chain.callables(logits_processors, "logits_processors")
         given += chain.callables(logits_processor, "logits_processor")
         processors = chain.merged(chain.from_options(c, prefix_allowed_tokens_fn), given)
-        if (constraint := constraints.make_processor(c, tokenizer)) is not None:
-            processors.append(constraint)
+        self.constraint = constraints.make_processor(c, tokenizer, kind, grammar)
+        if self.constraint is not None:
+            processors.append(self.constraint)
         if c.vocab_limit is not None:
             processors.append(VocabLimitLogitsProcessor(c.vocab_limit))
         self.processors = chain.ProcessorChain(processors, c.num_beam_groups if self.beams else 0)
-        self.stops = StopChecker(c, chain.callables(stopping_criteria, "stopping_criteria"), tokenizer)
+        self.stops = StopChecker(c, chain.callables(stopping_criteria, "stopping_criteria"), tokenizer, kind)
 
         names = [kind.__name__ for processor in processors for kind in type(processor).__mro__]
         if (self.beams and c.num_beam_groups > 1) != (HammingDiversityLogitsProcessor.__name__ in names):

@@ -26,6 +26,7 @@ from paddlegen.parallel.mesh import Mesh
 CALLBACKS = ("stopping_criteria", "logits_processors", "logits_processor", "prefix_allowed_tokens_fn")
 INPUT_KEYWORDS = ("attention_mask", "inputs_embeds", "position_ids")
 ENCODER_KEYWORDS = ("decoder_input_ids", "decoder_attention_mask", "encoder_output", "encoder_outputs")
+TEXT_LEVEL = "_text_level"  # the keyword under which `LLM` passes the plan's `kind` and `grammar`
 _UNLIMITED = 1 << 40
 
 
@@ -51,6 +52,7 @@ def read_plan(
     """
     options = {name: keywords.pop(name) for name in list(keywords) if name in OPTIONS or name in ALIASES}
     callbacks = {name: keywords.pop(name) for name in (*CALLBACKS, "tokenizer") if name in keywords}
+    callbacks |= keywords.pop(TEXT_LEVEL, {})
     for name in keywords.keys() - others:
         hint = advice(name, [*OPTIONS, *ALIASES, *CALLBACKS, *others])
         raise UnknownOptionError(f"generate has no option {name!r}, and the model takes no such input.{hint}")

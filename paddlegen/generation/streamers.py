@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 
 from paddlegen.errors import InputError
-from paddlegen.text.incremental import Decodes, IncrementalDecoder
-from paddlegen.text.stop_strings import StopStrings
+from paddlegen.text.incremental import Decodes
+from paddlegen.text.token_text import TokenText
 
 
 class BaseStreamer:
@@ -41,8 +41,7 @@ class TextStreamer(BaseStreamer):
     """
 
     next_tokens_are_prompt: bool
-    _decoder: IncrementalDecoder
-    _stops: StopStrings
+    _text: TokenText
 
     def __init__(self, tokenizer: Decodes, skip_prompt: bool = False, **decode_kwargs: Any) -> None:
         self.tokenizer = tokenizer
@@ -54,12 +53,12 @@ class TextStreamer(BaseStreamer):
         ids = np.asarray(value.tolist() if hasattr(value, "tolist") else value)
         if ids.ndim > 1 and len(ids) > 1:
             raise InputError(f"{type(self).__name__} streams one sequence, but got a batch of {len(ids)}.")
-        if self.next_tokens_are_prompt:
-            self.next_tokens_are_prompt = False
-            # Stop strings in the prompt do not count.
-            text = "" if self.skip_prompt else self._decoder.push(ids.ravel())
+        tokens = ids.ravel().tolist()
+        if not self.next_tokens_are_prompt:
+            text = self._text.shown(piece for token in tokens for piece in self._text.push(token))
         else:
-            text = self._stops.push(self._decoder.push(ids.ravel()))
+            self.next_tokens_are_prompt = False
+            text = "" if self.skip_prompt else self._text.begin_with(tokens)
         if text:
             self.on_finalized_text(text)
 
@@ -71,8 +70,7 @@ class TextStreamer(BaseStreamer):
 
     def _begin(self, stop_strings: str | Iterable[str] | None) -> None:
         self.next_tokens_are_prompt = True
-        self._decoder = IncrementalDecoder(self.tokenizer, **{"skip_special_tokens": False, **self.decode_kwargs})
-        self._stops = StopStrings(stop_strings)
+        self._text = TokenText(self.tokenizer, (), stop_strings, **{"skip_special_tokens": False, **self.decode_kwargs})
 
     def _fail(self, error: BaseException) -> None:
         # What is held back may be half a character or half a stop string.
@@ -81,7 +79,7 @@ class TextStreamer(BaseStreamer):
 
     def _finish(self) -> str:
         """The text held back. The streamer is then ready for another generation."""
-        text = self._stops.push(self._decoder.flush()) + self._stops.flush()
+        text = self._text.shown(self._text.flush())
         self._begin(None)
         return text
 

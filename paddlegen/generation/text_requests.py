@@ -82,6 +82,8 @@ class TextIntake:
                 # With a mask, since a prompt may hold the padding id.
                 prompts += self._model._read_call(options.plan, [ids], {"attention_mask": [[1] * len(ids)]}).prompts
             prompts[index].index = index
+            if options.plan.constraint is not None:
+                options.plan.constraint.prepare(prompts[index])
         intake.draw_seeds(options.plan, prompts)
         requests = self._requests(options, prompts, streamed)
         for index, request in enumerate(requests):
@@ -98,7 +100,7 @@ class TextIntake:
         return requests
 
     def _planned(self, keywords: dict[str, Any], kind: PromptKind, skip_special_tokens: bool = True) -> TextOptions:
-        arguments = keywords | {"tokenizer": self._tokenizer}
+        arguments = keywords | {"tokenizer": self._tokenizer, intake.TEXT_LEVEL: {"kind": kind}}
         plan = self._model._read_plan(None, dict(arguments), [])
         # The LLM's own draft model helps wherever it can, and steps aside where the call has no use for it.
         own_choice = "assistant_model" in keywords or plan.config.prompt_lookup_num_tokens

@@ -1,23 +1,25 @@
 """Turns a request's events into text."""
 
+import io
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from paddlegen.decoding.config.generation_config import GenerationConfig
-from paddlegen.decoding.logits import constraints
+from paddlegen.decoding.config.checks import as_lists
 from paddlegen.decoding.results import Done, Progress, Token
 from paddlegen.decoding.sequence import Prompt
 from paddlegen.engine.request import EngineRequest
 from paddlegen.generation.text_requests import TextOptions
-from paddlegen.text.incremental import IncrementalDecoder
-from paddlegen.text.stop_strings import StopStrings
+from paddlegen.text.prompts import PromptKind
+from paddlegen.text.reasoning import Phase, Splitter, Style
+from paddlegen.text.stop_strings import Piece
+from paddlegen.text.token_text import TokenText
 
 
 @dataclass(frozen=True)
 class Completion:
     """One text that was generated."""
 
-    text: str  # without special tokens, and cut before a stop string
+    text: str  # without the end token and skipped special tokens, and cut before a stop string
     token_ids: list[int]  # all new tokens, the end token included
     finish_reason: str  # "eos", "stop", "length" or "time"
     score: float  # as `model.generate` gives it
@@ -51,45 +53,66 @@ class Transcript:
     def __init__(self, request: EngineRequest | TextRequest, tokenizer: Any) -> None:
         prompt, call = request.prompt, request.call
         assert isinstance(call, TextOptions)
-        config, is_chat = call.plan.config, call.is_chat
         self.completions: list[Completion] = []  # once it has read `Done`
         self._ids = (prompt.source or prompt).ids
-        # An answer is a text of its own, while a continuation may begin with a space.
-        before = [] if is_chat or prompt.source else prompt.ids
-        self._texts = [_Text(before, config, tokenizer) for _ in range(config.num_return_sequences)]
+        style = Style.of(tokenizer)
+        phase = style.phase_after(tokenizer, prompt.ids, call.kind)
+        count = call.plan.config.num_return_sequences
+        self._samples = [_Sample(index, prompt, call, tokenizer, style, phase) for index in range(count)]
 
     def read(self, event: Progress | Done) -> list[Delta]:
         if isinstance(event, Progress):
-            new = self._texts[event.sample].push(event.token.id)
-            return [Delta(event.sample, new, event.token, content=new)]
+            return [self._samples[event.sample].push(event.token)]
         deltas = []
-        for index, ((tokens, reason, score), text) in enumerate(zip(event.results, self._texts, strict=True)):
-            deltas += [Delta(index, text.push(token.id), token) for token in tokens[text.tokens :]]
-            deltas.append(Delta(index, text.end(), None, reason))
+        for (tokens, reason, score), sample in zip(event.results, self._samples, strict=True):
+            deltas += [*map(sample.push, tokens[sample.tokens :]), sample.end(reason)]
             ids, logprobs, tops = ([token[part] for token in tokens] for part in range(3))
+            text, reasoning, content = sample.whole()
             self.completions.append(
-                Completion(
-                    text.whole, ids, reason, score, logprobs, tops, self._ids, event.cached_tokens, None, text.whole
-                )  # type: ignore[arg-type]
+                Completion(text, ids, reason, score, logprobs, tops, self._ids, event.cached_tokens, reasoning, content)  # type: ignore[arg-type]
             )
-        return [delta._replace(content=delta.text) for delta in deltas]
+        return deltas
 
 
-class _Text:
-    def __init__(self, before: list[int], config: GenerationConfig, tokenizer: Any) -> None:
+class _Sample:
+    """Reads one sample: its tokens become text, which is cut at a stop string and split into reasoning and content."""
+
+    def __init__(
+        self, index: int, prompt: Prompt, call: TextOptions, tokenizer: Any, style: Style, phase: Phase
+    ) -> None:
+        config, constraint = call.plan.config, call.plan.constraint
+        # An answer is a text of its own, while a continuation may begin with a space.
+        before = [] if call.kind is PromptKind.CHAT or prompt.source else prompt.ids
         # Tidying the spaces could take a text out of its grammar.
-        exact = {"clean_up_tokenization_spaces": False} if constraints.chosen(config) else {}
-        self._decoder = IncrementalDecoder(tokenizer, before, **exact)
-        self._stops = StopStrings(config.stop_strings)
-        self.whole, self.tokens = "", 0
+        exact = {"clean_up_tokenization_spaces": False} if constraint else {}
+        self._text = TokenText(tokenizer, before, config.stop_strings, style.thought, call.skip_special_tokens, **exact)
+        keeps_space = constraint is not None and constraint.keeps_space
+        self._splitter = Splitter(style, phase, keeps_space, continued=call.kind is PromptKind.CONTINUED_CHAT)
+        self._ends = {ids[0] for ids in as_lists(config.eos_token_id) if len(ids) == 1}
+        self._index, self.tokens = index, 0
+        self._texts, self._reasonings, self._contents = (io.StringIO(newline="") for _ in range(3))
 
-    def push(self, token: int) -> str:
+    def push(self, token: Token) -> Delta:
         self.tokens += 1
-        return self._add(self._stops.push(self._decoder.push([token])))
+        return self._add([] if token.id in self._ends else self._text.push(token.id), token, None)
 
-    def end(self) -> str:
-        return self._add(self._stops.push(self._decoder.flush()) + self._stops.flush())
+    def end(self, reason: str) -> Delta:
+        return self._add(self._text.flush(), None, reason)
 
-    def _add(self, text: str) -> str:
-        self.whole += text
-        return text
+    def whole(self) -> tuple[str, str | None, str]:
+        reasoning = self._reasonings.getvalue() if self._splitter.has_thought else None
+        return self._texts.getvalue(), reasoning, self._contents.getvalue()
+
+    def _add(self, pieces: list[Piece], token: Token | None, reason: str | None) -> Delta:
+        text = self._text.shown(pieces)
+        parts = [self._splitter.push(piece.text if self._is_read(piece) else "") for piece in pieces]
+        parts += [self._splitter.push("", last=True)] if reason else []
+        reasoning, content = ("".join(part[side] for part in parts) for side in range(2))
+        self._texts.write(text)
+        self._reasonings.write(reasoning)
+        self._contents.write(content)
+        return Delta(self._index, text, token, reason, reasoning, content)
+
+    def _is_read(self, piece: Piece) -> bool:
+        """Whether a piece goes on to be split. A mark does, even if it is a special token that the text skips."""
+        return bool(self._text.shown([piece])) or self._splitter.expects(piece.text)

@@ -1,5 +1,6 @@
 """Find a checkpoint's chat template, and render conversations with it in Jinja's sandbox."""
 
+import dataclasses
 import datetime
 import functools
 import json
@@ -21,6 +22,9 @@ Message = Mapping[str, Any]
 Templates = str | dict[str, str] | None
 
 FILES = ("chat_template.jinja", "chat_template.json")
+TOOL_ROLES = ("tool", "ipython", "function")
+_THOUGHT_FIELDS = ("reasoning_content", "thinking", "reasoning")
+_ANSWER_FIELDS = {"content", *_THOUGHT_FIELDS}
 _PADDLENLP_PARTS = {"system", "conversation", "query"}
 # Marks where the last message ends, for continue_final_message. No template treats a private-use character specially.
 _END_MARK = "\U000f7a31"
@@ -96,27 +100,55 @@ def check_variables(template: str, variables: Mapping[str, Any]) -> None:
             warn(f"The chat template does not use {name!r}.{hint}")
 
 
-def check_messages(messages: Any) -> None:
+def check_messages(messages: Any) -> list[dict[str, Any]]:
+    """The messages as new dicts, in the form in which transformers hands them to a template."""
     if isinstance(messages, str) or not isinstance(messages, Sequence) or not messages:
         raise InputError(f'A conversation is a list of {{"role": ..., "content": ...}} messages, not {messages!r:.60}.')
-    for number, message in enumerate(messages, 1):
-        if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
+    checked = []
+    for number, message in enumerate(map(_plain, messages), 1):
+        if not isinstance(message, dict) or not isinstance(message.get("role"), str):
             raise InputError(f'Message {number} needs a "role" and a "content", but is {message!r:.60}.')
-        content = message.get("content")
-        if not isinstance(content, str | list) and not (content is None and message.get("tool_calls")):
+        role, content = message["role"], message.get("content")
+        if content is None:
+            allowed = message.get("tool_calls") or (role == "assistant" and message.keys() & _ANSWER_FIELDS)
+        else:
+            allowed = isinstance(content, str | list) or role in TOOL_ROLES
+        if not allowed:
             raise InputError(f'The "content" of message {number} must be text, not {content!r:.60}.')
+        message = {name: value for name, value in message.items() if value is not None}  # or it would print as None
+        for thought in [message[name] for name in _THOUGHT_FIELDS if name in message][:1]:
+            message = {"thinking": thought} | message | {"reasoning_content": thought}
+        checked.append(message)
+    return checked
+
+
+def _plain(value: Any) -> Any:
+    """A copy in which dataclasses and pydantic's models, such as the messages of OpenAI's client, are dicts."""
+    if isinstance(value, str):
+        return value
+    if isinstance(value, Mapping):
+        return {key: _plain(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_plain(item) for item in value]
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+        return dataclasses.asdict(value)
+    return value.model_dump() if hasattr(value, "model_dump") else value
 
 
 def render(template: str, messages: Sequence[Message], continue_final_message: bool, variables: dict[str, Any]) -> str:
-    check_messages(messages)
+    checked = check_messages(messages)
     if not continue_final_message:
-        return _render(template, messages, variables)
-    *earlier, last = messages
-    if not isinstance(last.get("content"), str):
+        return _render(template, checked, variables)
+    holder, field = checked[-1], "content"
+    if isinstance(holder.get(field), list):
+        parts = (part for part in reversed(holder[field]) if isinstance(part, dict) and "text" in part)
+        holder, field = next(parts, {}), "text"
+    if not isinstance(holder.get(field), str):
         raise InputError("continue_final_message needs a last message whose content is text.")
     # Render with a mark after the content, and cut there. If the space behind the mark is gone, the template trims
     # messages, so the content's own trailing whitespace is trimmed too.
-    text = _render(template, [*earlier, {**last, "content": last["content"] + _END_MARK + " "}], variables)
+    holder[field] += _END_MARK + " "
+    text = _render(template, checked, variables)
     before, mark, after = text.rpartition(_END_MARK)
     if not mark:
         raise InputError("The chat template leaves out the last message, so it cannot be continued.")

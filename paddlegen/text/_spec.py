@@ -6,7 +6,10 @@ from typing import Any
 
 import tokenizers
 
+from paddlegen.errors import InputError
+
 Spec = dict[str, Any]
+_LONG_TEXT = 10_000  # characters
 
 
 def spec_json(spec: Spec) -> str:
@@ -19,6 +22,26 @@ def compile_spec(text: str) -> Any:
     pipeline = tokenizers.Tokenizer.from_str(text)
     # From tokenizers 1.0 on, a Tokenizer must be compiled before it can encode.
     return pipeline.compile() if hasattr(pipeline, "compile") else pipeline
+
+
+def spec_of(tokenizer: Any) -> Spec | None:
+    """The spec of one of our tokenizers, or of a fast one of transformers or PaddleNLP."""
+    if hasattr(tokenizer, "backend_tokenizer"):
+        return json.loads(tokenizer.backend_tokenizer.to_str())
+    return json.loads(tokenizer._spec_json) if hasattr(tokenizer, "_spec_json") else None
+
+
+def encode(pipeline: Any, text: str, add_special_tokens: bool) -> list[int]:
+    """The ids of a text. Other threads go on running while a long one is encoded."""
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        raise InputError(f"The text is not valid Unicode at character {error.start + 1}.") from None
+    # Before tokenizers 1.0, `encode` holds the GIL and computes offsets. The batch method does neither, but starts
+    # threads, of which tokenizers then warns at every fork.
+    if len(text) > _LONG_TEXT and hasattr(pipeline, "encode_batch_fast"):
+        return pipeline.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids
+    return pipeline.encode(text, add_special_tokens=add_special_tokens).ids
 
 
 def added_token(content: str, index: int, special: bool = True, **flags: Any) -> Spec:

@@ -1,5 +1,6 @@
 """Load the tokenizer of a folder or a hub name."""
 
+import json
 import os
 from pathlib import Path
 from typing import Any
@@ -30,9 +31,14 @@ class AutoTokenizer:
         local_files_only: bool = False,
         token: str | bool | None = None,
         subfolder: str | None = None,
+        use_fast: bool | None = None,
+        trust_remote_code: bool | None = None,
         **overrides: Any,
     ) -> Tokenizer:
-        """`overrides`, such as `padding_side="left"`, replace fields of tokenizer_config.json."""
+        """`overrides`, such as `padding_side="left"`, replace fields of tokenizer_config.json.
+
+        `use_fast` and `trust_remote_code` change nothing: there is one kind of tokenizer, and no code is run.
+        """
         check_overrides(overrides)
         files = ModelFiles(
             name_or_folder,
@@ -83,8 +89,9 @@ def _load(files: ModelFiles, source: Path, stated: dict[str, Any], reframe: bool
         what = f"the rules of {kind!r} are unknown" if kind else "neither a tokenizer_class nor a model_type is given"
         raise CheckpointError(f"{files.name} has no tokenizer.json, and {source.name} is not enough: {what}.")
     settings = add_tokens(spec, stated, FAMILIES[name].settings if name else {}, files.name)
-    if source.name in _MODEL_FILES:
-        for token in spec["added_tokens"]:
+    prepends = '"Prepend"' in json.dumps(spec.get("normalizer"))
+    for token in spec["added_tokens"]:
+        if source.name in _MODEL_FILES or (prepends and token["special"]):
             # Normalizing would prepend SentencePiece's dummy prefix, so the token would match only after a space.
             token["normalized"] = False
     if reframe or not complete:

@@ -6,9 +6,12 @@ from collections.abc import Mapping
 from typing import Any
 
 from paddlegen.errors import InputError, suggestion
-from paddlegen.text._chat_template import check_messages
+from paddlegen.text._chat_template import choose
+from paddlegen.text._control_tokens import ControlTokens
+from paddlegen.text.messages import normalize
 
 _ROLES = ("system", "user", "assistant", "tool")
+_OWN_ROLES = ("system", "developer", "assistant")  # whose text the program or the model wrote
 
 
 class PromptKind(enum.Enum):
@@ -30,16 +33,47 @@ def encode_text(tokenizer: Any, text: str) -> list[int]:
 def encode_chat(
     tokenizer: Any, messages: Any, variables: Mapping[str, Any] | None = None, *, parse_special_tokens: bool = False
 ) -> list[int]:
-    """`variables` go to the chat template."""
-    check_messages(messages)
-    # Many templates render any role unchecked, so a misspelt one would silently reach the model.
-    for role in (message["role"] for message in messages):
-        if role not in _ROLES and not re.search(rf"""['"]{re.escape(role)}\\?['"]""", str(tokenizer.chat_template)):
+    """`variables` go to the chat template.
+
+    A control token that a user's or a tool's message spells stays text, unless `parse_special_tokens` is set.
+    """
+    variables = dict(variables or {})
+    template = _template_of(tokenizer, variables)
+    messages = normalize(messages, template)
+    _check_roles(messages, template)
+    controls = ControlTokens.of(tokenizer, template)
+    if not parse_special_tokens:
+        messages = [message if message["role"] in _OWN_ROLES else controls.broken(message) for message in messages]
+    options = {"add_generation_prompt": not variables.get("continue_final_message"), **variables, "tokenize": False}
+    try:
+        text = tokenizer.apply_chat_template(messages, **options)
+    except InputError:
+        if all("content" in message for message in messages):
+            raise
+        # Many templates add the content to a string, also beside tool calls.
+        text = tokenizer.apply_chat_template([{"content": ""} | message for message in messages], **options)
+    return _not_empty(controls.encode(tokenizer, text))
+
+
+def _template_of(tokenizer: Any, variables: Mapping[str, Any]) -> str:
+    templates = tokenizer.chat_template
+    if not isinstance(templates, str | dict | None):
+        return str(templates)  # PaddleNLP's own class
+    has_tools = variables.get("tools") is not None
+    return choose(templates, variables.get("chat_template"), has_tools, getattr(tokenizer, "name_or_path", "The model"))
+
+
+def _check_roles(messages: list[dict[str, Any]], template: str) -> None:
+    """Many templates render any role unchecked, so a misspelt one would silently reach the model."""
+    roles = dict.fromkeys(message["role"] for message in messages)
+    for role in roles:
+        if role in _ROLES or re.search(rf"""['"]{re.escape(role)}\\?['"]""", template):
+            continue
+        if role != "developer":
             raise InputError(f"The chat template knows no role {role!r:.60}.{suggestion(role.lower(), _ROLES)}")
-    variables = variables or {}
-    opens = {"add_generation_prompt": not variables.get("continue_final_message")}
-    text = tokenizer.apply_chat_template(messages, **{**opens, **variables, "tokenize": False})
-    return _not_empty(tokenizer.encode(text, add_special_tokens=False))
+        for message in messages:
+            if message["role"] == role:
+                message["role"] = "system"  # for which it is OpenAI's newer name
 
 
 def _not_empty(ids: list[int]) -> list[int]:

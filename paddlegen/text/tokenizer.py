@@ -9,9 +9,10 @@ from typing import Any
 
 from paddlegen.errors import InputError, OptionError
 from paddlegen.text import _chat_template
-from paddlegen.text._batch import BatchEncoding, as_tensor, padded
+from paddlegen.text._batch import BatchEncoding, batch_of, padded, read_fields
 from paddlegen.text._settings import check_overrides
-from paddlegen.text._spec import Spec, compile_spec, spec_json
+from paddlegen.text._spec import Spec, compile_spec, encode, spec_json
+from paddlegen.text.function_schema import tool_schemas
 
 # What transformers writes as model_max_length where there is no limit.
 _UNLIMITED = int(1e30)
@@ -56,6 +57,7 @@ class Tokenizer:
     def __init__(self, spec: Spec, settings: dict[str, Any], name_or_path: str) -> None:
         self._spec_json = spec_json(spec)
         self._pipeline = compile_spec(self._spec_json)
+        self._added = {token["content"]: token["id"] for token in spec["added_tokens"]}
         self._special_tokens: dict[str, str] = settings["special_tokens"]
         self.name_or_path = name_or_path
         self.additional_special_tokens: list[str] = settings["additional_special_tokens"]
@@ -93,6 +95,10 @@ class Tokenizer:
     def get_vocab(self) -> dict[str, int]:
         return self._pipeline.get_vocab(with_added_tokens=True)
 
+    def get_added_vocab(self) -> dict[str, int]:
+        """The tokens that are matched whole, special or not."""
+        return dict(self._added)
+
     def convert_tokens_to_ids(self, tokens: str | Sequence[str]) -> Any:
         if not isinstance(tokens, str):
             return [self.convert_tokens_to_ids(token) for token in tokens]
@@ -124,35 +130,33 @@ class Tokenizer:
         texts = [text] if isinstance(text, str) else _plain(text)
         if not isinstance(texts, list | tuple) or not texts:
             raise InputError(f"The tokenizer takes a text or a list of texts, not {text!r:.60}.")
-        side = padding_side or self.padding_side
-        check_overrides({"padding_side": side, "truncation_side": self.truncation_side})
-        for name, count in [("max_length", max_length), ("pad_to_multiple_of", pad_to_multiple_of)]:
-            if count is not None and (not hasattr(count, "__index__") or count < 1):
-                raise OptionError(f"{name} must be a whole number above 0, not {count!r}.")
-        pads = _strategy("padding", padding, _PADDING)
+        check_overrides({"truncation_side": self.truncation_side})
+        pads = self._padding(padding, max_length, pad_to_multiple_of, padding_side)
         if truncation is None:
             truncation = max_length is not None and not pads
         truncates = _strategy("truncation", truncation, _TRUNCATION)
         if max_length is not None and not truncates and pads != "fixed":
             raise OptionError('max_length needs truncation=True or padding="max_length".')
-        limit = max_length or self.model_max_length
+        limit = (max_length or self.model_max_length) if truncates else _UNLIMITED
+        rows = [self._encode(one, add_special_tokens, limit) for one in texts]
+        fields = self._padded({"input_ids": rows}, pads, max_length, pad_to_multiple_of, padding_side)
+        return batch_of(fields, isinstance(text, str), return_attention_mask, return_tensors)
 
-        rows = [self._encode(one, add_special_tokens, limit if truncates else _UNLIMITED) for one in texts]
-        fields = {"input_ids": rows, "attention_mask": [[1] * len(row) for row in rows]}
-        if pads:
-            if pads == "fixed" and limit >= 2**31:
-                raise OptionError(f'padding="max_length" needs max_length, because {self.name_or_path} states none.')
-            width = limit if pads == "fixed" else max(map(len, rows))
-            width += -width % (pad_to_multiple_of or 1)
-            fillers = {"input_ids": self._filler(), "attention_mask": 0}
-            fields = {name: padded(values, width, fillers[name], side) for name, values in fields.items()}
-        elif pad_to_multiple_of:
-            raise OptionError("pad_to_multiple_of needs padding=True.")
-        if not return_attention_mask:
-            del fields["attention_mask"]
-        if return_tensors is not None:
-            return BatchEncoding({name: as_tensor(values, return_tensors) for name, values in fields.items()})
-        return BatchEncoding({name: values[0] if isinstance(text, str) else values for name, values in fields.items()})
+    def pad(
+        self,
+        encoded_inputs: Any,
+        padding: bool | str = True,
+        max_length: int | None = None,
+        pad_to_multiple_of: int | None = None,
+        padding_side: str | None = None,
+        return_attention_mask: bool | None = None,
+        return_tensors: str | None = None,
+    ) -> BatchEncoding:
+        """Pads what is encoded already: a dict with `input_ids`, or a list of such dicts. It truncates nothing."""
+        pads = self._padding(padding, max_length, pad_to_multiple_of, padding_side)
+        fields, single, given_as = read_fields(encoded_inputs)
+        fields = self._padded(fields, pads, max_length, pad_to_multiple_of, padding_side)
+        return batch_of(fields, single, return_attention_mask is not False, return_tensors or given_as)
 
     def encode(self, text: str, add_special_tokens: bool = True, **options: Any) -> Any:
         """The `input_ids` of `tokenizer(text, **options)`."""
@@ -184,7 +188,7 @@ class Tokenizer:
     def apply_chat_template(
         self,
         conversation: Sequence[Any],
-        tools: Sequence[dict[str, Any]] | None = None,
+        tools: Sequence[Any] | None = None,
         documents: Sequence[dict[str, Any]] | None = None,
         chat_template: str | None = None,
         *,
@@ -201,7 +205,7 @@ class Tokenizer:
     ) -> Any:
         """The ids of a list of messages, or of each of several lists. `tokenize=False` gives the text.
 
-        Other keywords, such as `enable_thinking`, go to the template.
+        A tool is a JSON schema or a Python function. Other keywords, such as `enable_thinking`, go to the template.
         """
         if add_generation_prompt and continue_final_message:
             raise OptionError("add_generation_prompt starts a new message, so it excludes continue_final_message.")
@@ -210,7 +214,7 @@ class Tokenizer:
         variables = {
             **self._special_tokens,
             **variables,
-            "tools": tools,
+            "tools": None if tools is None else tool_schemas(tools),
             "documents": documents,
             "add_generation_prompt": add_generation_prompt,
         }
@@ -261,11 +265,7 @@ class Tokenizer:
     def _encode(self, text: Any, add_special_tokens: bool, limit: int) -> list[int]:
         if not isinstance(text, str):
             raise InputError(f"The tokenizer takes text, not {text!r:.60}.")
-        try:
-            text.encode()
-        except UnicodeEncodeError as error:
-            raise InputError(f"The text is not valid Unicode at character {error.start + 1}.") from None
-        ids = self._pipeline.encode(text, add_special_tokens=bool(add_special_tokens)).ids
+        ids = encode(self._pipeline, text, bool(add_special_tokens))
         if len(ids) <= limit:
             return ids
         before, body, after = self._parts(text) if add_special_tokens else ([], ids, [])
@@ -279,6 +279,34 @@ class Tokenizer:
         whole, body = self.encode(text), self.encode(text, add_special_tokens=False)
         start = next(start for start in range(len(whole) + 1) if whole[start : start + len(body)] == body)
         return whole[:start], body, whole[start + len(body) :]
+
+    def _padding(self, padding: Any, max_length: Any, multiple: Any, side: str | None) -> str | None:
+        """Checks the options of padding, and returns "longest", "fixed" or None."""
+        check_overrides({"padding_side": side or self.padding_side})
+        for name, count in [("max_length", max_length), ("pad_to_multiple_of", multiple)]:
+            if count is not None and (not hasattr(count, "__index__") or count < 1):
+                raise OptionError(f"{name} must be a whole number above 0, not {count!r}.")
+        pads = _strategy("padding", padding, _PADDING)
+        if multiple and not pads:
+            raise OptionError("pad_to_multiple_of needs padding=True.")
+        if pads == "fixed" and (max_length or self.model_max_length) >= 2**31:
+            raise OptionError(f'padding="max_length" needs max_length, because {self.name_or_path} states none.')
+        return pads
+
+    def _padded(
+        self, fields: dict[str, Any], pads: str | None, max_length: int | None, multiple: int | None, side: str | None
+    ) -> dict[str, Any]:
+        rows = fields["input_ids"]
+        fields = fields | {"attention_mask": fields.get("attention_mask") or [[1] * len(row) for row in rows]}
+        if not pads:
+            return fields
+        width = (max_length or self.model_max_length) if pads == "fixed" else max(map(len, rows))
+        width += -width % (multiple or 1)
+        fillers = {"input_ids": self._filler(), "attention_mask": 0, "token_type_ids": 0, "special_tokens_mask": 1}
+        return {
+            name: padded(values, width, fillers[name], side or self.padding_side) if name in fillers else values
+            for name, values in fields.items()
+        }
 
     def _filler(self) -> int:
         # The attention mask hides padding, so a tokenizer without a pad token (GPT-2's) can pad with EOS.

@@ -107,3 +107,40 @@ def test_bad_calls(llama_folder, text, options, error, message):
 def test_bad_ids(llama, ids):
     with pytest.raises(InputError, match=r"(?i)token id"):
         llama.decode(ids)
+
+
+@pytest.mark.parametrize(
+    "options", [{"padding": True, "pad_to_multiple_of": 8}, {"padding": "max_length", "max_length": 20}]
+)
+def test_pad_gives_what_a_padded_call_gives(llama_folder, options):
+    tokenizer, texts = AutoTokenizer.from_pretrained(llama_folder()), ["one", "one two three"]
+    expected = tokenizer(texts, **options)
+    assert tokenizer.pad(tokenizer(texts), **options) == expected
+    assert tokenizer.pad(tokenizer(texts[1]), **options) == tokenizer(texts[1], **options)
+    rows = [{"input_ids": tokenizer.encode(text, return_tensors="np")[0], "label": 0.5} for text in texts]
+    batch = tokenizer.pad(rows, **options)
+    assert {name: values.tolist() for name, values in batch.items()} == expected | {"label": [0.5, 0.5]}
+    with pytest.raises(InputError, match="input_ids"):
+        tokenizer.pad([[1, 2]])
+
+
+def test_the_calls_of_a_model_card(llama_folder):
+    folder = llama_folder(chat_template="{{ messages[0].content }}")
+    tokenizer = AutoTokenizer.from_pretrained(folder, use_fast=False, trust_remote_code=True)
+    batch = tokenizer.apply_chat_template([{"role": "user", "content": "one"}], return_dict=True, return_tensors="pd")
+    for moved in (batch.to("cpu"), batch.to(batch.input_ids.place), tokenizer.pad(batch).to("cpu")):
+        assert moved.input_ids.place.is_cpu_place()
+        assert moved.input_ids.tolist() == [tokenizer.encode("one", add_special_tokens=False)]
+
+
+def test_special_tokens_that_are_marked_as_normalized(llama_folder, tmp_path):
+    tokenizer = AutoTokenizer.from_pretrained(llama_folder())
+    tokenizer.save_pretrained(tmp_path / "saved")
+    file = tmp_path / "saved" / "tokenizer.json"
+    assert '"Prepend"' in file.read_text()
+    file.write_text(file.read_text().replace('"normalized": false', '"normalized": true'))
+    assert AutoTokenizer.from_pretrained(file.parent).encode("a</s><s>a") == tokenizer.encode("a</s><s>a")
+
+
+def test_a_long_text_is_encoded_like_its_parts(smollm_tokenizer):
+    assert smollm_tokenizer.encode(" one two" * 2000) == smollm_tokenizer.encode(" one two") * 2000

@@ -2,22 +2,27 @@
 
 import copy
 import functools
-import importlib
 import json
-import weakref
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 from paddlegen.backends.sampling import LogitEdit
 from paddlegen.decoding.config import checks
 from paddlegen.decoding.config.generation_config import GenerationConfig
 from paddlegen.decoding.hypothesis import Hypothesis
+from paddlegen.decoding.logits.grammar_tokens import GrammarTokens, bitmask, brief, llguidance
 from paddlegen.decoding.logits.processors import BuiltIn, allow
-from paddlegen.errors import GenerationError, MissingDependencyError, OptionError
+from paddlegen.decoding.sequence import Prompt
+from paddlegen.errors import GenerationError, OptionError
+from paddlegen.text.prompts import PromptKind
+from paddlegen.text.reasoning import Phase, token_of
+from paddlegen.text.tools.schemas import enforceable
 
 OPTIONS = ("json_schema", "regex", "choices")
 # With free white space, a model can write it for ever.
 _JSON_STYLE = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
-_vocabularies: "weakref.WeakKeyDictionary[Any, Any]" = weakref.WeakKeyDictionary()
+_GAP = r"/[ \n]{1,4}/?"  # next to a reasoning mark
+_ANY_TOKEN = -1  # as a bitmask
 
 
 def chosen(config: GenerationConfig) -> list[str]:
@@ -25,8 +30,11 @@ def chosen(config: GenerationConfig) -> list[str]:
     return [name for name in OPTIONS if vars(config).get(name) is not None]
 
 
-def make_processor(config: GenerationConfig, tokenizer: Any) -> "ConstraintLogitsProcessor | None":
-    names = chosen(config)
+def make_processor(
+    config: GenerationConfig, tokenizer: Any, kind: PromptKind = PromptKind.TEXT, grammar: str | None = None
+) -> "ConstraintLogitsProcessor | None":
+    """`grammar`, in Lark, takes the place of the config's constraint. `GrammarTokens.spell` helps to write one."""
+    names = chosen(config) if grammar is None else ["The grammar"]
     if not names:
         return None
     if len(names) > 1:
@@ -39,46 +47,132 @@ def make_processor(config: GenerationConfig, tokenizer: Any) -> "ConstraintLogit
         raise OptionError(f"{name} needs an end token with which to close the text: pass eos_token_id.")
     if checks.as_list(config.forced_eos_token_id):
         raise OptionError(f"forced_eos_token_id would end a text that {name} finds incomplete: set it to None.")
-    vocabulary = _vocabulary_of(tokenizer)
+    GrammarTokens.of(tokenizer)
     try:
-        matcher = _compiled(vocabulary, _grammar(name, vars(config)[name]))
+        answer = _Answer(tokenizer, kind, grammar or _grammar(name, vars(config)[name]), name in ("regex", "choices"))
     except (ValueError, TypeError, RecursionError) as error:
-        raise OptionError(f"{name} cannot be used: {_brief(str(error))}") from None
-    return ConstraintLogitsProcessor(name, matcher, vocabulary.eos_token, ends, config.forced_bos_token_id is not None)
+        raise OptionError(f"{name} cannot be used: {brief(str(error))}") from None
+    return ConstraintLogitsProcessor(name, answer, ends, config.forced_bos_token_id is not None)
 
 
 def token_bytes(tokenizer: Any, token: int) -> bytes:
     """What a token stands for, which may be a part of a character."""
-    return _vocabulary_of(tokenizer).decode_bytes([token])
+    known = GrammarTokens.of(tokenizer).bytes
+    return known[token] if token < len(known) else b""
+
+
+class _Route(NamedTuple):
+    """One way in which an answer may begin and go on."""
+
+    matcher: Any
+    first: int  # the bitmask of the tokens that may come first
+
+
+class _Answer:
+    """Puts a grammar where the answer's content is: after a thought, and after a space that decoding drops."""
+
+    def __init__(self, tokenizer: Any, kind: PromptKind, grammar: str, is_literal: bool) -> None:
+        """A grammar that `is_literal` describes the text character by character, as a regular expression does."""
+        self._tokenizer, self._kind, self._grammar = tokenizer, kind, grammar
+        self.tokens = tokens = GrammarTokens.of(tokenizer)
+        self._content = _compiled(tokens, grammar)
+        # A grammar that spells a thought's marks is about the whole text.
+        self._covers_thought = is_literal and any(mark in grammar.replace("\\", "") for mark in tokens.style.thought)
+        blanks = [token for blank in " \n\t\r" for token in tokens.index.tokenize_str(blank)]
+        self.keeps_space = (
+            is_literal
+            and not self._covers_thought
+            and any(self._content.deep_copy().validate_tokens([token]) for token in blanks)
+        )
+
+    def routes(self, prompt: Prompt) -> list[_Route]:
+        tokens, style, tokenizer = self.tokens, self.tokens.style, self._tokenizer
+        phase = Phase.CONTENT if self._covers_thought else style.phase_after(tokenizer, prompt.ids, self._kind)
+        if phase is Phase.THOUGHT:
+            return [_Route(self._matcher(f"thought {self._after_thought()}"), _ANY_TOKEN)]
+        routes, others = [], _ANY_TOKEN
+        if phase is Phase.START and self._kind is PromptKind.CHAT and style.known:
+            # Only the mark's own token opens a thought, or else any "<" would lead into one. A mark that is plain text
+            # counts if the prompt asks for it.
+            opening = token_of(tokenizer, style.thought.open)
+            if opening is not None or style.thought.open in tokenizer.decode(prompt.ids):
+                first = _ANY_TOKEN if opening is None else 1 << opening
+                routes.append(_Route(self._matcher(f"opening thought {self._after_thought()}"), first))
+                others = _ANY_TOKEN if opening is None else ~first
+        # A response's marks may stand here too, if they do not show in the text.
+        hidden = style.response is not None and tokens.special_id(style.response.open) is not None
+        content = "content"
+        if hidden and not self._covers_thought and phase is not Phase.CONTENT:
+            opened, closed = map(tokens.spell, style.response or ())
+            content = f"content {closed}?" if phase is Phase.RESPONSE else f"(content | {opened} content {closed}?)"
+        if tokens.drops_first_space and self._begins_text(prompt):
+            routes.append(_Route(self._matcher(f'" " {content}'), others & tokens.first_spaced))
+            others &= ~tokens.spaced
+        return [*routes, _Route(self._matcher(content), others)]
+
+    def _begins_text(self, prompt: Prompt) -> bool:
+        if self._kind is PromptKind.CHAT:
+            return True
+        return not self._tokenizer.decode([token for token in prompt.ids if token >= 0], skip_special_tokens=True)
+
+    def _after_thought(self) -> str:
+        response = self.tokens.style.response
+        if self.keeps_space:
+            return "content"
+        if response is None:
+            return f"{_GAP} content"
+        opened, closed = map(self.tokens.spell, response)
+        return f"{_GAP} (content | {opened} {_GAP} content ({_GAP} {closed} {_GAP})?)"
+
+    def _matcher(self, start: str) -> Any:
+        if start == "content":
+            return self._content
+        opened, closed = map(json.dumps, self.tokens.style.thought)
+        rules = [
+            f"start: {start}",
+            f'opening[lazy]: " "? {opened}',
+            f"thought[lazy]: /(?s:.*)/ {closed}",
+            f"content: %lark {{\n{self._grammar}\n}}",
+        ]
+        return _compiled(self.tokens, "\n".join(rules))
 
 
 class ConstraintLogitsProcessor(BuiltIn):
     """Leaves the tokens that can continue each row's new text, and the end tokens once that is complete."""
 
-    def __init__(self, name: str, matcher: Any, own_end: int, ends: list[int], skips_first: bool) -> None:
-        self._name, self._start, self._own_end, self._ends = name, matcher, own_end, ends
+    def __init__(self, name: str, answer: _Answer, ends: list[int], skips_first: bool) -> None:
+        self._name, self._answer, self._ends = name, answer, ends
+        self.keeps_space = answer.keeps_space  # whether white space after a thought belongs to the content
         self._skipped = int(skips_first)  # a forced first token is no part of the text
-        self._cursors: dict[int, _Cursor] = {}
+        self._routes: Sequence[_Route] = ()
+        self._cursors: dict[int, list[_Cursor]] = {}
+
+    def prepare(self, prompt: Prompt) -> None:
+        """Compiles what this prompt needs, so that the engine's step does not have to."""
+        self._answer.routes(prompt)
 
     def _for_request(self) -> "ConstraintLogitsProcessor":
         own = copy.copy(self)
-        own._cursors = {}
+        own._routes, own._cursors = (), {}
         return own
 
     def _edit(self, row: Hypothesis, vocabulary: int) -> LogitEdit | None:
         if row.step < self._skipped:
             return None
         if row.row not in self._cursors:
-            self._cursors[row.row] = _Cursor(self._start.deep_copy())
-        cursor, allowed = self._cursors[row.row], 0
-        if cursor.move_to(row.ids[len(row.prompt.ids) + self._skipped :]):
-            # llguidance knows only the tokenizer's end token, and the call may have others.
-            ends = sum({1 << token for token in self._ends if token < vocabulary})
-            complete = cursor.matcher.is_accepting()
-            allowed = int.from_bytes(cursor.matcher.compute_bitmask(), "little") & ~(1 << self._own_end) & ~ends
-            allowed |= ends if complete else 0
-        if cursor.matcher.is_error():
-            raise GenerationError(f"{self._name} cannot be followed: {_brief(cursor.matcher.get_error())}")
+            self._routes = self._routes or self._answer.routes(row.prompt)
+            self._cursors[row.row] = [_Cursor(route.matcher.deep_copy()) for route in self._routes]
+        tokens, allowed = row.ids[len(row.prompt.ids) + self._skipped :], 0
+        # llguidance knows only the tokenizer's end token, and the call may have others.
+        ends = bitmask(token for token in self._ends if token < vocabulary)
+        banned = ends | 1 << self._answer.tokens.own_end
+        for route, cursor in zip(self._routes, self._cursors[row.row], strict=True):
+            if (not tokens or route.first >> tokens[0] & 1) and cursor.move_to(tokens):
+                complete = cursor.matcher.is_accepting()
+                own = int.from_bytes(cursor.matcher.compute_bitmask(), "little") & ~banned
+                allowed |= (own if tokens else own & route.first) | (ends if complete else 0)
+            if cursor.matcher.is_error():
+                raise GenerationError(f"{self._name} cannot be followed: {brief(cursor.matcher.get_error())}")
         return allow(allowed.to_bytes(-(-allowed.bit_length() // 8), "little"))
 
 
@@ -100,54 +194,24 @@ class _Cursor:
         return len(self._tokens) == len(tokens)
 
 
-def _llguidance() -> Any:
-    try:
-        return importlib.import_module("llguidance")
-    except ImportError:
-        raise MissingDependencyError(
-            "Constrained output needs llguidance. Run `pip install 'paddlegen[constraints]'`."
-        ) from None
-
-
 def _grammar(name: str, value: Any) -> str:
-    matcher = _llguidance().LLMatcher
     if name == "regex":
-        return matcher.grammar_from_regex(value)
+        return f"start: /{llguidance().regex_to_lark(value, '')}/" if value else 'start: ""'
     if name == "choices":
         quoted = (json.dumps(choice, ensure_ascii=False) for choice in checks.as_list(value))
-        return matcher.grammar_from_lark(f"start: CHOICE\nCHOICE: {' | '.join(quoted)}")
-    return matcher.grammar_from_json_schema(value if isinstance(value, str) else json.dumps(value), _JSON_STYLE)
+        return f"start: CHOICE\nCHOICE: {' | '.join(quoted)}"
+    schema = enforceable(json.loads(value) if isinstance(value, str) else value)
+    if not isinstance(schema, dict):
+        raise ValueError("it is no JSON object.")
+    return "start: %json " + json.dumps(schema | {"x-guidance": _JSON_STYLE | schema.get("x-guidance", {})})
 
 
-@functools.lru_cache(maxsize=16)
-def _compiled(vocabulary: Any, grammar: str) -> Any:
-    library = _llguidance()
-    matcher = library.LLMatcher(vocabulary, grammar, log_level=0, limits=library.LLParserLimits(verbose_errors=False))
+@functools.lru_cache(maxsize=32)
+def _compiled(tokens: GrammarTokens, grammar: str) -> Any:
+    library = llguidance()
+    limits = library.LLParserLimits(verbose_errors=False)
+    matcher = library.LLMatcher(tokens.index, grammar, log_level=0, limits=limits)
     # A warning tells of a part that would not be enforced.
     if problem := matcher.get_error() or " ".join(matcher.get_grammar_warnings()):
         raise ValueError(problem)
     return matcher
-
-
-def _vocabulary_of(tokenizer: Any) -> Any:
-    """llguidance's index of the tokens, which takes about a second to build."""
-    if tokenizer not in _vocabularies:
-        if hasattr(tokenizer, "backend_tokenizer"):
-            spec = json.loads(tokenizer.backend_tokenizer.to_str()) | {"padding": None, "truncation": None}
-        elif hasattr(tokenizer, "_spec_json"):
-            spec = json.loads(tokenizer._spec_json)
-        else:
-            raise OptionError("Constrained output needs a tokenizer from paddlegen.AutoTokenizer.")
-        if (spec.get("decoder") or {}).get("type") == "Metaspace":
-            # The same mapping from tokens to bytes, in the one form that llguidance reads.
-            spaces = {"type": "Replace", "pattern": {"String": spec["decoder"]["replacement"]}, "content": " "}
-            spec["decoder"] = {"type": "Sequence", "decoders": [spaces, {"type": "ByteFallback"}]}
-        try:
-            _vocabularies[tokenizer] = _llguidance().LLTokenizer(json.dumps(spec), eos_token=tokenizer.eos_token_id)
-        except ValueError as error:
-            raise OptionError(f"Constrained output does not work with this tokenizer: {_brief(str(error))}") from None
-    return _vocabularies[tokenizer]
-
-
-def _brief(message: str) -> str:
-    return " ".join(message.split())[:300]

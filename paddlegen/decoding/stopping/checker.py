@@ -14,7 +14,9 @@ from paddlegen.decoding.logits.vocabulary import Vocabulary
 from paddlegen.decoding.results import FinishReason
 from paddlegen.decoding.stopping.criteria import MaxTimeCriteria, answers
 from paddlegen.errors import OptionError
-from paddlegen.text.incremental import IncrementalDecoder
+from paddlegen.text.prompts import PromptKind
+from paddlegen.text.reasoning import Style
+from paddlegen.text.token_text import TokenText
 
 # By name, so that PaddleNLP's classes count as ours.
 _REASONS = {"MaxLengthCriteria": FinishReason.LENGTH, "MaxTimeCriteria": FinishReason.TIME}
@@ -22,12 +24,13 @@ _CONTEXT_TOKENS = 16  # decoded before those that may hold a stop string, since 
 
 
 class StopChecker:
-    def __init__(self, config: GenerationConfig, criteria: Sequence[Any], tokenizer: Any) -> None:
+    def __init__(self, config: GenerationConfig, criteria: Sequence[Any], tokenizer: Any, kind: PromptKind) -> None:
         self.criteria, self.strings = list(criteria), checks.as_list(config.stop_strings)
         if self.strings and not hasattr(tokenizer, "decode"):
             raise OptionError("stop_strings needs the model's tokenizer: pass tokenizer= too.")
         self.cancelled: Callable[[], bool] | None = None  # whether the streamer's reader has left
         self._ends, self._max_time, self._tokenizer = checks.as_lists(config.eos_token_id), config.max_time, tokenizer
+        self._kind, self._marks = kind, Style.of(tokenizer).thought if self.strings else ()
         self._last_tokens = {ids[-1] for ids in self._ends}
         # A token holds at least a byte, so a string that the newest token completes lies within so many.
         self._reach = max((len(string.encode(errors="replace")) for string in self.strings), default=0) + 8
@@ -54,19 +57,22 @@ class StopChecker:
         ids = row.ids
         if ids[-1] in self._last_tokens and any(len(end) <= row.step and ids[-len(end) :] == end for end in self._ends):
             return FinishReason.EOS
-        return FinishReason.STOP if self.strings and self._has_string(ids, min(row.step, self._reach)) else 0
+        return FinishReason.STOP if self.strings and self._has_string(row) else 0
 
-    def _has_string(self, ids: list[int], recent: int) -> bool:
-        tail = ids[-recent - _CONTEXT_TOKENS :]
-        for skip_special_tokens in (False, True):
-            # One plain decoding rules out nearly every token. Only a hit needs the prompt's text taken off.
-            text = self._tokenizer.decode(tail, skip_special_tokens=skip_special_tokens)
-            if "\ufffd" in text or any(string in text for string in self.strings):
-                decoder = IncrementalDecoder(self._tokenizer, tail[:-recent], skip_special_tokens)
-                text = decoder.push(tail[-recent:]) + decoder.flush().rstrip("\ufffd")
-                if any(string in text for string in self.strings):
-                    return True
-        return False
+    def _has_string(self, row: Hypothesis) -> bool:
+        recent = min(row.step, self._reach)
+        # A chat's answer is decoded by itself, so that its first word has no space before it.
+        length = min(recent + _CONTEXT_TOKENS, row.step if self._kind is PromptKind.CHAT else len(row.ids))
+        tail = row.ids[-length:]
+        # Two plain decodings rule out nearly every token. Only a hit needs the prompt's text taken off.
+        texts = [self._tokenizer.decode(tail, skip_special_tokens=skip) for skip in (False, True)]
+        if not any(string in text for text in texts for string in ("\ufffd", *self.strings, *self._marks)):
+            return False
+        text = TokenText(self._tokenizer, tail[:-recent], self.strings, self._marks)
+        for token in tail[-recent:]:
+            text.push(token)
+        text.flush(whole_characters=True)
+        return text.stopped
 
     def _ask_criteria(self, rows: list[Hypothesis], means: bool) -> np.ndarray:
         reasons = np.full(len(rows), FinishReason.STOP if self.cancelled and self.cancelled() else 0, np.int64)
