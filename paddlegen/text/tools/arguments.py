@@ -53,7 +53,7 @@ class XmlReader:
         self._held: list[str] | None = None  # the value so far, until it is known to be a string
 
     def read(self, text: str, at: int) -> tuple[str, int]:
-        parts = []
+        parts: list[str] = []
         while not self.done:
             if self._value is not None:
                 end = text.find(XML_VALUE_END, at)

@@ -2,11 +2,12 @@
 
 import json
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
 from paddlegen.errors import OptionError, suggestion
+from paddlegen.text.function_schema import tool_schemas
 from paddlegen.text.tools.patterns import MAX_NAME, NAME_CHARACTER
 
 MODES = ("none", "auto", "required")
@@ -28,11 +29,9 @@ class Tool:
 
 
 def check_tools(tools: Any) -> dict[str, Tool]:
-    """The tools by name."""
-    if isinstance(tools, str) or not isinstance(tools, Sequence):
-        raise OptionError(f"tools must be a list, not {tools!r:.60}.")
+    """The tools by name. Each may be OpenAI's form, the object inside that, or a Python function."""
     by_name: dict[str, Tool] = {}
-    for number, given in enumerate(tools, 1):
+    for number, given in enumerate(tool_schemas(tools), 1):
         tool = _check_tool(given, number)
         if tool.name in by_name:
             raise OptionError(f"Two tools have the name {tool.name!r}.")
@@ -40,13 +39,13 @@ def check_tools(tools: Any) -> dict[str, Tool]:
     return by_name
 
 
-def _check_tool(given: Any, number: int) -> Tool:
-    if isinstance(given, Mapping) and given.get("type", "function") != "function":
+def _check_tool(given: Mapping[str, Any], number: int) -> Tool:
+    if given.get("type", "function") != "function":
         raise OptionError(
             f'Tool {number} has the type {given["type"]!r:.60}. A tool is {{"type": "function", "function": '
             '{"name": ..., "parameters": SCHEMA}}, or the inner object alone.'
         )
-    fields = given.get("function", given) if isinstance(given, Mapping) else given
+    fields = given.get("function", given)
     if not isinstance(fields, Mapping) or not isinstance(name := fields.get("name"), str):
         raise OptionError(f'Tool {number} needs a "name", but is {given!r:.80}.')
     if not re.fullmatch(f"{NAME_CHARACTER}{{1,{MAX_NAME}}}", name):

@@ -108,7 +108,7 @@ _ALL = (
         separator=",\n",
         closing="\n]<|END_ACTION|>",
         marks=("<|START_ACTION|>", "<|END_ACTION|>"),
-        wrappers=("<|START_RESPONSE|>", "<|END_RESPONSE|>", "<|START_THINKING|>", "<|END_THINKING|>"),
+        wrappers=("<|START_RESPONSE|>", "<|END_RESPONSE|>"),
     ),
     _DEEPSEEK,
     replace(

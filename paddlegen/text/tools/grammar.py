@@ -6,13 +6,14 @@ from typing import Any
 
 from paddlegen.text.tools.definitions import Tool
 from paddlegen.text.tools.formats import ToolFormat
-from paddlegen.text.tools.patterns import GAP, OPTIONAL_END, OPTIONAL_START, Words, layout_of, regex
+from paddlegen.text.tools.patterns import GAP, OPTIONAL_END, OPTIONAL_START, Words, escape, layout_of, regex
 from paddlegen.text.tools.schemas import arguments_schema, json_rule
 from paddlegen.text.tools.xml_grammar import ANY_TEXT, xml_arguments
 from paddlegen.text.tools.xml_values import parameters_of
 
 # The id of the token that a mark is, if llguidance takes that token for special and so never matches it as text.
 SpecialId = Callable[[str], int | None]
+_SOME_NAME = "NAME"
 
 
 class CallGrammar:
@@ -37,12 +38,14 @@ class CallGrammar:
 
     def text_and_calls(self) -> str:
         """Free text, in which a trigger starts a call."""
-        wrappers = [self._tokens[mark] for mark in self._form.wrappers if mark in self._tokens]
-        wrapped = f"({ANY_TEXT} ({' | '.join(wrappers)}))*" if wrappers else ""
-        block = self._block(self._text_up_to)
+        # Free text goes on after a wrapper, and after the start of a trigger if no tool's name follows.
+        pieces = [f"{ANY_TEXT} {self._tokens[mark]}" for mark in self._form.wrappers if mark in self._tokens]
+        pieces += [rule for rule, after_name in map(self._text_up_to, self._layout.triggers) if after_name is not None]
+        text = f"({' | '.join(pieces)})*" if pieces else ""
+        block = self._block(self._text_and_trigger)
         if self._parallel:
-            return self._lark(f"({wrapped} {block})* {wrapped} {ANY_TEXT}")
-        return self._lark(f"{wrapped} ({block} {self._gap} | {ANY_TEXT})")
+            return self._lark(f"{text} ({block} {text})* {ANY_TEXT}")
+        return self._lark(f"{text} ({block} {self._gap} | {ANY_TEXT})")
 
     def _block(self, lead_in: Callable[[Words, str], str]) -> str:
         layout, tail = self._layout, self._words(self._layout.tail)
@@ -61,12 +64,22 @@ class CallGrammar:
             more = f"({self._rule(' | '.join(heads))} {tail})*"
         return self._rule(f"{first} {tail} {more} {self._words(layout.closing)}")
 
-    def _text_up_to(self, trigger: Words, name: str) -> str:
-        # A lazy rule ends the free text at the first trigger in it, also one that is spelt in pieces.
-        spelt = self._rule(f"{ANY_TEXT} /{regex(trigger, name)}/", "[lazy]")
+    def _text_and_trigger(self, trigger: Words, name: str) -> str:
+        spelt, after_name = self._text_up_to(trigger)
+        if after_name is not None:
+            spelt += " " + self._rule(f"/{escape(name)}{after_name}/", "[lazy]")
         if trigger[0] not in self._tokens:
             return spelt
         return self._rule(f"{spelt} | {ANY_TEXT} {self._tokens[trigger[0]]} {self._words(trigger[1:], name)}")
+
+    def _text_up_to(self, trigger: Words) -> tuple[str, str | None]:
+        """A lazy rule, which ends the free text as soon as that has spelt the trigger, in whatever pieces.
+
+        It stops before a name in the trigger, or the lexer would follow all of the text once for each tool. The regex
+        for what comes after the name is then returned too.
+        """
+        before, name, after = regex(trigger, _SOME_NAME).partition(_SOME_NAME)
+        return self._rule(f"{ANY_TEXT} /{before}/", "[lazy]"), after if name else None
 
     def _words(self, words: Words, name: str | None = None) -> str:
         return " ".join(self._word(word, name) for word in words)

@@ -24,10 +24,10 @@ def with_description(
         "Its result comes in the next message. If you need no tool, answer directly."
     )
     first, *rest = messages
-    if system and first["role"] == "system":
-        return [{**first, "content": _joined(first["content"], text)}, *rest]
+    if system and first["role"] in ("system", "developer"):
+        return [{**first, "content": _joined(first.get("content"), text)}, *rest]
     if not system and first["role"] == "user":
-        return [{**first, "content": _joined(text, first["content"])}, *rest]
+        return [{**first, "content": _joined(text, first.get("content"))}, *rest]
     return [{"role": "system" if system else "user", "content": text}, *messages]
 
 
@@ -47,7 +47,7 @@ def with_results_as_text(messages: Sequence[Message]) -> list[Message]:
         turn = list(group)
         if users_turn and any(message["role"] == "tool" for message in turn):
             forms = {"tool": "<tool_response>\n{}\n</tool_response>", "user": "{}"}
-            text = "\n".join(forms[message["role"]].format(_as_text(message["content"])) for message in turn)
+            text = "\n".join(forms[message["role"]].format(message.get("content", "")) for message in turn)
             turn = [{"role": "user", "content": text}]
         rewritten += turn
     return rewritten

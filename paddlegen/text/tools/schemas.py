@@ -17,18 +17,9 @@ _MAY_ADD_KEYS = {"additionalProperties", "patternProperties", "minProperties", "
 
 def json_rule(schema: dict[str, Any], indented: bool = False) -> str:
     """The Lark expression for a JSON value that fits the schema."""
-    # Without general escapes, a model that starts to write \u00f6 is steered to a control character. With them, an
-    # escaped spelling of a property's key would pass as some other key, so they are off where that can happen.
-    options = (_INDENTED if indented else _ONE_LINE) | {"json_allow_general_unicode_escapes": not _mixes_keys(schema)}
+    # Without general escapes, a model that starts to write \u00f6 is steered to a control character.
+    options = (_INDENTED if indented else _ONE_LINE) | {"json_allow_general_unicode_escapes": True}
     return "%json " + json.dumps(schema | {"x-guidance": options})
-
-
-def _mixes_keys(schema: Any) -> bool:
-    """Whether some object in the schema has named keys and allows others too."""
-    if not isinstance(schema, dict):
-        return isinstance(schema, list) and any(map(_mixes_keys, schema))
-    names_keys = schema.get("properties") or schema.get("patternProperties")
-    return bool(names_keys and schema.get("additionalProperties") is not False) or _mixes_keys([*schema.values()])
 
 
 def arguments_schema(tool: Tool) -> dict[str, Any]:

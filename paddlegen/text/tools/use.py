@@ -8,6 +8,7 @@ from typing import Any
 from paddlegen._warnings import warn
 from paddlegen.errors import OptionError
 from paddlegen.text import _chat_template
+from paddlegen.text.messages import normalize
 from paddlegen.text.tools.definitions import check_choice, check_tools
 from paddlegen.text.tools.formats import HERMES, format_named
 from paddlegen.text.tools.grammar import CallGrammar, SpecialId
@@ -47,7 +48,10 @@ class ToolUse:
             can = Abilities(system=can.system)
         self.format = (can.format or HERMES) if tool_format is None else format_named(tool_format)
         self._template_can = replace(can, tools=can.tools and self.active)
-        self._parallel = parallel_tool_calls is not False and self.format.parallel and self._named is None
+        if parallel_tool_calls is None:
+            # A model that knows no calls wants to go on in prose. Where it may not, it repeats calls without end.
+            parallel_tool_calls = bool(can.format or tool_format) or (self._mode == "auto" and self._answer is None)
+        self._parallel = parallel_tool_calls and self.format.parallel and self._named is None
 
     @property
     def active(self) -> bool:
@@ -60,8 +64,10 @@ class ToolUse:
         return self.format.marks + self.format.wrappers
 
     def prompt(self, messages: Sequence[Message]) -> tuple[list[Message], list[dict[str, Any]] | None]:
-        """The messages and the `tools` to give to the chat template. `messages` must be normalized."""
+        """The messages and the `tools` to give to the chat template."""
         can = self._template_can
+        if not (can.tools and can.calls and can.results):
+            messages = normalize(messages)  # to text, which can be added to
         if not can.calls:
             messages = with_calls_as_text(messages, self.format)
         if not can.results:

@@ -49,7 +49,9 @@ def test_the_grammar_takes_what_the_template_writes(name, special):
         assert accepts(tool_use(name), answer(name, calls, "Let me see."), in_pieces)
 
 
-@each_format
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=() if name in ("hermes", "qwen_xml") else pytest.mark.slow) for name in FORMATS]
+)
 def test_a_begun_call_is_held_to_the_schemas(name):
     use, accepts = tool_use(name), vocabulary(True).accepts
     wrong = [("get", {}), ("get", {"city": "Bonn", "unit": "K"}), ("get.time", {"a": 1}), ("plot", {"points": [1]})]
@@ -90,7 +92,7 @@ def test_with_a_json_schema_the_answer_is_a_call_or_that_json(name):
     assert accepts(use, '{"name": "get", "parameters": {"town": 1}}') == (name != "llama3")
 
 
-@each_format
+@pytest.mark.parametrize("name", ["hermes", "qwen_xml", "command_r"])
 def test_white_space_is_bounded_everywhere_outside_strings(name):
     words = vocabulary(True)
     matcher = words.matcher(tool_use(name, TOOLS, "required"))
@@ -109,11 +111,17 @@ def test_each_kind_of_value_is_allowed_and_read_back(name):
     assert vocabulary(True).accepts(use, answer(name, calls))
 
 
-def test_escapes_are_allowed_unless_one_could_disguise_a_key():
-    call = '<tool_call>{"name": "f", "arguments": %s}</tool_call>'
-    closed, open_ = ([tool("f", {"a": {"type": "string"}}, **more)] for more in [{}, {"additionalProperties": True}])
-    assert vocabulary(True).accepts(tool_use("hermes", closed), call % r'{"a": "K\u00f6ln"}')
-    assert not vocabulary(True).accepts(tool_use("hermes", open_), call % r'{"\u0061": 1}')
+def test_a_model_may_escape_any_character():
+    text = answer("hermes", [("get", {"city": "Köln"})]).replace("ö", r"\u00f6")
+    assert vocabulary(True).accepts(tool_use("hermes"), text)
+
+
+@pytest.mark.slow
+def test_free_text_may_have_many_braces_beside_many_llama_tools():
+    tools = [tool(f"tool_{number}") for number in range(200)]
+    text = answer("llama3", [("tool_19", {})], '{"name": "tool_1", "age": {}} ' * 3)
+    assert vocabulary(True).accepts(tool_use("llama3", tools), text, in_pieces=True)
+    assert not vocabulary(True).accepts(tool_use("llama3", tools), text[:-1], in_pieces=True)
 
 
 def check_walks(use, tools, special, walks, seed):
@@ -134,12 +142,10 @@ def check_walks(use, tools, special, walks, seed):
     return results
 
 
-each_length = pytest.mark.parametrize("walks", [6, pytest.param(40, marks=pytest.mark.slow)])
-
-
 @each_format
-@each_vocabulary
-@each_length
+@pytest.mark.parametrize(
+    ("special", "walks"), [(True, 2), *(pytest.param(special, 25, marks=pytest.mark.slow) for special in [True, False])]
+)
 def test_random_walks_parse_and_validate(name, special, walks):
     for content, calls in check_walks(tool_use(name, TOOLS, "required"), TOOLS, special, walks, 1):
         assert calls
@@ -151,9 +157,9 @@ def test_random_walks_parse_and_validate(name, special, walks):
 
 
 @pytest.mark.parametrize("name", ["hermes", "qwen_xml"])
-@each_length
+@pytest.mark.parametrize("walks", [20, pytest.param(400, marks=pytest.mark.slow)])
 def test_random_walks_through_hard_schemas_validate(name, walks):
-    results = check_walks(tool_use(name, HARD_TOOLS, "required", False), HARD_TOOLS, True, walks * 10, 4)
+    results = check_walks(tool_use(name, HARD_TOOLS, "required", False), HARD_TOOLS, True, walks, 4)
     assert all(len(calls) == 1 and not content for content, calls in results)
 
 

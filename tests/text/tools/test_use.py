@@ -7,7 +7,7 @@ import pytest
 from paddlegen.errors import OptionError, PaddlegenWarning
 from paddlegen.text import _chat_template
 from paddlegen.text.tools import FORMATS
-from tests.text.tools.support import CALLS, TEMPLATES, TOOLS, calling, parse, tool, tool_use, vocabulary
+from tests.text.tools.support import CALLS, TEMPLATES, TOOLS, answer, calling, parse, tool, tool_use, vocabulary
 
 PLAIN = "{% for m in messages %}({{ m.role }}){{ m.content }}{% endfor %}"
 IN_TURNS = (
@@ -88,6 +88,13 @@ def test_calls_written_as_text_are_in_the_format(name):
     assert vocabulary(True).accepts(use, text)
 
 
+def test_a_model_that_knows_no_tools_is_required_to_make_one_call_only():
+    accepts, two = vocabulary(True).accepts, answer("hermes", [BONN, BONN])
+    assert not accepts(tool_use(PLAIN, TOOLS, "required"), two)
+    assert accepts(tool_use(PLAIN, TOOLS, "required", True), two)
+    assert accepts(tool_use(PLAIN, TOOLS, "auto"), two)
+
+
 def test_tool_choice_none_hides_the_tools_and_keeps_the_history():
     assert not tool_use(PLAIN, TOOLS, "none").active
     assert not tool_use(PLAIN, [], "auto").active
@@ -109,6 +116,30 @@ def test_each_form_of_a_tool_gives_the_same_definition():
         assert tool_use("hermes", [given]).prompt(HISTORY)[1] == [{"type": "function", "function": function}]
 
 
+def test_a_python_function_is_a_tool():
+    def double(number: int):
+        """Doubles a number.
+
+        Args:
+            number: Any integer.
+        """
+
+    use = tool_use("qwen_xml", [double])
+    assert parse(use, [answer("qwen_xml", [("double", {"number": 4})])]) == ("", [("double", {"number": 4})])
+
+
+def test_messages_as_clients_send_them_are_rewritten_too():
+    messages = [
+        {"role": "developer", "content": [{"type": "text", "text": "Be brief."}]},
+        calling([("get", '{"city":"Bonn"}')], None),
+        {"role": "tool", "content": {"rain": True}},
+    ]
+    (system, call, result), _ = tool_use(PLAIN).prompt(messages)
+    assert system["content"].startswith("Be brief.\n\nYou can call")
+    assert call == {"role": "assistant", "content": answer("hermes", [BONN])}
+    assert result == {"role": "user", "content": '<tool_response>\n{"rain": true}\n</tool_response>'}
+
+
 def test_each_form_of_a_named_choice_gives_the_same_grammar():
     forms = [{"type": "function", "function": {"name": "get"}}, {"type": "function", "name": "get"}, "get"]
     (grammar,) = {tool_use("hermes", TOOLS, choice).grammar({}.get) for choice in forms}
@@ -119,7 +150,7 @@ def test_each_form_of_a_named_choice_gives_the_same_grammar():
     ("options", "message"),
     [
         ({"tools": TOOLS[0]}, "tools must be a list"),
-        ({"tools": [TOOLS[0], "get"]}, 'Tool 2 needs a "name"'),
+        ({"tools": [TOOLS[0], {"function": "get"}]}, 'Tool 2 needs a "name"'),
         ({"tools": [TOOLS[0], {"name": "get"}]}, "Two tools have the name 'get'"),
         ({"tools": [{"type": "web_search"}]}, "Tool 1 has the type 'web_search'"),
         ({"tools": [{"name": 'a "b"'}]}, "letters, digits"),
