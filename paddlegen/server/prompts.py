@@ -3,8 +3,10 @@
 from typing import Any
 
 from paddlegen.decoding.config.checks import as_lists
+from paddlegen.decoding.config.precedence import model_defaults
 from paddlegen.engine.request import EngineRequest
 from paddlegen.errors import ContextLengthError
+from paddlegen.generation.text_requests import default_tokens
 from paddlegen.llm import LLM
 from paddlegen.server.errors import Refusal
 from paddlegen.server.exchange import LongObject
@@ -20,7 +22,8 @@ class Prompts:
     def __init__(self, llm: LLM) -> None:
         self._llm, self._tokenizer, self._context = llm, llm.tokenizer, llm.model.context_length
         self._template = Template(llm.tokenizer)
-        self._own_ends = as_lists(llm._intake.options({}).plan.config.eos_token_id)
+        defaults = model_defaults(llm.model)
+        self._own_ends = as_lists(default_tokens(defaults, llm.tokenizer).get("eos_token_id", defaults.eos_token_id))
 
     def requests(self, body: Body) -> list[EngineRequest]:
         options = body.options() | self._end_tokens(body)
@@ -72,8 +75,7 @@ class Prompts:
     def _messages(self, body: ChatBody) -> list[dict[str, str]]:
         self._check_length(len(body.messages))
         messages = body.plain_messages()
-        # A template may drop the thoughts from earlier answers, so answers do not count yet.
-        self._check_text("\n".join(each["content"] for each in messages if each["role"] != "assistant"))
+        self._check_text("\n".join(map(_without_thought, messages)))
         return messages
 
     def _text_prompt(self, prompt: str | list[int], add_special_tokens: bool) -> str | list[int]:
@@ -97,3 +99,8 @@ class Prompts:
             raise ContextLengthError(
                 f"A prompt of at least {least} tokens does not fit the model's context of {self._context}."
             )
+
+
+def _without_thought(message: dict[str, str]) -> str:
+    """A message's text without what a template may drop from it."""
+    return message["content"].rpartition("</think>")[2] if message["role"] == "assistant" else message["content"]

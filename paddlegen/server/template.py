@@ -8,9 +8,9 @@ from typing import Any
 from paddlegen.errors import PaddlegenError
 from paddlegen.server.errors import Refusal
 from paddlegen.server.fields import Conversation, one_of
+from paddlegen.text.reasoning import Style
 
 _THINKING_SWITCHES = ("enable_thinking", "thinking")  # Qwen's name, and DeepSeek's and Granite's
-_OPEN_THOUGHT = ("<think>", "[THINK]")
 
 
 class Template:
@@ -19,7 +19,8 @@ class Template:
         self._reserved = {"self", "messages", *inspect.signature(tokenizer.apply_chat_template).parameters}
         mentioned = filter(self._mentions, _THINKING_SWITCHES)
         self._switches = [name for name in mentioned if self._sample({name: True}) != self._sample({name: False})]
-        self._always_thinks = not self._switches and self._sample({}).rstrip().endswith(_OPEN_THOUGHT)
+        opens_thought = self._sample({}).rstrip().endswith(Style.of(tokenizer).thought.open)
+        self._always_thinks = opens_thought and not self._switches
 
     def variables(self, chat: Conversation) -> dict[str, Any]:
         variables: dict[str, Any] = dict(chat.chat_template_kwargs or {})

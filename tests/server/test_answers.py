@@ -103,7 +103,8 @@ def test_log_probabilities(client, llm):
     chat = {"messages": MESSAGES, "logprobs": True, "top_logprobs": 2, **fields}
     entries = client.chat.completions.create(**chat).choices[0].logprobs.content
     assert [entry.logprob for entry in entries] == result.token_logprobs
-    assert bytes(byte for entry in entries for byte in entry.bytes).decode() == result.text
+    # SentencePiece's first token has a space that the text drops.
+    assert bytes(byte for entry in entries for byte in entry.bytes).decode() == f" {result.text}"
     for entry, top in zip(entries, result.top_logprobs, strict=True):
         assert [rival.logprob for rival in entry.top_logprobs] == [max(value, -9999) for value in top.values()]
     chunks = client.chat.completions.create(**chat, stream=True)

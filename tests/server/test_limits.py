@@ -100,9 +100,10 @@ def test_clients_can_tell_that_a_prompt_is_too_long(client, prompt):
     [
         (TEXT, {"prompt": "some plain words " * 240_000}),
         (CHAT, {"messages": [user("some plain words " * 240_000)]}),
+        (CHAT, {"messages": [{"role": "assistant", "content": "some plain words " * 240_000}]}),
         (CHAT, {"messages": [user("a")] * 135_000}),
     ],
-    ids=["text", "message", "messages"],
+    ids=["text", "question", "answer", "messages"],
 )
 def test_a_huge_prompt_is_refused_before_it_is_all_tokenized(server, path, fields):
     error = json.loads(ask(server, path, fields)[1])["error"]
