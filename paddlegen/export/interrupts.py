@@ -2,35 +2,44 @@
 
 import contextlib
 import signal
+import sys
 import threading
 from collections.abc import Iterator
 from types import FrameType
 
 
 @contextlib.contextmanager
-def keeping_interrupts() -> Iterator[None]:
-    """Ends the block with what the handler of Ctrl-C raised in it, whatever has become of that exception since.
+def deferring_interrupts() -> Iterator[None]:
+    """Holds Ctrl-C's exception back until paddlegen's next function call, or the block's end. A second one is not held.
 
-    Paddle's C++ calls Python for each operator that it traces. It loses an exception from there, or turns it into
-    a SystemError.
+    Paddle's C++ calls Python for each operator that it traces. An exception from there crashes the process, is lost,
+    or becomes a SystemError.
     """
-    handler = signal.getsignal(signal.SIGINT)
+    handler, profiler = signal.getsignal(signal.SIGINT), sys.getprofile()
     if not callable(handler) or threading.current_thread() is not threading.main_thread():
         yield
         return
-    raised: list[BaseException] = []
+    held: list[BaseException] = []
 
-    def remembering(number: int, frame: FrameType | None) -> None:
+    def hold(number: int, frame: FrameType | None) -> None:
         try:
             handler(number, frame)
         except BaseException as error:
-            raised.append(error)
-            raise
+            held.append(error)
+            if len(held) > 1:
+                raise
+            sys.setprofile(release)
 
-    signal.signal(signal.SIGINT, remembering)
+    def release(frame: FrameType, event: str, _: object) -> None:
+        module = frame.f_globals.get("__name__", "")
+        if event == "call" and module.startswith("paddlegen.") and module != __name__:
+            raise held[0]  # which also removes this hook
+
+    signal.signal(signal.SIGINT, hold)
     try:
         yield
     finally:
         signal.signal(signal.SIGINT, handler)
-        if raised:
-            raise raised[0] from None
+        if held:
+            sys.setprofile(profiler if callable(profiler) else None)
+            raise held[0] from None

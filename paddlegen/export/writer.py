@@ -18,7 +18,7 @@ from paddlegen.errors import OptionError, PaddlegenWarning
 from paddlegen.export import files, ranks
 from paddlegen.export.check import check, probes
 from paddlegen.export.hooked import HookedDecoder
-from paddlegen.export.interrupts import keeping_interrupts
+from paddlegen.export.interrupts import deferring_interrupts
 from paddlegen.export.loop import GraphDecoder
 from paddlegen.export.manifest import Manifest, checksums
 from paddlegen.export.network import NetworkDecoder
@@ -34,7 +34,7 @@ def export(model: Any, path: str | os.PathLike[str], config: Any) -> None:
     mesh = model._mesh
     ranks.refuse_other_layouts(mesh)
     with modes.tracing(), contextlib.ExitStack() as stack:
-        with mesh.together(), keeping_interrupts():
+        with mesh.together(), deferring_interrupts():
             prefix, settings = files.read_prefix(path), read_settings(model, config)
             mesh.agree(lambda: {"the method": "to_static", **vars(settings.config)})
             dtype = _dtype(model, settings.dtype)
@@ -43,7 +43,7 @@ def export(model: Any, path: str | os.PathLike[str], config: Any) -> None:
             manifest = _write(model, draft, settings, dtype)
             exported = ExportedModel.__new__(ExportedModel)
             exported._open(draft, mesh)
-        with warnings.catch_warnings(), keeping_interrupts():
+        with warnings.catch_warnings():
             # Any warning here would be about the check's own calls, not the user's.
             warnings.simplefilter("ignore", PaddlegenWarning)
             check(model, exported, manifest, settings, dtype)

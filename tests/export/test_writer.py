@@ -5,6 +5,7 @@ import itertools
 import math
 import os
 import signal
+import traceback
 from concurrent.futures import ThreadPoolExecutor, wait
 from pathlib import Path
 
@@ -137,15 +138,23 @@ def raised(input_ids, logits):
 
 
 @paddle.jit.not_to_static
-def disguised(input_ids, logits):
-    """Treats Ctrl-C as Paddle's C++ does."""
-    try:
+def signalled(input_ids, logits):
+    """Sends Ctrl-C while Paddle's C++ is in Python, to record an operator's stack."""
+    format_list = traceback.format_list
+
+    def interrupted(*arguments):
+        traceback.format_list = format_list
         signal.raise_signal(signal.SIGINT)
-    except KeyboardInterrupt:
-        raise SystemError from None
+        return format_list(*arguments)
+
+    traceback.format_list = interrupted
+    try:
+        return logits + paddle.full([1], 1.0)
+    finally:
+        traceback.format_list = format_list
 
 
-@pytest.mark.parametrize("interrupt", [raised, disguised])
+@pytest.mark.parametrize("interrupt", [raised, signalled])
 def test_an_interrupt_while_tracing(llama, copied, interrupt, request):
     # A shell's background jobs inherit an ignored Ctrl-C.
     usual = signal.signal(signal.SIGINT, signal.default_int_handler)
