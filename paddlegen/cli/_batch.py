@@ -70,7 +70,7 @@ def _earlier_run(
     with open(path, "rb") as file:
         finished = find_finished(file, form, expected)
     if resume and finished.mismatch:
-        raise InputError(f"{path} cannot be resumed, since it is not from this input: {finished.mismatch}.")
+        raise InputError(f"{path} cannot be resumed. It is from another input, or was edited: {finished.mismatch}.")
     return finished
 
 

@@ -5,6 +5,7 @@ import dataclasses
 import difflib
 import json
 import re
+import unicodedata
 import warnings
 from collections.abc import Sequence
 from typing import Any
@@ -91,7 +92,7 @@ def _whole(name: str, value: Any) -> Any:
 
 def _from_cell(name: str, cell: str) -> Any:
     """The value that a cell spells for this option. What spells none stays text, which the option's check refuses."""
-    flag, word = _FLAGS.get(name), cell.strip()
+    flag, word = _FLAGS.get(name), unicodedata.normalize("NFKC", cell).strip()  # full-width digits
     if flag is None:
         return cell if name == _SYSTEM else _parsed(word.lower() if word.isalpha() else word)
     if flag.type is click.STRING:
@@ -100,14 +101,20 @@ def _from_cell(name: str, cell: str) -> Any:
             return listed
         return [cell] if flag.multiple else cell
     if flag.type is click.INT:
-        # Not 1.000, which is a thousand in some locales, nor 1.23457E+11, to which a spreadsheet rounds a seed.
-        found = re.fullmatch(r"([+-]?[0-9]{1,30})([.,]00?)?", word)
-        return int(found[1]) if found else _parsed(word) if word.startswith("[") else word
+        return _parsed(word) if word.startswith("[") else _integer(word)
     if flag.type is click.FLOAT and not re.fullmatch(r"[+-]?[1-9][0-9]*,[0-9]{3}", word):
         word = word.replace(",", ".")
     with contextlib.suppress(click.BadParameter):
         return flag.type.convert(word, None, None)
     return cell
+
+
+def _integer(word: str) -> int | str:
+    """Not 1.000, which is a thousand in some locales, nor 1.23457E+11, to which a spreadsheet rounds a seed."""
+    if found := re.fullmatch(r"([+-]?[0-9]{1,30})([.,]00?)?", word):
+        return int(found[1])
+    found = re.fullmatch(r"([+-]?[0-9])[.,]?([0-9]{0,30})[eE]\+?([0-9]{1,2})", word)
+    return int(found[1] + found[2]) if found and len(found[2]) == int(found[3]) else word
 
 
 def _parsed(cell: str) -> Any:

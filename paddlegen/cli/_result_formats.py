@@ -49,7 +49,8 @@ class JsonLines(ResultFormat):
                 record = None
             if isinstance(record, dict):
                 yield record
-            elif line.endswith(b"\n"):
+            # An editor may have ended a cut-off line. A CR inside one shows that it is several lines.
+            elif (line.endswith(b"\n") and (line[:1] != b"{" or any(map(bytes.strip, file)))) or b"\r" in line.strip():
                 raise ValueError("it is not a JSON object")
 
     def differences(self, record: Record, fields: Record) -> list[str]:

@@ -48,6 +48,7 @@ def test_options_that_do_not_go_together_are_named_by_their_line(run, folder):
             {"temperature": "0,7", "top-p": "0.950", "do_sample": "TRUE"},
             {"temperature": 0.7, "top_p": 0.95, "do_sample": True},
         ),
+        ({"seed": "1.234E+03", "top_k": "４０"}, {"seed": 1234, "top_k": 40}),
         ({"stop": "\n", "regex": "12"}, {"stop_strings": ["\n"], "regex": "12"}),
         ({"stop": "[1]", "choices": '["a", "b"]'}, {"stop_strings": ["[1]"], "choices": ["a", "b"]}),
         ({"bad_words_ids": "[[1, 2]]", "eos_token_id": "[3, 4]"}, {"bad_words_ids": [[1, 2]], "eos_token_id": [3, 4]}),

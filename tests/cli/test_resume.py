@@ -41,6 +41,14 @@ def test_a_file_cut_at_any_byte_keeps_just_its_whole_prompts(name):
     assert finished_in(parts[0] + b"\0" * 99, form) == Finished(1, ends[1])
 
 
+def test_json_lines_that_an_editor_has_saved():
+    form, (first, second, _) = results("out.jsonl")
+    kept = b"\xef\xbb\xbf" + first.replace(b"\n", b"\r\n")
+    assert finished_in(kept + b"\r\n" + second[:20] + b"\r\n", form) == Finished(1, len(kept))
+    assert finished_in(first + second[:20] + b"\n" + second, form).mismatch
+    assert finished_in(first.replace(b"\n", b"\r"), form).mismatch
+
+
 @pytest.mark.parametrize("name", NAMES)
 def test_other_files_are_told_apart(name):
     form, parts = results(name)
