@@ -100,7 +100,8 @@ def norm(
     arguments = {"x": x, "weight": weight, "bias": bias, "out": out, "rows": rows, "epsilon": float(operation.epsilon)}
     constants = {"WIDTH": width, "SIZE": size, "GROUPS": groups, "CENTERED": bool(operation.centered), "ROWS": _ROWS}
     grid = ceil_div(rows, _ROWS), ceil_div(width, size)
-    return Launch(_norm, grid, arguments, constants | statistics_constants(size))
+    # With two warps, a thread's share of the rows and lanes is a 16-byte load.
+    return Launch(_norm, grid, arguments, constants | statistics_constants(size), warps=2)
 
 
 @triton.jit
