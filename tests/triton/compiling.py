@@ -46,8 +46,8 @@ class Recorder(Device):
     def stream(self):
         return 0
 
-    def capture(self, launch):
-        return launch
+    def capture(self, launches):
+        return lambda: None
 
     def run(self, launches):
         self.launches += launches

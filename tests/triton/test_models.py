@@ -78,14 +78,12 @@ def test_a_decoding_step_is_one_graph_of_at_most_8_launches_a_layer(load_tiny, m
             load_tiny(family, "triton", **{"n_layer" if family == "gpt2" else "num_hidden_layers": layers}),
             [],
         )
-        device, launch_one = model._network.backend.device, Launch.run
+        device = model._network.backend.device
         capture = device.capture
-        monkeypatch.setattr(device, "capture", lambda launch: graphs.append(launch) or capture(launch))
+        monkeypatch.setattr(device, "capture", lambda launches: graphs.append(launches) or capture(launches))
         model.generate([[5]], max_new_tokens=3, eos_token_id=[])
-        (graph,), launches = graphs, []
-        with monkeypatch.context() as patch:
-            patch.setattr(Launch, "run", lambda launch, stream: launches.append(launch) or launch_one(launch, stream))
-            graph()
+        (launches,) = graphs
+        assert all(isinstance(each, Launch) for each in launches)
         return len(launches)
 
     assert 0 < step(2) - step(1) <= 8

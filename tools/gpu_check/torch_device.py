@@ -1,6 +1,6 @@
-"""PyTorch's memory, stream and CUDA graphs in place of Paddle's."""
+"""PyTorch's memory and stream in place of Paddle's."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -40,11 +40,3 @@ class TorchDevice(Device):
 
     def stream(self) -> int:
         return 0 if INTERPRETED else torch.cuda.current_stream().cuda_stream
-
-    def capture(self, launch: Callable[[], None]) -> Callable[[], None]:
-        if INTERPRETED:
-            return launch
-        graph = torch.cuda.CUDAGraph()
-        with torch.cuda.graph(graph):
-            launch()
-        return graph.replay

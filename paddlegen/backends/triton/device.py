@@ -1,18 +1,14 @@
 """All that the kernels need from the framework that owns the GPU."""
 
+import functools
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from typing import Any, Protocol
+from typing import Any
 
 import numpy as np
 
-from paddlegen.backends.triton.launch import Pointer
-
-
-class Runnable(Protocol):
-    """A kernel's launch, or a collective."""
-
-    def run(self, stream: int) -> None: ...
+from paddlegen.backends.triton.cuda import Graph, Runnable
+from paddlegen.backends.triton.launch import INTERPRETED, Pointer
 
 
 class Device(ABC):
@@ -42,9 +38,9 @@ class Device(ABC):
     def stream(self) -> int:
         """The current `cudaStream_t`."""
 
-    @abstractmethod
-    def capture(self, launch: Callable[[], None]) -> Callable[[], None]:
-        """Records the kernels that `launch` queues as a CUDA graph, and returns what replays it."""
+    def capture(self, launches: Sequence[Runnable]) -> Callable[[], None]:
+        """Records the launches as a CUDA graph, and returns what replays it."""
+        return functools.partial(self.run, launches if INTERPRETED else [Graph(launches)])
 
     def free_memory(self) -> int | None:
         """The bytes that the GPU has free, or None under Triton's interpreter."""

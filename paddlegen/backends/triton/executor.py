@@ -5,7 +5,6 @@ A `_Pass` is the launches for one frame layout, with their memory. A decoding st
 layouts, whose passes are kept and captured.
 """
 
-import functools
 import itertools
 import threading
 from collections import defaultdict
@@ -18,13 +17,16 @@ from paddlegen.backends.attention import CacheSpec, ForwardBatch
 from paddlegen.backends.dtypes import DTYPES
 from paddlegen.backends.operations import Attention, Embed, FusedLinear, Norm
 from paddlegen.backends.program import INDICES, Add, AllReduce, Buffer, Program, Scale, SelectRows
-from paddlegen.backends.triton.device import Device, Runnable
+from paddlegen.backends.triton.cuda import Runnable
+from paddlegen.backends.triton.device import Device
 from paddlegen.backends.triton.kernels import attention, elementwise, linear
 from paddlegen.backends.triton.launch import Pointer, ceil_div, power_of_two
 from paddlegen.errors import InputError
 
 _MOST_CAPTURED_ROWS = 256
 _LEAST_CAPTURED_SEGMENTS = 4
+
+_Buffers = dict[tuple[int, int, str], list[Any]]  # by rows, width and dtype
 
 
 class _Layout(NamedTuple):
@@ -37,7 +39,7 @@ class _Layout(NamedTuple):
 
 
 class _InPlaceSum(NamedTuple):
-    """An all-reduce between the kernels. NCCL queues it on their stream, so a graph captures it with them."""
+    """An all-reduce between the kernels. NCCL orders it with their stream, so a graph captures it too."""
 
     device: Device
     operation: AllReduce
@@ -63,7 +65,9 @@ class TritonExecutable:
             if isinstance(operation, Embed | SelectRows):
                 self._bounds[inputs[-1]] = operation.id_count if isinstance(operation, Embed) else inputs[0].rows
         self._graphs: dict[_Layout, tuple[_Pass, Callable[[], None]]] = {}
-        self._lock = threading.Lock()  # a graph has one set of buffers
+        # Graphs run one at a time, so they share their buffers. Otherwise each context length would add its logits.
+        self._buffers: _Buffers = {}
+        self._lock = threading.Lock()
 
     def __call__(self, batch: ForwardBatch, inputs: Sequence[Any]) -> list[Any]:
         rows, arrays, tensors = self._read_inputs(inputs)
@@ -80,7 +84,7 @@ class TritonExecutable:
         caches = [(cache, (own.storage.block_size, decoding * own.segments)) for cache, own in batches.items()]
         layout = _Layout(tuple(rows.items()), tuple((name, x.size) for name, x in arrays.items()), tuple(caches))
         longest = {cache: own.longest for cache, own in batches.items() if reports}
-        once = _Pass(self._backend, self._program, layout, tensors, longest)
+        once = _Pass(self._backend, self._program, layout, tensors, longest, {})
         once.fill(arrays)
         self._device.run(once.launches)
         if reports:
@@ -105,11 +109,11 @@ class TritonExecutable:
                 kept.fill(arrays)
                 replay()
             else:
-                kept = _Pass(self._backend, self._program, layout, {}, {})
+                kept = _Pass(self._backend, self._program, layout, {}, {}, self._buffers)
                 kept.fill(arrays)
                 # Running it first also compiles and loads the kernels, which a capture does not allow.
                 device.run(kept.launches)
-                self._graphs[layout] = kept, device.capture(functools.partial(device.run, kept.launches))
+                self._graphs[layout] = kept, device.capture(kept.launches)
             # The next replay overwrites the graph's own outputs.
             copies = [device.empty([count, x.shape[1]], device.pointer(x).dtype) for x in kept.outputs]
             pairs = zip(kept.outputs, copies, strict=True)
@@ -137,10 +141,16 @@ class TritonExecutable:
 
 
 class _Pass:
-    """`longest` has each cache's longest sequence if the attention weights are wanted."""
+    """`longest` has each cache's longest sequence if attention weights are wanted. It uses and adds to `buffers`."""
 
     def __init__(
-        self, backend: Any, program: Program, layout: _Layout, tensors: dict[Buffer, Any], longest: dict[Any, int]
+        self,
+        backend: Any,
+        program: Program,
+        layout: _Layout,
+        tensors: dict[Buffer, Any],
+        longest: dict[Any, int],
+        buffers: _Buffers,
     ) -> None:
         self._backend, self._device = backend, backend.device
         self._rows, self._sizes, self._caches = dict(layout.rows), dict(layout.sizes), dict(layout.caches)
@@ -151,8 +161,8 @@ class _Pass:
         self._frame = self._device.empty([size], "int64") if size else None
         self.launches: list[Runnable] = []
         self.attentions: list[Any] = []
-        self._held = list(tensors.values())  # launches have only their addresses
-        self._spare: dict[tuple[int, int, str], list[Any]] = defaultdict(list)
+        self._tensors, self._buffers = tensors, buffers  # launches have only their addresses
+        self._spare: _Buffers = defaultdict(list, {kind: list(arrays) for kind, arrays in buffers.items()})
 
         values = dict(tensors)
         last_reads = {x: index for index, each in enumerate(program.instructions) for x in each.inputs}
@@ -185,8 +195,9 @@ class _Pass:
     def _take(self, rows: int, width: int, dtype: str) -> Any:
         if spare := self._spare[rows, width, dtype]:
             return spare.pop()
-        self._held.append(self._device.empty([rows, width], dtype))
-        return self._held[-1]
+        array = self._device.empty([rows, width], dtype)
+        self._buffers.setdefault((rows, width, dtype), []).append(array)
+        return array
 
     def _give_back(self, array: Any) -> None:
         self._spare[array.shape[0], array.shape[1], self._device.pointer(array).dtype].append(array)
@@ -247,7 +258,7 @@ class _Pass:
             return
         common = operation, device.pointer(queries), bias, cache
         if segments:
-            partials = self._take(rows, attention.partial_width(operation, segments), "float32")
+            partials = self._take(rows * segments, attention.partial_width(operation), "float32")
             self.launches.append(attention.attend(*common, device.pointer(partials), segments))
             self.launches.append(attention.merge(operation, device.pointer(partials), segments, out, rows))
             self._give_back(partials)

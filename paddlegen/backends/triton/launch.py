@@ -10,6 +10,7 @@ import triton.language as tl
 from triton.compiler import ASTSource
 
 from paddlegen.backends.dtypes import DTYPES
+from paddlegen.backends.triton.cuda import current_gpu, show_gpus_to_triton
 
 INTERPRETED = bool(triton.knobs.runtime.interpret)
 ALIGNMENT = 16  # bytes; a kernel is compiled to rely on it for every pointer
@@ -45,6 +46,8 @@ class Launch(NamedTuple):
     def compiled(self, target: Any = None) -> Any:
         """For the current GPU, unless a `GPUTarget` is given."""
         types = tuple((name, _type_of(value)) for name, value in self.arguments.items())
+        # A compiled kernel stays on the GPU that first ran it, so each GPU needs its own.
+        target = current_gpu() if target is None else target
         return _compile(self.kernel, types, tuple(self.constants.items()), self.warps, self.stages, target)
 
     def run(self, stream: int) -> None:
@@ -73,6 +76,9 @@ def _parameters(kernel: Any) -> list[str]:
 @functools.cache
 def _compile(kernel: Any, types: tuple, constants: tuple, warps: int, stages: int, target: Any) -> Any:
     """Ahead of time, since Triton's own launcher specializes on addresses and counts, and needs PyTorch's tensors."""
+    if isinstance(target, int):
+        show_gpus_to_triton()
+        target = triton.runtime.driver.active.get_current_target()
     signature = {name: dict(types).get(name, "constexpr") for name in _parameters(kernel)}
     fixed = {name: dict(constants).get(name) for name, kind in signature.items() if kind == "constexpr"}
     aligned = {(at,): [["tt.divisibility", ALIGNMENT]] for at, kind in enumerate(signature.values()) if kind[0] == "*"}

@@ -262,9 +262,9 @@ def _attend(
             tl.store(weights + lines[:, None] * longest + keys[None, :], reported, wanted)
 
 
-def partial_width(operation: Attention, segments: int) -> int:
-    """The floats that one token's segments take: for each its weighted values, its top score and its total."""
-    return operation.spec.heads * segments * (padded(operation.spec.head_dim) + UNIT)
+def partial_width(operation: Attention) -> int:
+    """The floats that one segment of one token takes: each head's weighted values, top score and total."""
+    return operation.spec.heads * (padded(operation.spec.head_dim) + UNIT)
 
 
 def attend(
