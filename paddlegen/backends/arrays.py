@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 import paddle
 
+_HOST = paddle.CPUPlace()
 _FILLED = {np.dtype(name): getattr(paddle, name) for name in ("int64", "float32", "float64", "bool")}
 
 
@@ -15,10 +16,18 @@ def to_tensor(array: np.ndarray) -> paddle.Tensor:
     if not paddle.in_dynamic_mode():
         return paddle.assign(array)
     place = paddle.framework._current_expected_place()
-    if array.dtype not in _FILLED or not isinstance(place, paddle.CPUPlace) or not array.size:
+    if array.dtype not in _FILLED or not array.size:
         return paddle.Tensor(array)
-    # Paddle's constructors each leak a small object, which adds up in a server.
+    if isinstance(place, paddle.CPUPlace):
+        return on_host(array)
     tensor = paddle._C_ops.empty(array.shape, _FILLED[array.dtype], place)
+    tensor.copy_(on_host(array), True)
+    return tensor
+
+
+def on_host(array: np.ndarray) -> paddle.Tensor:
+    """A copy of a contiguous array. Paddle's constructors each leak a small object, which adds up in a server."""
+    tensor = paddle._C_ops.empty(array.shape, _FILLED[array.dtype], _HOST)
     ctypes.memmove(tensor.data_ptr(), array.ctypes.data, array.nbytes)
     return tensor
 

@@ -42,7 +42,8 @@ class GroupAxis(LinkedAxis):
         if not paddle.in_dynamic_mode():
             return self._traced_sum(x)
         x = x.contiguous()
-        dist.all_reduce(x, group=self._group)
+        # On the kernels' own stream, NCCL needs no events around each sum. Gloo has no streams.
+        dist.stream.all_reduce(x, group=self._group, use_calc_stream=x.place.is_gpu_place())
         return x
 
     def gather(self, x: Tensor, sizes: Sequence[int] | None = None, axis: int = 0) -> Tensor:

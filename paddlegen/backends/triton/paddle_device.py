@@ -1,27 +1,18 @@
 """Paddle's memory, stream and CUDA graphs. Under Triton's interpreter, its CPU tensors."""
 
-import ctypes
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 import paddle
 
-from paddlegen.backends.arrays import free_gpu_memory, to_tensor
+from paddlegen.backends.arrays import free_gpu_memory, on_host, to_tensor
 from paddlegen.backends.triton.cuda import Runnable
 from paddlegen.backends.triton.device import Device
 from paddlegen.backends.triton.launch import ALIGNMENT, ARRAY_DTYPES, INTERPRETED, Launch, Pointer
 from paddlegen.errors import InputError, OptionError
 
 _NAMES = {getattr(paddle, name): name for name in ARRAY_DTYPES}
-
-
-def _on_host(values: np.ndarray) -> paddle.Tensor:
-    """Paddle's constructors each leak a small object, which adds up in a server."""
-    values = np.ascontiguousarray(values)
-    tensor = paddle._C_ops.empty(values.shape, getattr(paddle, values.dtype.name), paddle.CPUPlace())
-    ctypes.memmove(tensor.data_ptr(), values.ctypes.data, values.nbytes)
-    return tensor
 
 
 class PaddleDevice(Device):
@@ -32,14 +23,10 @@ class PaddleDevice(Device):
         return paddle.empty(list(shape), dtype)
 
     def upload(self, values: np.ndarray) -> Any:
-        if values.dtype not in (np.int64, np.float64):  # weights, and not what goes up at each step
-            return to_tensor(values)
-        array = self.empty(values.shape, values.dtype.name)
-        array.copy_(_on_host(values), True)
-        return array
+        return to_tensor(values)
 
     def write(self, array: Any, values: np.ndarray) -> None:
-        array.copy_(_on_host(values), True)
+        array.copy_(on_host(values), True)
 
     def download(self, array: Any) -> np.ndarray:
         return array.numpy()
