@@ -20,6 +20,7 @@ class Prompt:
     encoded: Tensor | None = None  # in a source: the encoder's output, if the caller has it
     limit: int = 0  # of new tokens
     seed: int = 0
+    targets: list[list[int]] | None = None  # continuations that are scored, where none is generated
 
 
 @dataclass(eq=False, slots=True)

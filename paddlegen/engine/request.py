@@ -11,6 +11,7 @@ from paddlegen.decoding.sequence import Prompt, Runner
 from paddlegen.decoding.speculative.proposers import Proposer
 
 Event = Progress | Done | Exception
+_USUAL_ANSWER = 512  # tokens; a limit far above this says little about when a request will end
 
 
 @dataclass(eq=False)
@@ -57,5 +58,6 @@ class RequestState:
 
     @property
     def work_left(self) -> int:
-        """The most tokens that it may still compute."""
-        return self.unread + self.width * max(self.request.prompt.limit - self.steps, 1)
+        """The tokens that it may be expected to compute yet."""
+        new = min(self.request.prompt.limit - self.steps, max(self.steps, _USUAL_ANSWER))
+        return self.unread + self.width * max(new, 1)

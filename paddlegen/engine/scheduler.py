@@ -6,6 +6,7 @@ Three rules keep it fair:
 - When the cache is full, a request that is much longer makes way for a short one, and is recomputed later.
 """
 
+import bisect
 import itertools
 import sys
 from collections import Counter, deque
@@ -42,22 +43,32 @@ class Scheduler:
         self._pools = {} if cache is None else cache.pools
         self._step_tokens = sys.maxsize if cache is None else cache.backend.step_tokens
         # A pass holds blocks for all of its tokens, so reading more than a window at once would undo the window.
-        self._longest_span = min(self._step_tokens, (cache and cache.window) or sys.maxsize)
+        self.longest_span = min(self._step_tokens, (cache and cache.window) or sys.maxsize)
 
     def check(self, request: EngineRequest) -> None:
-        """Refuses a request that would not fit even alone. Any thread may call it."""
-        prompt, width = request.prompt, request.plan.width
-        if self.cache is None or request.runner.cache is None or not prompt.limit:
+        """Lowers a request's limit to what the cache holds for it alone, since it may well end before that.
+
+        Refuses one that is sure not to fit. Any thread may call it.
+        """
+        cache, prompt, plan = self.cache, request.prompt, request.plan
+        if cache is None or request.runner.cache is None or not prompt.limit:
             return
-        length = len(prompt.ids) + prompt.limit - 1 + (request.plan.plugin.lookahead if request.plan.plugin else 0)
-        needs = [_most_blocks(self.cache, spec, request, length, width, self._longest_span) for spec in self._pools]
-        blocks = max(needs, default=0)
-        if blocks > self.cache.blocks:
+
+        def blocks(new: int) -> int:
+            length = len(prompt.ids) + new - 1 + (plan.plugin.lookahead if plan.plugin else 0)
+            needs = [_most_blocks(cache, spec, request, length, plan.width, self.longest_span) for spec in self._pools]
+            return max(needs, default=0)
+
+        if blocks(prompt.limit) <= cache.blocks:
+            return
+        least = prompt.limit if prompt.targets else min(plan.config.min_new_tokens or 1, prompt.limit)
+        if blocks(least) > cache.blocks:
             raise InputError(
-                f"A prompt of {len((prompt.source or prompt).ids)} tokens with {width} x {prompt.limit} new ones needs "
-                f"a cache of {blocks * self.cache.block_size} tokens, but this one holds "
-                f"{self.cache.blocks * self.cache.block_size}. Lower max_new_tokens, or raise cache_bytes."
+                f"A prompt of {len((prompt.source or prompt).ids)} tokens with at least {plan.width} x {least} more "
+                f"needs a cache of {blocks(least) * cache.block_size} tokens, but this one holds "
+                f"{cache.blocks * cache.block_size}. Raise cache_bytes."
             )
+        prompt.limit = bisect.bisect_right(range(1, prompt.limit), cache.blocks, key=blocks)
 
     def add(self, state: RequestState) -> None:
         state.queued_at = self._clock
@@ -89,7 +100,7 @@ class Scheduler:
                 spans = [TokenSpan(sequence, len(sequence.tokens), 1) for sequence in state.group.sequences]
                 scheduled.append(ScheduledRequest(state, spans, True))
             elif state.width <= rows or not scheduled:
-                spans, samples = self._prepare_spans(state, min(tokens, self._longest_span))
+                spans, samples = self._prepare_spans(state, min(tokens, self.longest_span))
                 if spans and self._reserve(state, spans, promised, scheduled):
                     scheduled.append(ScheduledRequest(state, spans, samples))
                     count = sum([span.stop - span.sequence.computed for span in spans])
@@ -123,7 +134,8 @@ class Scheduler:
     def _spans(sequences: list[Sequence], budget: int) -> tuple[list[TokenSpan], bool]:
         """As many uncomputed tokens as the budget allows, and whether that is all. Plain decoding is always allowed."""
         lacking = sum([len(each.tokens) - each.computed for each in sequences])
-        if lacking <= budget or lacking == sum([each.outputs for each in sequences]):
+        # Many outputs with no tentative token are a text that is being scored, which counts as a prompt does.
+        if lacking <= budget or lacking == sum([each.outputs if each.tentative else 1 for each in sequences]):
             return [TokenSpan(each, len(each.tokens), each.outputs) for each in sequences], True
         spans = []
         for each in sequences:
@@ -159,7 +171,7 @@ class Scheduler:
                 # A user's Layer needs no blocks, and starts its whole batch at once.
                 admitted = [each for each in self.waiting[request.call] if each.request.runner is request.runner]
             else:
-                admitted, free = [state], free or _FreeBlocks(request.runner.cache, self.running, self._longest_span)
+                admitted, free = [state], free or _FreeBlocks(request.runner.cache, self.running, self.longest_span)
                 if not free.take(state) and self.running:
                     if not self._make_way(state):
                         return

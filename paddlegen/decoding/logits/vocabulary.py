@@ -6,10 +6,11 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+import paddle
 from paddle import Tensor
 
 from paddlegen.backends import noise
-from paddlegen.backends.arrays import to_tensor
+from paddlegen.backends.arrays import integers, to_tensor
 from paddlegen.backends.base import Backend
 from paddlegen.backends.sampling import GREEDY, EditKind, LogitEdit, Sampled, SamplerRow, SamplingParams
 from paddlegen.layers.loaded import LoadedNetwork
@@ -42,6 +43,13 @@ class Vocabulary:
 
     def sample(self, logits: Tensor, rows: Sequence[SamplerRow]) -> list[Sampled]:
         return self.backend.sample(logits, rows)
+
+    def pick(self, logits: Tensor, places: Sequence[tuple[int, int]]) -> list[float]:
+        """The logit at each (row, token id)."""
+        rows, ids = np.array(places, np.int64).T
+        columns = np.clip(ids - self.first_id, 0, logits.shape[1] - 1)
+        own = paddle.gather_nd(logits, integers(np.stack([rows, columns], 1))).numpy()
+        return np.sum(self.axis.gather_objects(np.where(columns == ids - self.first_id, own, 0)), 0).tolist()
 
     def logsumexp(self, logits: Tensor, rows: Sequence[SamplerRow] = ()) -> np.ndarray:
         """Of these rows after their edits, or of all rows."""
@@ -159,3 +167,6 @@ class Logits:
 
     def __call__(self, rows: list[SamplerRow]) -> list[Sampled]:
         return self.vocabulary.sample(self.values, rows)
+
+    def pick(self, places: list[tuple[int, int]]) -> list[float]:
+        return self.vocabulary.pick(self.values, places)
