@@ -7,14 +7,35 @@ from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
+# In a batch's positions, the bits from here up hold a token's `excess` for dynamic rope scaling.
+EXCESS_SHIFT = 32
+
 
 @dataclass(frozen=True, eq=False)
 class Rope:
-    """Rotary position embedding: pair i of a head is rotated by the angle `position * frequencies[i]`."""
+    """Rotary position embedding: pair i of a head is rotated by the angle `position * frequencies[i]`.
+
+    Dynamic scaling multiplies that by `(1 + growth * excess) ** exponents[i]`. A token's `excess` is the length of its
+    sequence beyond the trained context, at the time when the token joins it.
+    """
 
     frequencies: np.ndarray  # float32 [head_dim / 2]
     scale: float = 1.0
     interleaved: bool = False  # pairs are neighbours, not the two halves
+    growth: float = 0.0
+
+    @property
+    def exponents(self) -> np.ndarray:
+        return np.linspace(0, -1, len(self.frequencies))
+
+    def angles(self, positions: np.ndarray) -> np.ndarray:
+        """float32 [tokens, head_dim / 2], for positions that may hold an excess."""
+        stretch = (1 + self.growth * (positions[:, None] >> EXCESS_SHIFT).clip(0)) ** self.exponents
+        return positions.astype(np.int32).astype(np.float32)[:, None] * (self.frequencies * stretch).astype(np.float32)
+
+
+def has_excess(positions: Any) -> bool:
+    return isinstance(positions, np.ndarray) and positions.max() >> EXCESS_SHIFT > 0
 
 
 @dataclass(frozen=True, eq=False)

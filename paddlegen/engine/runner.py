@@ -11,7 +11,7 @@ import paddle
 from paddle import Tensor
 
 from paddlegen.backends.arrays import cast, integers, to_tensor
-from paddlegen.backends.attention import ForwardBatch
+from paddlegen.backends.attention import EXCESS_SHIFT, ForwardBatch
 from paddlegen.cache import BlockTable
 from paddlegen.decoding.logits.vocabulary import Vocabulary, vocabulary_of
 from paddlegen.decoding.sequence import Prompt, Runner, Sequence, TokenSpan
@@ -61,13 +61,24 @@ class ModelRunner(Runner):
 
     def release(self, sequence: Sequence, reusable: bool = True) -> None:
         if reusable:
-            self.cache.keep(sequence, self.network.version)
+            self.cache.keep(sequence, self.salt(sequence.prompt))
         sequence.computed = 0
         for table in sequence.cache.values():
             table.truncate(0)
 
     def reuse_prefix(self, sequence: Sequence, stop: int) -> int:
-        return self.cache.reuse(sequence, stop, self.network.version)
+        return self.cache.reuse(sequence, stop, self.salt(sequence.prompt))
+
+    def salt(self, prompt: Prompt) -> int:
+        """What cached keys depend on beside their tokens: the weights, and under dynamic rope the prompt's length."""
+        return self.network.version << EXCESS_SHIFT | self._excess(prompt, 0)
+
+    def _excess(self, prompt: Prompt, position: int) -> int:
+        """As in transformers, a prompt's tokens are all rotated for its whole length, and later ones for their own."""
+        if self.network.dynamic_after is None:
+            return 0
+        last = len(prompt.ids) - 1 if prompt.positions is None else int(prompt.positions[-1])
+        return max(max(last, position) + 1 - self.network.dynamic_after, 0)
 
     def forward(self, spans: list[TokenSpan], logits: bool = True) -> tuple[Tensor | None, Tensor | None]:
         backend, in_pipeline = self.network.backend, self.network.mesh.pipeline.size > 1
@@ -107,9 +118,13 @@ class ModelRunner(Runner):
             places += _positions(sequence.prompt, sequence.computed, stop)
             output_rows += range(len(places) - outputs, len(places))
         tokens, positions, caches = len(places), np.array(places, np.int64), {}
+        rope_positions = positions
+        if network.dynamic_after is not None:
+            prompts = [span.sequence.prompt for span, count in zip(spans, counts, strict=True) for _ in range(count)]
+            rope_positions = positions + (np.array(list(map(self._excess, prompts, places)), np.int64) << EXCESS_SHIFT)
         for spec, pool in self.cache.pools.items():
             tables = [span.sequence.cache[spec] for span in spans]
-            caches[spec] = (pool.read if spec.role == "cross" else pool.extend)(tables, counts, positions)
+            caches[spec] = (pool.read if spec.role == "cross" else pool.extend)(tables, counts, rope_positions)
         if stages.rank == 0:
             x, width = self._input(stack, runs)
         else:
@@ -127,9 +142,9 @@ class ModelRunner(Runner):
         for (sequence, stop, outputs), count in zip(spans, counts, strict=True):
             sequence.computed = stop
             if count > outputs:
-                self.cache.keep(sequence, network.version)  # prompts that arrive together share their start
+                self.cache.keep(sequence, self.salt(sequence.prompt))  # prompts that arrive together share their start
             if self.cache.window:
-                self.cache.slide(sequence, network.version)
+                self.cache.slide(sequence, self.salt(sequence.prompt))
         return (output.hidden, output.head) if last and output_rows else None
 
     def _input(self, stack: Stack, runs: list[tuple[Sequence, list[int]]]) -> tuple[Any, int | None]:

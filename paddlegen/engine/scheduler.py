@@ -247,7 +247,7 @@ class _FreeBlocks:
     def take(self, state: RequestState) -> bool:
         """Counts a waiting request in, and says whether it fits."""
         runner: Any = state.request.runner
-        _, known = self._cache.find(state.request.prompt.ids, runner.network.version)
+        _, known = self._cache.find(state.request.prompt.ids, runner.salt(state.request.prompt))
         for spec, held in self._held.items():
             self._free[spec] -= self._wanted(spec, state) - len(held.intersection(known.get(spec, ())))
         return all(free >= 0 for free in self._free.values())

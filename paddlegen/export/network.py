@@ -28,6 +28,8 @@ class NetworkDecoder(GraphDecoder):
         self, network: LoadedNetwork, context: int | None, use_cache: bool, adjust: Callable[[Tensor], Tensor] | None
     ) -> None:
         self._network, self._context, self._use_cache, self._adjust = network, context, use_cache, adjust
+        # Under dynamic rope scaling, a key depends on when it was computed, so it has to be kept.
+        self._use_cache |= network.dynamic_after is not None
         self._form = ProgramForm(network.mesh.sharding())
         # The cross-attention cache is the same for a prompt's rows at every step, so the loop need not carry it.
         self._cross: list[Tensor] = []
@@ -81,7 +83,8 @@ class NetworkDecoder(GraphDecoder):
         for spec, shape in self._network.caches.items():
             if spec.role == role:
                 own = tensors[at : (at := at + 2 * shape.layers)]
-                batches[spec] = DenseBatch(self._positions(queries), queries, keys, self._network.backend.dtype, own)
+                dtype, dynamic_after = self._network.backend.dtype, self._network.dynamic_after
+                batches[spec] = DenseBatch(self._positions(queries), queries, keys, dtype, own, dynamic_after)
         return batches
 
 

@@ -27,6 +27,7 @@ class LoadedNetwork:
     width: int
     extras: Any  # what a plug-in, such as Quiet-STaR, has loaded beside the family's layers
     matrices: dict[tuple[str, ...], Matrix]  # by the names of their parts
+    dynamic_after: int | None = None  # the length beyond which dynamic rope scaling acts
     version: int = field(default_factory=lambda: next(_VERSIONS))  # keeps cached prefixes of other weights apart
 
     def __deepcopy__(self, memo: object) -> "LoadedNetwork":

@@ -13,21 +13,23 @@ _WIDEST_HEAD = 1 << 14
 _LAST_POSITION = 2**31 - 1
 
 
-def _kind(parameters: dict[str, Any]) -> Any:
+def rope_type(parameters: dict[str, Any]) -> Any:
     return parameters.get("rope_type") or parameters.get("type") or "default"
 
 
 def _number(parameters: dict[str, Any], name: str, default: float | None = None) -> float:
     value = default if parameters.get(name) is None else parameters[name]
     if isinstance(value, bool) or not isinstance(value, int | float) or not 1e-9 < value < 1e30:
-        raise CheckpointError(f"Rope of type {_kind(parameters)!r} needs a positive number for {name}, not {value!r}.")
+        raise CheckpointError(
+            f"Rope of type {rope_type(parameters)!r} needs a positive number for {name}, not {value!r}."
+        )
     return value
 
 
 def scaled_context(parameters: dict[str, Any], context: int) -> int:
     """How many positions the rope serves. `context` is max_position_embeddings, which may or may not count scaling."""
-    kind, trained = _kind(parameters), float(context)
-    if kind not in ("linear", "yarn"):
+    kind, trained = rope_type(parameters), float(context)
+    if kind not in ("linear", "dynamic", "yarn"):
         return context
     if kind == "yarn":
         trained = _number(parameters, "original_max_position_embeddings", context)
@@ -36,7 +38,7 @@ def scaled_context(parameters: dict[str, Any], context: int) -> int:
 
 def make_rope(parameters: dict[str, Any], head_dim: int, context: int, interleaved: bool = False) -> Rope:
     """`parameters` are as in transformers' `rope_parameters`."""
-    kind, number = _kind(parameters), functools.partial(_number, parameters)
+    kind, number = rope_type(parameters), functools.partial(_number, parameters)
     if number("partial_rotary_factor", 1) != 1 or head_dim % 2:
         raise CheckpointError(
             "Rope on only a part of each head (partial_rotary_factor, an odd head_dim) is not supported."
@@ -72,12 +74,12 @@ def make_rope(parameters: dict[str, Any], head_dim: int, context: int, interleav
         if parameters.get("mscale") and parameters.get("mscale_all_dim"):
             scale = (1 + growth * number("mscale")) / (1 + growth * number("mscale_all_dim"))
         scale = number("attention_factor", scale)
-    # Dynamic scaling sets in only past max_position_embeddings, where generation stops.
     elif kind not in ("default", "dynamic"):
         raise CheckpointError(
             f"Rope of type {kind!r} is not supported, only default, linear, dynamic, llama3 and yarn."
         )
-    return Rope(frequencies.astype(np.float32), scale, interleaved)
+    dynamic_growth = number("factor", 1) / context if kind == "dynamic" else 0.0
+    return Rope(frequencies.astype(np.float32), scale, interleaved, dynamic_growth)
 
 
 def _stretch(frequencies: np.ndarray, factor: float, measure: np.ndarray, low: float, high: float) -> np.ndarray:

@@ -134,6 +134,7 @@ class Model(paddle.nn.Layer, QuietStarMixin, NetworkGeneration):
             *sizes,
             extras,
             weights.matrices,
+            self.config._dynamic_after(),
         )
 
     @classmethod

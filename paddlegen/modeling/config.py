@@ -110,6 +110,10 @@ class ModelConfig:
         """The most tokens that a sequence can have."""
         return self.max_position_embeddings
 
+    def _dynamic_after(self) -> int | None:
+        """The length beyond which dynamic rope scaling acts, if the model has it."""
+        return None
+
     def to_dict(self) -> dict[str, Any]:
         defaults = {name: getattr(self, name) for name in self.declared()}
         # A null that nobody wrote would override the reader's own default.

@@ -7,7 +7,7 @@ from paddle import Tensor
 from paddlegen.backends.attention import Rope
 from paddlegen.layers import MLP, Context, Embedding, Head, Network, SelfAttention, Stack, Weights
 from paddlegen.layers.mlp import check_activation
-from paddlegen.layers.rotary import make_rope, scaled_context
+from paddlegen.layers.rotary import make_rope, rope_type, scaled_context
 from paddlegen.modeling.causal import CausalLM
 from paddlegen.modeling.config import ModelConfig
 
@@ -45,6 +45,9 @@ class RotaryConfig(ModelConfig):
     def rope(self, default_theta: float = 10000.0, interleaved: bool = False) -> Rope:
         head_dim = self.head_dim or self.hidden_size // self.num_attention_heads
         return make_rope(self._rope_parameters(default_theta), head_dim, self.max_position_embeddings, interleaved)
+
+    def _dynamic_after(self) -> int | None:
+        return self.max_position_embeddings if rope_type(self._rope_parameters()) == "dynamic" else None
 
     def _rope_parameters(self, default_theta: float | None = None) -> dict[str, Any]:
         stated = self.rope_parameters or {}

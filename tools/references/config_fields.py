@@ -77,4 +77,5 @@ LONGER_ROPES: dict[str, tuple[dict[str, Any], int]] = {
     "yarn-from-less": ({"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 40}, 160),
     "yarn-without-original": ({"rope_type": "yarn", "factor": 3.0}, 144),
     "linear": ({"rope_type": "linear", "factor": 2.5}, 120),
+    "dynamic": ({"rope_type": "dynamic", "factor": 4.0}, 192),
 }

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from paddlegen.backends.attention import CacheShape, CacheStorage, PagedSequence, Rope
+from paddlegen.backends.attention import CacheShape, CacheStorage, PagedSequence, Rope, has_excess
 from paddlegen.backends.native.kernels import address
 from paddlegen.backends.native.matrix import LANES, round_up
 from paddlegen.backends.native.memory import SparePages
@@ -65,10 +65,15 @@ class NativeBatch:
         self.longest = max(lengths)
         self._arrays = [array("q", each) for each in (starts, lengths, table_starts, table, positions.tobytes())]
         self.values = [storage.block_size, len(lengths), self.longest, *[a.buffer_info()[0] for a in self._arrays]]
+        self._positions = positions
         self._rotations: dict[Rope, array] = {}
 
     def rotation(self, rope: Rope) -> int:
-        """The address of this pass's cosine and sine table. It starts zeroed, and its first user fills it."""
-        if rope not in self._rotations:
+        """The address of this pass's cosine and sine table. Its first user fills it, unless its last number is 1."""
+        if rope not in self._rotations and has_excess(self._positions):
+            angles = rope.angles(self._positions).astype(np.float64)
+            table = np.append(np.hstack([np.cos(angles), np.sin(angles)]) * rope.scale, 1)
+            self._rotations[rope] = array("f", table.astype(np.float32).tobytes())
+        elif rope not in self._rotations:
             self._rotations[rope] = array("f", [0]) * (2 * self.tokens * len(rope.frequencies) + 1)
         return self._rotations[rope].buffer_info()[0]

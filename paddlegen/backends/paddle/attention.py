@@ -10,8 +10,8 @@ import paddle
 import paddle.nn.functional as F
 from paddle import Tensor
 
-from paddlegen.backends.arrays import Constant, cast, integers
-from paddlegen.backends.attention import AttentionSpec, DistanceBias, Rope
+from paddlegen.backends.arrays import Constant, cast, integers, to_tensor
+from paddlegen.backends.attention import AttentionSpec, DistanceBias, Rope, has_excess
 from paddlegen.backends.operations import Attention
 from paddlegen.backends.static_graph import size
 
@@ -76,12 +76,18 @@ class PaddedBatch(ABC):
         known = self._query_places.shape[1]
         return x.reshape([*([-1, known] if known >= 0 else [size(self._query_places, 0), -1]), *x.shape[1:]])
 
+    def _angles(self, rope: Rope) -> Tensor:
+        """[tokens, 1, head_dim / 2]"""
+        if has_excess(self._positions):
+            return to_tensor(rope.angles(self._positions)[:, None])
+        return integers(self._positions).astype("float32").reshape([-1, 1, 1]) * _table(rope)
+
     def _rotate(self, x: Tensor, rope: Rope | None) -> Tensor:
         if rope is None:
             return x
         half = len(rope.frequencies)
         if rope not in self._rotations:
-            angles = integers(self._positions).astype("float32").reshape([-1, 1, 1]) * _table(rope)
+            angles = self._angles(rope)
             cos, sin = paddle.cos(angles) * rope.scale, paddle.sin(angles) * rope.scale
             cos, sin = (
                 cast(paddle.stack(pair, 3 if rope.interleaved else 2).reshape([-1, 1, 2 * half]), self._dtype)

@@ -5,6 +5,8 @@ from collections.abc import Sequence
 import paddle
 from paddle import Tensor
 
+from paddlegen.backends.arrays import to_tensor
+from paddlegen.backends.attention import Rope
 from paddlegen.backends.paddle.attention import PaddedBatch
 
 
@@ -12,15 +14,29 @@ class DenseBatch(PaddedBatch):
     """Every row has as many tokens as `query_places` has columns. `tensors` are each layer's keys, then its values."""
 
     def __init__(
-        self, positions: Tensor, query_places: Tensor, key_places: Tensor, dtype: str, tensors: Sequence[Tensor]
+        self,
+        positions: Tensor,
+        query_places: Tensor,
+        key_places: Tensor,
+        dtype: str,
+        tensors: Sequence[Tensor],
+        dynamic_after: int | None = None,
     ) -> None:
         super().__init__(positions, query_places, key_places, dtype)
+        self._dynamic_after = dynamic_after
         self._past = list(tensors)
         self._tensors = dict(enumerate(tensors))
 
     @property
     def tensors(self) -> list[Tensor]:
         return [self._tensors[index] for index in range(len(self._tensors))]
+
+    def _angles(self, rope: Rope) -> Tensor:
+        if self._dynamic_after is None or not rope.growth:
+            return super()._angles(rope)
+        lengths = self._key_places.max(1, keepdim=True) + 1 + paddle.zeros_like(self._query_places)
+        excess = paddle.clip(lengths - self._dynamic_after, min=0).astype("float32").reshape([-1, 1, 1])
+        return super()._angles(rope) * (1 + rope.growth * excess) ** to_tensor(rope.exponents.astype("float32"))
 
     def _write(self, layer: int, keys: Tensor, values: Tensor) -> None:
         for index, new in enumerate([keys, values], 2 * layer):

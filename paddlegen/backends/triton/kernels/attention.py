@@ -77,6 +77,7 @@ def _rotate_and_store(
     BLOCK_SIZE: tl.constexpr,
     UNIT: tl.constexpr,
     ROPE: tl.constexpr,
+    GROWTH: tl.constexpr,
     HEAD_ROOM: tl.constexpr,
     KV_ROOM: tl.constexpr,
 ):
@@ -86,7 +87,12 @@ def _rotate_and_store(
     cos, sin = 1.0, 0.0
     if ROPE != "none":
         pairs = dims // 2 if ROPE == "interleaved" else dims % (HEAD // 2)
-        angles = tl.load(positions + token).to(tl.float32) * tl.load(frequencies + pairs, dims < HEAD, 0.0)
+        position, rates = tl.load(positions + token), tl.load(frequencies + pairs, dims < HEAD, 0.0)
+        if GROWTH > 0:
+            # Dynamic scaling, as in `Rope.angles`.
+            stretch = 1.0 + GROWTH * tl.maximum(position >> 32, 0).to(tl.float32)
+            rates *= tl.exp(-tl.log(stretch) * pairs / (HEAD // 2 - 1))
+        angles = position.to(tl.int32).to(tl.float32) * rates
         cos, sin = tl.cos(angles) * rope_scale, tl.sin(angles) * rope_scale
     if HEADS > 0:
         heads = tl.arange(0, HEAD_ROOM)[:, None]
@@ -121,6 +127,7 @@ def rotate_and_store(
         "BLOCK_SIZE": cache.block_size,
         "UNIT": UNIT,
         "ROPE": "none" if rope is None else "interleaved" if rope.interleaved else "halves",
+        "GROWTH": float(rope.growth if rope else 0),
         "HEAD_ROOM": power_of_two(spec.heads),
         "KV_ROOM": power_of_two(spec.kv_heads),
     }
