@@ -51,7 +51,7 @@ class InputPrompt:
                 return EncodedPrompt(self, encode_text(tokenizer, self.fields["prompt"]), False)
             messages = self.fields.get("messages", [{"role": "user", "content": self.fields.get("prompt")}])
             check_messages(messages)
-            if system is not None and messages[0]["role"] != "system":
+            if system is not None and messages[0]["role"] not in ("system", "developer"):
                 messages = [{"role": "system", "content": system}, *messages]
             return EncodedPrompt(
                 self, encode_chat(tokenizer, messages, parse_special_tokens=parse_special_tokens), True

@@ -107,7 +107,8 @@ class LiveWriter(Writer):
         return context - min(limit, self._flags.get("max_new_tokens", LONGEST_BY_DEFAULT), context / 4)
 
     def prepare(self, requests: list[EncodedPrompt], streamed: bool = False) -> Job:
-        intake, by_index = self._llm._intake, {}
+        intake = self._llm._intake
+        by_index: dict[int, EngineRequest] = {}
         for indices in calls_of(requests):
             own = [requests[index] for index in indices]
             with blaming(own[0]):
@@ -125,7 +126,8 @@ class LiveWriter(Writer):
         """
         from paddlegen.generation.transcript import Transcript
 
-        llm, transcripts = self._llm, {}
+        llm = self._llm
+        transcripts: dict[int, Transcript] = {}  # of the requests in the engine
         events: queue.SimpleQueue[tuple[int, Any]] = queue.SimpleQueue()
         size = llm._engine.scheduler.batch_size * llm._mesh.data.size
         try:

@@ -1,6 +1,11 @@
+import json
 import os
 import pty
 import signal
+
+import pytest
+
+from tests.text import cases
 
 
 def user(text):
@@ -40,3 +45,30 @@ def test_in_a_terminal_bad_bytes_and_ctrl_c_end_only_their_message(start, folder
     assert process.returncode == 0
     assert "Stopped. The conversation goes on" in err
     assert "not valid Unicode" in err
+
+
+@pytest.mark.slow
+def test_special_tokens_in_a_message_are_text_unless_a_flag_says_so(run, folder, python_texts, tokenizer):
+    message, flags = "a</s>b", ["--max-new-tokens=8", "--parse-special-tokens"]
+    assert (
+        run("chat", folder, *flags, stdin=message.encode())[0]
+        == python_texts([user(message)], max_new_tokens=8)[0] + "\n"
+    )
+    counts = [
+        json.loads(run("generate", folder, message, "--chat", "--output=-", *given)[0])["prompt_tokens"]
+        for given in (flags, flags[:1])
+    ]
+    assert counts[1] > counts[0] == len(tokenizer.apply_chat_template([user(message)], add_generation_prompt=True))
+
+
+@pytest.mark.slow
+def test_a_thought_goes_back_to_the_template_apart_from_the_answer(run, folder_of):
+    template = (
+        "{% for m in messages if m.role == 'assistant' %}{{ raise_exception(m.reasoning_content ~ '|' ~ m.content) }}"
+        "{% endfor %}user: {{ messages[0].content }} assistant:{# <think> </think> #}"
+    )
+    files = {"tokenizer_config.json": {"tokenizer_class": "LlamaTokenizer", "chat_template": template}}
+    folder = cases.fill(folder_of("llama", with_bytes=True), files)
+    out, err = run("chat", folder, "--choices=<think>hm</think>yes", stdin=b"one\ntwo\n", status=1)
+    assert out == "<think>hm</think>yes\n"
+    assert "hm|yes" in err

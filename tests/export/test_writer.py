@@ -133,37 +133,33 @@ def test_an_export_that_differs_from_its_model_is_discarded(llama, copied):
     assert contents(copied.parent) == before
 
 
-def raised(input_ids, logits):
-    raise KeyboardInterrupt
+def test_an_interrupt_while_tracing(llama, copied):
+    def interrupt(input_ids, logits):
+        raise KeyboardInterrupt
 
-
-@paddle.jit.not_to_static
-def signalled(input_ids, logits):
-    """Sends Ctrl-C while Paddle's C++ is in Python, to record an operator's stack."""
-    format_list = traceback.format_list
-
-    def interrupted(*arguments):
-        traceback.format_list = format_list
-        signal.raise_signal(signal.SIGINT)
-        return format_list(*arguments)
-
-    traceback.format_list = interrupted
-    try:
-        return logits + paddle.full([1], 1.0)
-    finally:
-        traceback.format_list = format_list
-
-
-@pytest.mark.parametrize("interrupt", [raised, signalled])
-def test_an_interrupt_while_tracing(llama, copied, interrupt, request):
-    # A shell's background jobs inherit an ignored Ctrl-C.
-    usual = signal.signal(signal.SIGINT, signal.default_int_handler)
-    request.addfinalizer(lambda: signal.signal(signal.SIGINT, usual))
     before = contents(copied.parent)
     with pytest.raises(KeyboardInterrupt):
         llama.to_static(copied, {"logits_processors": interrupt})
     assert contents(copied.parent) == before
     assert paddle.in_dynamic_mode()
+
+
+def test_ctrl_c_while_paddle_records_an_operators_stack(llama, copied, monkeypatch, request):
+    before, extract, calls = contents(copied.parent), traceback.extract_stack, itertools.count(1)
+
+    def interrupted(*arguments, **keywords):  # called from Paddle's C++
+        if next(calls) == 50:
+            signal.raise_signal(signal.SIGINT)
+        return extract(*arguments, **keywords)
+
+    monkeypatch.setattr(traceback, "extract_stack", interrupted)
+    # A shell's background jobs inherit an ignored Ctrl-C.
+    usual = signal.signal(signal.SIGINT, signal.default_int_handler)
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, usual))
+    with pytest.raises(KeyboardInterrupt):
+        llama.to_static(copied)
+    assert next(calls) < 100  # one call of Paddle may add a dozen operators, and the whole trace has hundreds
+    assert contents(copied.parent) == before
 
 
 def test_files_are_synced_while_open_for_writing_as_windows_needs(copied, monkeypatch):
