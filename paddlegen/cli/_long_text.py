@@ -1,4 +1,4 @@
-"""Tokenizes a long text in pieces, since the tokenizer takes about 180 bytes of memory for each byte at once."""
+"""Tokenizes a long text in pieces, since the tokenizer takes many times the memory of a text that it gets at once."""
 
 import re
 from array import array
