@@ -37,7 +37,7 @@ def read_fields(encoded: Any) -> tuple[dict[str, Any], bool, str | None]:
         if any(each.keys() != encoded[0].keys() for each in encoded):
             raise InputError("The dicts to pad must all have the same keys.")
         encoded = {name: [each[name] for each in encoded] for name in encoded[0]}
-    ids = encoded.get("input_ids") if isinstance(encoded, Mapping) else None
+    ids: Any = encoded.get("input_ids") if isinstance(encoded, Mapping) else None
     if isinstance(ids, str) or not hasattr(ids, "__len__") or not len(ids):
         raise InputError(f"pad takes a dict with input_ids, or a list of such dicts, not {encoded!r:.60}.")
     kind = "pd" if hasattr(ids[0], "place") else "np" if hasattr(ids[0], "dtype") else None

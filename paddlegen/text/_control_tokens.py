@@ -47,7 +47,7 @@ class ControlTokens:
         if template not in by_template:
             if len(by_template) > 3:  # each may hold a pipeline
                 by_template.clear()
-            ids = getattr(tokenizer, "get_added_vocab", dict)()
+            ids: dict[str, int] = getattr(tokenizer, "get_added_vocab", dict)()
             added = {token: bool(special_spelling(tokenizer, index)) for token, index in ids.items()}
             added |= dict.fromkeys(tokenizer.all_special_tokens, True)
             return by_template.setdefault(template, ControlTokens(added, template))

@@ -74,8 +74,9 @@ def _call(call: Any, number: int) -> dict[str, Any]:
 def _shows(template: str, role: str, form: str) -> bool:
     """Whether the template renders this role's content in this form. It is tried on a short conversation."""
     content = {"parts": [{"type": "text", "text": _PROBE}], "list": [{"key": _PROBE}]}.get(form, {"key": _PROBE})
-    message, user = {"role": role, "content": content}, {"role": "user", "content": "Hello"}
-    conversation: list[Any] = {"system": [message, user], "user": [message]}.get(role, [user, message])
+    message: dict[str, Any] = {"role": role, "content": content}
+    user = {"role": "user", "content": "Hello"}
+    conversation: list[Any] = [message, user] if role == "system" else [message] if role == "user" else [user, message]
     if role in _chat_template.TOOL_ROLES:
         call = {"id": "call00001", "type": "function", "function": {"name": "f", "arguments": {}}}
         message |= {"name": "f", "tool_call_id": call["id"]}

@@ -74,7 +74,7 @@ class Style(NamedTuple):
     def _last_message(self, tokenizer: Any, prompt: Sequence[int]) -> Sequence[int]:
         """The tokens after the template's last control token."""
         marks = {*self.thought, *(self.response or ())}
-        added = getattr(tokenizer, "get_added_vocab", dict)()
+        added: dict[str, int] = getattr(tokenizer, "get_added_vocab", dict)()
         controls = {index for token, index in added.items() if token not in marks and token.startswith(("<", "["))}
         return prompt[next((at + 1 for at in reversed(range(len(prompt))) if prompt[at] in controls), 0) :]
 

@@ -110,12 +110,12 @@ class _Encoder:
         self.tokens, self.eos_token_id, self.special_token_ids = tokens, plain.eos_token, sorted(self._special)
 
     def __call__(self, data: bytes) -> list[int]:
-        ids = []
+        ids: list[int] = []
         for part in filter(None, self._added.split(data.decode())):
             own = [self._as_text[part]] if part in self._as_text else self._plain.tokenize_str(part)
-            if not self._special.isdisjoint(own):
-                # A special token's spelling would vanish from the answer's text.
-                own = [token for character in part for token in self._plain.tokenize_str(character)]
+            # A special token would vanish from the answer's text, and a normalizer may add or drop characters.
+            if not self._special.isdisjoint(own) or b"".join(self.tokens[token] for token in own) != part.encode():
+                own = self._plain.greedy_tokenize(part)
             ids += own
         return ids
 
