@@ -1,10 +1,11 @@
 PYTHON ?= python3
 VENV ?= .venv
 NLP_VENV ?= .venv-paddlenlp
+HARNESS_VENV ?= .venv-harness
 BUILD_INPUTS := pyproject.toml setup.py $(wildcard paddlegen/backends/native/csrc/*)
 PYTEST := PADDLEGEN_NUM_THREADS=1 $(VENV)/bin/pytest --numprocesses 2 --dist loadfile
 
-.PHONY: demo test test-slow test-paddlenlp test-install sanitize lint benchmark
+.PHONY: demo test test-slow test-paddlenlp test-harness test-install sanitize lint benchmark
 
 demo: $(VENV)/.installed
 	$(VENV)/bin/paddlegen generate HuggingFaceTB/SmolLM2-135M-Instruct "Why is the sky blue?" --chat --max-new-tokens 120
@@ -17,6 +18,9 @@ test-slow: $(VENV)/.installed
 
 test-paddlenlp: $(NLP_VENV)/.installed
 	$(NLP_VENV)/bin/pytest tests/paddlenlp $(ARGS)
+
+test-harness: $(VENV)/.installed $(HARNESS_VENV)/.installed
+	HARNESS_PYTHON=$(HARNESS_VENV)/bin/python $(VENV)/bin/pytest tests/harness $(ARGS)
 
 test-install:
 	PYTHON=$(PYTHON) tools/check_install.sh $(ARGS)
@@ -41,4 +45,9 @@ $(VENV)/.installed: $(BUILD_INPUTS)
 $(NLP_VENV)/.installed: $(BUILD_INPUTS)
 	$(PYTHON) -m venv $(NLP_VENV)
 	$(NLP_VENV)/bin/pip install --quiet --no-compile --editable '.[cpu,paddlenlp]' pytest hypothesis
+	touch $@
+
+$(HARNESS_VENV)/.installed:
+	$(PYTHON) -m venv $(HARNESS_VENV)
+	$(HARNESS_VENV)/bin/pip install --quiet --no-compile 'lm-eval[api,hf]' torch==2.13.0
 	touch $@

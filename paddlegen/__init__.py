@@ -14,7 +14,7 @@ __all__, __getattr__, __dir__ = exports(
         "decoding.quiet_star.config": ["ThoughtConfig"],
         "generation.seeding": ["set_seed"],
         "hf": ["hf"],
-        "llm": ["LLM", "Completion"],
+        "llm": ["LLM", "Completion", "Score", "ToolCall"],
         "loading.auto": ["AutoConfig", "AutoModelForCausalLM", "AutoModelForSeq2SeqLM", "register_model"],
         "models.bart": ["BartConfig", "BartForConditionalGeneration"],
         "modeling.causal": ["CausalLM"],

@@ -3,24 +3,34 @@
 import contextlib
 import os
 import weakref
-from collections.abc import Generator, Iterable, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
 from numbers import Integral
 from typing import Any
 
 from paddlegen.decoding.config import checks
 from paddlegen.decoding.config.generation_config import HUB_OPTIONS
+from paddlegen.decoding.results import Done
 from paddlegen.engine import loops
 from paddlegen.engine.request import EngineRequest
 from paddlegen.errors import InputError, OptionError
 from paddlegen.generation import intake
-from paddlegen.generation.text_requests import TextIntake, describe, naming
+from paddlegen.generation.scoring import Score, ScoringPlan, score_of, scoring_rows
+from paddlegen.generation.text_requests import TextIntake, TextOptions, describe, naming
 from paddlegen.generation.transcript import Completion, Delta, Transcript
 from paddlegen.loading.auto import load_model
 from paddlegen.modeling.base import Model
 from paddlegen.text.auto import AutoTokenizer
 from paddlegen.text.prompts import encode_chat, encode_text
+from paddlegen.text.tools import ToolCall, format_named
 
-__all__ = ["LLM", "Completion"]
+__all__ = ["LLM", "Completion", "Score", "ToolCall"]
+
+
+class _Default(int):
+    """A default that a GPU replaces, as opposed to the same number from the caller."""
+
+
+_CACHE_BYTES = _Default(2 << 30)
 
 
 class LLM:
@@ -32,6 +42,7 @@ class LLM:
     batch_size: the most sequences in one step. Each beam and each sample is one.
     assistant_model: a smaller model, or its name, that drafts tokens for this one.
     parse_special_tokens: whether `<|im_end|>` and its like, in a user's or a tool's message, become control tokens.
+    tool_format: the name of the format in which the model writes tool calls. By default its chat template tells.
     load_options: those of `from_pretrained`.
     """
 
@@ -40,13 +51,17 @@ class LLM:
         model: Any,
         *,
         tokenizer: Any = None,
-        cache_bytes: int | None = None,
+        cache_bytes: int | None = _CACHE_BYTES,
         batch_size: int = 64,
         assistant_model: Any = None,
         parse_special_tokens: bool = False,
+        tool_format: str | None = None,
         **load_options: Any,
     ) -> None:
-        cache_bytes = None if cache_bytes is None else checks.positive_count("cache_bytes", cache_bytes)
+        if tool_format is not None:
+            format_named(tool_format)
+        default = cache_bytes is None or cache_bytes is _CACHE_BYTES
+        cache_bytes = None if default else checks.positive_count("cache_bytes", cache_bytes)
         batch_size = checks.positive_count("batch_size", batch_size)
         self._parse_special_tokens = checks.flag("parse_special_tokens", parse_special_tokens)
         if isinstance(model, str | os.PathLike):
@@ -62,7 +77,7 @@ class LLM:
         if isinstance(assistant_model, str | os.PathLike):
             assistant_model = load_model(assistant_model, **_for_assistant(load_options))
         self.model, self.tokenizer = model, tokenizer
-        self._intake = TextIntake(model, tokenizer, cache_bytes, batch_size, assistant_model)
+        self._intake = TextIntake(model, tokenizer, cache_bytes, batch_size, assistant_model, tool_format)
         self._engine, self._mesh = self._intake.engine, model._mesh
         self._start_loop(lockstep=self._mesh.world.size > 1)
 
@@ -73,11 +88,14 @@ class LLM:
         `options` are those of `model.generate`, and `skip_special_tokens`.
         """
         prompts = _listed(prompts)
-        alone = not isinstance(prompts, list) or (bool(prompts) and isinstance(prompts[0], Integral))
+        alone = _is_one(prompts)
         return self._complete([prompts] if alone else prompts, False, options, alone)
 
     def chat(self, messages: Any, **options: Any) -> Any:
-        """Answers a list of messages, or each of several lists. `chat_template_kwargs` go to the chat template."""
+        """Answers a list of messages, or each of several lists. `chat_template_kwargs` go to the chat template.
+
+        `tools` are JSON schemas or Python functions, with `tool_choice` and `parallel_tool_calls` as in OpenAI's API.
+        """
         messages = _listed(messages)
         alone = not (isinstance(messages, list) and messages and isinstance(messages[0], list | tuple))
         return self._complete([messages] if alone else messages, True, options, alone)
@@ -85,11 +103,35 @@ class LLM:
     def stream(self, prompt: Any, **options: Any) -> Generator[str, None, None]:
         """Yields the text for one prompt or list of messages as it is made. Closing the generator stops it."""
         prompt = _listed(prompt)
-        chat = isinstance(prompt, list) and bool(prompt) and isinstance(prompt[0], Mapping)
-        requests = self._requests([prompt], chat, options, streamed=True)
+        requests = self._requests([prompt], _is_chat(prompt), options, streamed=True)
         if requests[0].plan.config.num_return_sequences > 1:
             raise OptionError("stream yields one text, so it does not go with num_return_sequences above 1.")
         return (delta.text for _, deltas, _ in self._run(requests) for delta in deltas if delta.text)
+
+    def score(self, prompt: Any, continuations: Any) -> Any:
+        """How likely each continuation is after the prompt, which is computed once.
+
+        The prompt is a text, a list of ids, or a list of messages that the continuations answer. A continuation is a
+        text or a list of ids. One gives a `Score`, and a list of them gives a list.
+        """
+        prompt, continuations = _listed(prompt), _listed(continuations)
+        alone = _is_one(continuations)
+        groups: list[list[int]] = []  # each request's continuations
+
+        def make() -> tuple[intake.GenerateCall, list[EngineRequest]]:
+            ids = self._ids_of_chat(prompt, {}) if _is_chat(prompt) else self._ids_of(prompt)
+            text = prompt if isinstance(prompt, str) and not self.model.config.is_encoder_decoder else None
+            given = [continuations] if alone else list(map(_listed, continuations))
+            rows, groups[:] = scoring_rows(self.tokenizer, ids, text, given, self._engine.scheduler.batch_size)
+            requests = self._intake.scoring_requests(rows, top_count=1)
+            return intake.GenerateCall(ScoringPlan(1, 1), [request.prompt for request in requests]), requests
+
+        scores: dict[int, Score] = {}
+        with contextlib.closing(self._loop.run(self._agreed(make))) as events:
+            for index, done in events:
+                assert isinstance(done, Done)
+                scores |= dict(zip(groups[index], map(score_of, done.results), strict=True))
+        return scores[0] if alone else [scores[index] for index in range(len(scores))]
 
     def close(self) -> None:
         """Ends the engine's thread, and with it all requests. That also happens when the LLM is collected."""
@@ -117,17 +159,23 @@ class LLM:
             variables = given.pop("chat_template_kwargs", None)
             if variables is not None and not (chat and isinstance(variables, Mapping)):
                 raise OptionError("chat_template_kwargs must be a dict, and goes only with messages.")
-            continued = bool(variables and variables.get("continue_final_message"))
-            options, rows = self._intake.options(given, chat, continued), []
+            options, rows = self._intake.options(given, chat, variables or {}), []
             for index, prompt in enumerate(map(_listed, prompts)):
                 with naming(index, len(prompts)):
-                    rows.append(self._ids_of_chat(prompt, variables) if chat else self._ids_of(prompt))
+                    rows.append(self._ids_of_chat(prompt, variables or {}, options) if chat else self._ids_of(prompt))
             requests = self._intake.requests(options, rows, streamed)
             return intake.GenerateCall(options.plan, [request.prompt for request in requests]), requests
 
+        return self._agreed(make)
+
+    def _agreed(self, make: Callable[[], tuple[intake.GenerateCall, list[EngineRequest]]]) -> list[EngineRequest]:
+        """The requests that `make` gives, if they are the same on all ranks."""
         return self._loop.prepare(make, lambda made: intake.agree_on_call(self._mesh, made[0]))[1]
 
-    def _ids_of_chat(self, messages: Any, variables: Mapping[str, Any] | None) -> list[int]:
+    def _ids_of_chat(
+        self, messages: Any, variables: Mapping[str, Any], options: TextOptions | None = None
+    ) -> list[int]:
+        messages, variables = self._intake.with_tools(options.tools if options else None, messages, variables)
         return encode_chat(self.tokenizer, messages, variables, parse_special_tokens=self._parse_special_tokens)
 
     def _ids_of(self, prompt: Any) -> list[int]:
@@ -159,7 +207,20 @@ class LLM:
 
 def _for_assistant(load_options: Mapping[str, Any]) -> dict[str, Any]:
     """An assistant is loaded like its model, but from a place of its own, and whole on each rank."""
-    return {name: value for name, value in load_options.items() if name not in ("revision", "subfolder", "parallel")}
+    return {
+        name: value
+        for name, value in load_options.items()
+        if name not in ("revision", "subfolder", "parallel", "config")
+    }
+
+
+def _is_one(value: Any) -> bool:
+    """Whether this is one text or one list of ids, as opposed to a list of those."""
+    return not isinstance(value, list) or (bool(value) and isinstance(value[0], Integral))
+
+
+def _is_chat(prompt: Any) -> bool:
+    return isinstance(prompt, list) and bool(prompt) and isinstance(prompt[0], Mapping)
 
 
 def _listed(value: Any) -> Any:

@@ -8,7 +8,7 @@ import click
 
 from paddlegen.cli import _options
 from paddlegen.cli._batch import RESULT_FIELDS, run_batch
-from paddlegen.cli._console import is_first_rank, read_input
+from paddlegen.cli._console import is_first_rank, note, read_input
 from paddlegen.cli._exported import ExportWriter, follow_export, open_export
 from paddlegen.cli._line_options import warn_of_unused_options, with_line_options
 from paddlegen.cli._loading import follow, load_tokenizer, open_llm
@@ -81,7 +81,7 @@ def _check_output(output: str | None, source: str | None, resume: bool) -> None:
     if not output or not is_file:
         return
     if output.lower().endswith(WORKBOOK_SUFFIXES):
-        raise click.UsageError("--output writes no workbooks. End its name in .csv, which spreadsheets open.")
+        note(f"{output} will hold JSON Lines, and no workbook. With a name that ends in .csv, spreadsheets open it.")
     with contextlib.suppress(OSError):  # a file that is missing cannot be overwritten
         if source is not None and os.path.samestat(os.stat(0 if source == "-" else source), os.stat(output)):
             raise click.UsageError(f"--output would overwrite the prompts in {output}.")

@@ -48,6 +48,7 @@ def _origins(context: click.Context, flag: click.Parameter, values: tuple[str, .
     help="Let a browser's pages from this origin, or from any with *, call the server. May be repeated.",
 )
 @click.option("--split-reasoning", is_flag=True, help="Give a model's thoughts as reasoning_content, not in content.")
+@click.option("--tool-format", metavar="NAME", help="How the model writes tool calls. By default its template tells.")
 def serve(
     model: str,
     host: str,
@@ -57,6 +58,7 @@ def serve(
     max_requests: int,
     allow_origin: list[str],
     split_reasoning: bool,
+    tool_format: str | None,
     loading: dict[str, Any],
     parallel: dict[str, Any],
 ) -> None:
@@ -70,6 +72,8 @@ def serve(
         raise click.UsageError("serve does not take --data-parallel. Start a server for each replica.")
     if api_key is not None and (not api_key or api_key != api_key.strip()):
         raise click.UsageError("The API key is empty, or has white space around it.")
+    if tool_format is not None:
+        loading = loading | {"tool_format": tool_format}
     layout = spread(parallel)
     if not is_first_rank():
         follow(model, loading, layout)

@@ -4,11 +4,12 @@ import contextlib
 import weakref
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from paddlegen.decoding.config.checks import as_list, flag
 from paddlegen.decoding.config.generation_config import ALIASES, OPTIONS, GenerationConfig
 from paddlegen.decoding.config.precedence import model_defaults
+from paddlegen.decoding.logits.grammar_tokens import GrammarTokens
 from paddlegen.decoding.plan import SearchPlan
 from paddlegen.decoding.sequence import Prompt
 from paddlegen.engine.core import Engine
@@ -16,14 +17,31 @@ from paddlegen.engine.kv_cache import KVCache
 from paddlegen.engine.request import EngineRequest
 from paddlegen.errors import InputError, OptionError, UnknownOptionError
 from paddlegen.generation import intake
+from paddlegen.generation.inputs import check_fits, read_batch
+from paddlegen.generation.scoring import ScoringCall, ScoringPlan
+from paddlegen.text._chat_template import check_messages
+from paddlegen.text.messages import has_calls
 from paddlegen.text.prompts import PromptKind
+from paddlegen.text.tools import ToolUse
 
 LONGEST_BY_DEFAULT = 512
 _LENGTHS = {"max_new_tokens", "max_length", "max_total_length"}
 _OUTPUT = {"trunc_input": True, "return_dict_in_generate": True} | dict.fromkeys(
     ("output_scores", "output_attentions", "output_hidden_states"), False
 )
-_Described = tuple[dict[str, Any], PromptKind, bool, dict[int, Prompt]]
+_TOOL_OPTIONS = ("tools", "tool_choice", "parallel_tool_calls")
+
+
+class _Recipe(NamedTuple):
+    """What a plan is made from, in a form that can travel to other ranks."""
+
+    keywords: dict[str, Any]
+    kind: PromptKind
+    grammar: str | None
+
+
+# A call, whether it is streamed, and its prompts by their requests' ids.
+_Described = tuple[_Recipe | ScoringCall, bool, dict[int, Prompt]]
 
 
 @dataclass(eq=False)
@@ -34,6 +52,12 @@ class TextOptions:
     plan: SearchPlan
     kind: PromptKind = PromptKind.TEXT
     skip_special_tokens: bool = True
+    tools: ToolUse | None = None
+    grammar: str | None = None  # of the tool calls
+
+    @property
+    def offers_tools(self) -> bool:
+        return self.tools is not None and self.tools.active
 
     @property
     def is_chat(self) -> bool:
@@ -44,17 +68,25 @@ class TextIntake:
     """A long-lived engine for a model and its tokenizer, and the way from text-level arguments to its requests."""
 
     def __init__(
-        self, model: Any, tokenizer: Any, cache_bytes: int | None, batch_size: int, assistant: Any = None
+        self,
+        model: Any,
+        tokenizer: Any,
+        cache_bytes: int | None,
+        batch_size: int,
+        assistant: Any = None,
+        tool_format: str | None = None,
     ) -> None:
+        self._tool_format = tool_format
         self._model, self._tokenizer, self._assistant = model, tokenizer, assistant
         self._cache = KVCache(model._network)
         self._cache.limit(cache_bytes)
         self._draft_caches: weakref.WeakKeyDictionary[Any, KVCache] = weakref.WeakKeyDictionary()
         self.engine = Engine(model._engine_mesh(), self._cache, batch_size)
 
-    def options(self, given: Mapping[str, Any], chat: bool = False, continued: bool = False) -> TextOptions:
-        """`chat` says that the prompts are conversations, and `continued` that their last message goes on."""
-        given = dict(given)
+    def options(self, given: Mapping[str, Any], chat: bool = False, variables: Mapping[str, Any] = {}) -> TextOptions:
+        """`chat` says that the prompts are conversations. `variables` are those of their chat template."""
+        given, kind = dict(given), PromptKind.of(chat, bool(variables.get("continue_final_message")))
+        tools = self._take_tools(given, kind, variables)
         skip = given.pop("skip_special_tokens", None)
         skip = skip is None or flag("skip_special_tokens", skip)
         for name in given.keys() & _OUTPUT:
@@ -70,7 +102,19 @@ class TextIntake:
         kept = {
             name: value for name, value in given.items() if value is not None or name not in ("do_sample", *_LENGTHS)
         }
-        return self._planned(_OUTPUT | added | kept, PromptKind.of(chat, continued), skip)
+        grammar = tools.grammar(GrammarTokens.of(self._tokenizer).special_id) if tools and tools.active else None
+        return self._planned(_Recipe(_OUTPUT | added | kept, kind, grammar), skip, tools)
+
+    def with_tools(
+        self, tools: ToolUse | None, messages: Any, variables: Mapping[str, Any]
+    ) -> tuple[Any, dict[str, Any]]:
+        """The messages and the template's variables that show the model its tools, and the calls that it has made."""
+        if tools is None and "tools" not in variables and has_calls(messages):
+            tools = self._tool_use(variables)
+        if tools is None:
+            return messages, dict(variables)
+        messages, schemas = tools.prompt(check_messages(messages))
+        return messages, {**variables, **({"tools": schemas} if schemas else {})}
 
     def requests(
         self, options: TextOptions, rows: Sequence[Any], streamed: bool = False, names: Sequence[str] | None = None
@@ -91,22 +135,63 @@ class TextIntake:
                 self.engine.scheduler.check(request)
         return requests
 
+    def scoring_requests(
+        self, rows: Sequence[tuple[list[int], list[list[int]]]], top_count: int
+    ) -> list[EngineRequest]:
+        """`rows` are each prompt's ids, and at most a batch of continuations."""
+        plan, prompts = self.options({}).plan, []
+        for index, (ids, targets) in enumerate(rows):
+            (prompt,) = self._model._read_call(plan, [ids], {"attention_mask": [[1] * len(ids)]}).prompts
+            read_batch(targets, None, vocabulary=intake.vocabulary_size(self._model), name="The continuations")
+            prompt.index, prompt.targets, prompt.limit = index, targets, max(map(len, targets))
+            # The last token is scored but never read, so it needs no position.
+            check_fits(len(prompt.ids) + prompt.limit - 1, intake.context_length(self._model))
+            prompts.append(prompt)
+        requests = self._scoring_requests(ScoringCall(top_count), prompts)
+        for request in requests:
+            self.engine.scheduler.check(request)
+        return requests
+
     def rebuild(self, described: _Described) -> list[EngineRequest]:
         """On another rank, the requests that `describe` was given."""
-        keywords, kind, streamed, prompts = described
-        requests = self._requests(self._planned(keywords, kind), list(prompts.values()), streamed)
+        call, streamed, prompts = described
+        if isinstance(call, ScoringCall):
+            requests = self._scoring_requests(call, list(prompts.values()))
+        else:
+            requests = self._requests(self._planned(call), list(prompts.values()), streamed)
         for request, request_id in zip(requests, prompts, strict=True):
             request.id = request_id
         return requests
 
-    def _planned(self, keywords: dict[str, Any], kind: PromptKind, skip_special_tokens: bool = True) -> TextOptions:
-        arguments = keywords | {"tokenizer": self._tokenizer, intake.TEXT_LEVEL: {"kind": kind}}
+    def _take_tools(self, given: dict[str, Any], kind: PromptKind, variables: Mapping[str, Any]) -> ToolUse | None:
+        """Takes the options about tools out of `given`."""
+        options = {name: value for name in _TOOL_OPTIONS if (value := given.pop(name, None)) is not None}
+        if not options:
+            return None
+        if kind is PromptKind.TEXT:
+            raise OptionError(f"{next(iter(options))} goes only with messages.")
+        if "tools" in variables:
+            raise OptionError("Pass the tools either as tools= or in chat_template_kwargs, not as both.")
+        tools = self._tool_use(variables, **options, json_schema=given.get("json_schema"))
+        clashes = [name for name in ("regex", "choices") if given.get(name) is not None]
+        clashes += ["continue_final_message"] * (kind is PromptKind.CONTINUED_CHAT)
+        if tools.active and clashes:
+            raise OptionError(f"{clashes[0]} does not go with tools, unless tool_choice is 'none'.")
+        return tools
+
+    def _tool_use(self, variables: Mapping[str, Any], tools: Any = None, **options: Any) -> ToolUse:
+        template = variables.get("chat_template")
+        return ToolUse(self._tokenizer, tools, **options, tool_format=self._tool_format, chat_template=template)
+
+    def _planned(self, recipe: _Recipe, skip_special_tokens: bool = True, tools: ToolUse | None = None) -> TextOptions:
+        keywords, kind, grammar = recipe
+        arguments = keywords | {"tokenizer": self._tokenizer, intake.TEXT_LEVEL: {"kind": kind, "grammar": grammar}}
         plan = self._model._read_plan(None, dict(arguments), [])
         # The LLM's own draft model helps wherever it can, and steps aside where the call has no use for it.
         own_choice = "assistant_model" in keywords or plan.config.prompt_lookup_num_tokens
         if self._assistant is not None and plan.can_speculate and not own_choice:
             plan = self._model._read_plan(None, arguments | {"assistant_model": self._assistant}, [])
-        return TextOptions(keywords, plan, kind, skip_special_tokens)
+        return TextOptions(keywords, plan, kind, skip_special_tokens, tools, grammar)
 
     def _requests(self, options: TextOptions, prompts: list[Prompt], streamed: bool) -> list[EngineRequest]:
         plan, requests = options.plan, []
@@ -115,6 +200,16 @@ class TextIntake:
         for batch in (prompts[start : start + size] for start in range(0, len(prompts), size)):
             runner, proposer = self._model._runner(intake.GenerateCall(plan, batch), self._cache_of)
             requests += [EngineRequest(prompt, plan, runner, proposer, streamed, options) for prompt in batch]
+        return requests
+
+    def _scoring_requests(self, call: ScoringCall, prompts: list[Prompt]) -> list[EngineRequest]:
+        requests = []
+        for prompt in prompts:
+            plan = ScoringPlan(len(prompt.targets or ()), call.top_count)
+            runner, _ = self._model._runner(intake.GenerateCall(plan, [prompt]), self._cache_of)
+            if runner.cache is not None:
+                plan.span = self.engine.scheduler.longest_span
+            requests.append(EngineRequest(prompt, plan, runner, None, False, call))
         return requests
 
     def _cache_of(self, draft: Any) -> KVCache:
@@ -128,7 +223,8 @@ class TextIntake:
 def describe(requests: Sequence[Any]) -> _Described:
     """One call's requests, in a form that can travel to other ranks."""
     call = requests[0].call
-    return call.keywords, call.kind, requests[0].streamed, {request.id: request.prompt for request in requests}
+    call = call if isinstance(call, ScoringCall) else _Recipe(call.keywords, call.kind, call.grammar)
+    return call, requests[0].streamed, {request.id: request.prompt for request in requests}
 
 
 def default_length(

@@ -1,6 +1,7 @@
 """Turns a request's events into text."""
 
 import io
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -13,6 +14,7 @@ from paddlegen.text.prompts import PromptKind
 from paddlegen.text.reasoning import Phase, Splitter, Style
 from paddlegen.text.stop_strings import Piece
 from paddlegen.text.token_text import TokenText
+from paddlegen.text.tools import ToolCall, ToolCallDelta
 
 
 @dataclass(frozen=True)
@@ -28,7 +30,8 @@ class Completion:
     prompt_token_ids: list[int] = field(repr=False)
     cached_tokens: int = field(repr=False, compare=False)  # of the prompt, which an earlier request had computed
     reasoning: str | None = field(default=None, repr=False, compare=False)  # the thought in `text`, if it has one
-    content: str = field(default="", repr=False, compare=False)  # `text` without the thought
+    content: str = field(default="", repr=False, compare=False)  # `text` without the thought and the tool calls
+    tool_calls: list[ToolCall] = field(default_factory=list, repr=False, compare=False)
 
 
 class Delta(NamedTuple):
@@ -40,6 +43,8 @@ class Delta(NamedTuple):
     finish_reason: str | None = None
     reasoning: str = ""
     content: str = ""
+    call_parts: Sequence[ToolCallDelta] = ()
+    tool_calls: Sequence[ToolCall] = ()  # at the end: the calls that were finished
 
 
 class TextRequest(NamedTuple):
@@ -58,7 +63,15 @@ class Transcript:
         style = Style.of(tokenizer)
         phase = style.phase_after(tokenizer, prompt.ids, call.kind)
         count = call.plan.config.num_return_sequences
-        self._samples = [_Sample(index, prompt, call, tokenizer, style, phase) for index in range(count)]
+        constraint = call.plan.constraint
+        # A text has to fit its constraint, which begins after the thought.
+        self.hides_thought = bool(
+            constraint
+            and not (call.offers_tools or constraint.covers_thought)
+            and (style.known or phase is Phase.THOUGHT)
+        )
+        reading = prompt, call, tokenizer, style, phase, self.hides_thought
+        self._samples = [_Sample(index, *reading) for index in range(count)]
 
     def read(self, event: Progress | Done) -> list[Delta]:
         if isinstance(event, Progress):
@@ -67,18 +80,25 @@ class Transcript:
         for (tokens, reason, score), sample in zip(event.results, self._samples, strict=True):
             deltas += [*map(sample.push, tokens[sample.tokens :]), sample.end(reason)]
             ids, logprobs, tops = ([token[part] for token in tokens] for part in range(3))
-            text, reasoning, content = sample.whole()
+            text, *parts = sample.whole()
             self.completions.append(
-                Completion(text, ids, reason, score, logprobs, tops, self._ids, event.cached_tokens, reasoning, content)  # type: ignore[arg-type]
+                Completion(text, ids, reason, score, logprobs, tops, self._ids, event.cached_tokens, *parts)  # type: ignore[arg-type]
             )
         return deltas
 
 
 class _Sample:
-    """Reads one sample: its tokens become text, which is cut at a stop string and split into reasoning and content."""
+    """Reads one sample: its tokens become text, which is cut at a stop string and split into its parts."""
 
     def __init__(
-        self, index: int, prompt: Prompt, call: TextOptions, tokenizer: Any, style: Style, phase: Phase
+        self,
+        index: int,
+        prompt: Prompt,
+        call: TextOptions,
+        tokenizer: Any,
+        style: Style,
+        phase: Phase,
+        hides_thought: bool,
     ) -> None:
         config, constraint = call.plan.config, call.plan.constraint
         # An answer is a text of its own, while a continuation may begin with a space.
@@ -89,7 +109,9 @@ class _Sample:
         keeps_space = constraint is not None and constraint.keeps_space
         self._splitter = Splitter(style, phase, keeps_space, continued=call.kind is PromptKind.CONTINUED_CHAT)
         self._ends = {ids[0] for ids in as_lists(config.eos_token_id) if len(ids) == 1}
-        self._index, self.tokens = index, 0
+        self._parser = call.tools.parser() if call.tools and call.offers_tools else None
+        self._call_marks = call.tools.marks if call.tools and call.offers_tools else ()
+        self._index, self.tokens, self._hides_thought = index, 0, hides_thought
         self._texts, self._reasonings, self._contents = (io.StringIO(newline="") for _ in range(3))
 
     def push(self, token: Token) -> Delta:
@@ -99,20 +121,22 @@ class _Sample:
     def end(self, reason: str) -> Delta:
         return self._add(self._text.flush(), None, reason)
 
-    def whole(self) -> tuple[str, str | None, str]:
+    def whole(self) -> tuple[str, str | None, str, list[ToolCall]]:
         reasoning = self._reasonings.getvalue() if self._splitter.has_thought else None
-        return self._texts.getvalue(), reasoning, self._contents.getvalue()
+        return self._texts.getvalue(), reasoning, self._contents.getvalue(), self._parser.calls if self._parser else []
 
     def _add(self, pieces: list[Piece], token: Token | None, reason: str | None) -> Delta:
-        text = self._text.shown(pieces)
         parts = [self._splitter.push(piece.text if self._is_read(piece) else "") for piece in pieces]
         parts += [self._splitter.push("", last=True)] if reason else []
         reasoning, content = ("".join(part[side] for part in parts) for side in range(2))
+        text = content if self._hides_thought else self._text.shown(pieces)
+        content, call_parts = self._parser.feed(content, final=bool(reason)) if self._parser else (content, [])
         self._texts.write(text)
         self._reasonings.write(reasoning)
         self._contents.write(content)
-        return Delta(self._index, text, token, reason, reasoning, content)
+        calls = self._parser.calls if self._parser and reason else ()
+        return Delta(self._index, text, token, reason, reasoning, content, call_parts, calls)
 
     def _is_read(self, piece: Piece) -> bool:
         """Whether a piece goes on to be split. A mark does, even if it is a special token that the text skips."""
-        return bool(self._text.shown([piece])) or self._splitter.expects(piece.text)
+        return bool(self._text.shown([piece])) or self._splitter.expects(piece.text) or piece.text in self._call_marks

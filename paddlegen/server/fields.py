@@ -15,6 +15,7 @@ from paddlegen.server.errors import Refusal
 _MOST_SEQUENCES = 1024  # prompts times n or beams
 _LARGEST_GRAMMAR = 256 << 10  # characters
 _MOST_FIELDS = 1024
+_MOST_TOOLS = 512
 _ANY_OBJECT = {"type": "object"}
 
 # JSON has one kind of number, and some languages write 4 as 4.0.
@@ -46,7 +47,8 @@ def _at_most(count: int) -> BeforeValidator:
 _IGNORED = (
     *("user", "metadata", "store", "service_tier", "safety_identifier", "parallel_tool_calls", "prediction"),
     *("prompt_cache_key", "prompt_cache_options", "prompt_cache_retention", "prompt_cache_breakpoint", "cache_control"),
-    *("include_obfuscation", "parsed"),  # OpenAI's client adds "parsed" to answers, which programs then send back
+    "include_obfuscation",
+    *("parsed", "parsed_arguments", "index"),  # OpenAI's client adds these to answers, which programs then send back
     *("request_id", "guided_decoding_backend", "spaces_between_special_tokens", "disable_fallback"),  # vLLM's
     *("cache_prompt", "id_slot"),  # llama.cpp's
 )
@@ -54,7 +56,6 @@ _IGNORED = (
 _NEUTRAL: dict[str, list[Any]] = {
     "tools": [[]],
     "functions": [[]],
-    "tool_calls": [[]],
     "annotations": [[]],
     "tool_choice": ["none", "auto"],
     "function_call": ["none", "auto"],
@@ -132,20 +133,43 @@ class _ContentPart(_StrictModel):
     text: str
 
 
+class _Function(_StrictModel):
+    name: str
+    arguments: str | dict[str, Any] = ""
+
+
+class _ToolCall(_StrictModel):
+    id: str | None = None
+    type: Literal["function"] = "function"
+    function: _Function
+
+    def plain(self) -> dict[str, Any]:
+        function = {"name": self.function.name, "arguments": self.function.arguments}
+        return {"type": self.type, "function": function} | ({} if self.id is None else {"id": self.id})
+
+
 class _Message(_StrictModel):
     role: str
     content: Any = None
     name: str | None = None
     reasoning_content: str | None = None
     reasoning: str | None = None  # vLLM's newer name for it
+    tool_calls: Annotated[list[_ToolCall], _at_most(_MOST_TOOLS)] | None = None
+    tool_call_id: str | None = None
 
-    def plain(self, index: int) -> dict[str, str]:
+    def plain(self, index: int) -> dict[str, Any]:
         role = "system" if self.role == "developer" else self.role
         reasoning = one_of({"reasoning_content": self.reasoning_content, "reasoning": self.reasoning})
-        message = {"role": role, "content": self._text(index), "name": self.name, "reasoning_content": reasoning}
+        message = {
+            **{"role": role, "content": self._text(index), "name": self.name, "reasoning_content": reasoning},
+            "tool_calls": [call.plain() for call in self.tool_calls] if self.tool_calls else None,
+            "tool_call_id": self.tool_call_id,
+        }
         return {name: value for name, value in message.items() if value is not None}
 
-    def _text(self, index: int) -> str:
+    def _text(self, index: int) -> Any:
+        if self.role == "tool" and isinstance(self.content, dict):
+            return self.content
         if isinstance(self.content, list):
             parts = enumerate(self.content)
             return "\n".join(_ContentPart.checked(part, "messages", index, "content", at).text for at, part in parts)
@@ -318,8 +342,18 @@ class Conversation(_StrictModel):
     chat_template_kwargs: Annotated[dict[str, bool | int | str], _at_most(64)] | None = None
     reasoning_effort: Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"] | None = None
     enable_thinking: bool | None = None
+    tools: Annotated[list[dict[str, Any]], _at_most(_MOST_TOOLS)] | None = None
+    tool_choice: str | dict[str, Any] | None = None
+    parallel_tool_calls: bool | None = None
 
-    def plain_messages(self) -> list[dict[str, str]]:
+    def tool_options(self) -> dict[str, Any]:
+        if not self.tools and self.tool_choice in (None, "none", "auto"):
+            return {}
+        if _json_length(self.tools) > _LARGEST_GRAMMAR:
+            raise Refusal(f"tools is longer than {_LARGEST_GRAMMAR} characters.", "tools")
+        return {name: getattr(self, name) for name in ("tools", "tool_choice", "parallel_tool_calls")}
+
+    def plain_messages(self) -> list[dict[str, Any]]:
         # One at a time, so that a long conversation neither holds the GIL nor keeps an object for each message.
         return [_Message.checked(each, "messages", index).plain(index) for index, each in enumerate(self.messages)]
 
@@ -346,6 +380,7 @@ class TextBody(Body):
 
     prompt: Any  # once checked, a list of prompts
     logprobs: _Top | None = None
+    echo: bool | None = None
     add_special_tokens: bool | None = None
 
     @property

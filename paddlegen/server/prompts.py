@@ -2,12 +2,14 @@
 
 from typing import Any
 
+from paddlegen.backends import modes
 from paddlegen.decoding.config.checks import as_lists
 from paddlegen.decoding.config.precedence import model_defaults
 from paddlegen.engine.request import EngineRequest
 from paddlegen.errors import ContextLengthError
 from paddlegen.generation.text_requests import default_tokens
 from paddlegen.llm import LLM
+from paddlegen.server.echo import Echo
 from paddlegen.server.errors import Refusal
 from paddlegen.server.exchange import LongObject
 from paddlegen.server.fields import Body, ChatBody, Detokenize, TextBody, TokenizeChat, TokenizeText, read_json
@@ -15,6 +17,7 @@ from paddlegen.server.template import Template
 from paddlegen.text.incremental import IncrementalDecoder
 
 _SLICE = 32 << 10  # characters that are encoded at once, or tokens that are decoded
+_MOST_ECHOED = 1 << 18  # tokens, whose log-probabilities stay in memory until the answer is sent
 _CUT_TOKENS = 128  # far more than a cut between two slices can add
 
 
@@ -28,17 +31,32 @@ class Prompts:
     def requests(self, body: Body) -> list[EngineRequest]:
         options = body.options() | self._end_tokens(body)
         if isinstance(body, ChatBody):
-            options["chat_template_kwargs"] = self._template.variables(body)
+            options |= body.tool_options() | {"chat_template_kwargs": self._template.variables(body)}
             return self._llm._requests([self._messages(body)], True, options, bool(body.stream))
         assert isinstance(body, TextBody)
         prompts = [self._text_prompt(prompt, body.add_special_tokens is not False) for prompt in body.prompt]
         return self._llm._requests(prompts, False, options, bool(body.stream))
 
+    def echo(self, body: Body, requests: list[EngineRequest]) -> Echo | None:
+        if not (isinstance(body, TextBody) and body.echo):
+            return None
+        if self._llm.model.config.is_encoder_decoder:
+            raise Refusal("An encoder-decoder does not continue its prompt, so it cannot echo it.", "echo")
+        prompts = [request.prompt.ids for request in requests]
+        if sum(map(len, prompts)) * (body.n or 1) > _MOST_ECHOED:
+            raise Refusal(f"With echo, the prompts' tokens times n may come to {_MOST_ECHOED} at most.", "echo")
+        rows = [(ids[:1], [ids[1:]]) for ids in prompts if len(ids) > 1 and body.logprobs is not None]
+        with modes.eager():
+            scoring = self._llm._intake.scoring_requests(rows, body.logprobs or 0)
+        return Echo(self._tokenizer, body.prompt, prompts, scoring)
+
     def tokenize(self, data: bytes) -> LongObject:
         value = read_json(data)
         body = (TokenizeChat if isinstance(value, dict) and "messages" in value else TokenizeText).checked(value)
         if isinstance(body, TokenizeChat):
-            ids = self._llm._ids_of_chat(body.plain_messages(), self._template.variables(body))
+            variables = self._template.variables(body)
+            options = self._llm._intake.options(body.tool_options(), True, variables) if body.tools else None
+            ids = self._llm._ids_of_chat(body.plain_messages(), variables, options)
         else:
             ids = self._tokenizer.encode(body.prompt, add_special_tokens=body.add_special_tokens)
         names = self._tokenizer.convert_ids_to_tokens(ids) if body.return_token_strs else None
@@ -72,7 +90,7 @@ class Prompts:
         if (highest := max(ids, default=0)) >= (size := len(self._tokenizer)):
             raise Refusal(f"{field} holds the id {highest}, which is outside the vocabulary of {size} tokens.", field)
 
-    def _messages(self, body: ChatBody) -> list[dict[str, str]]:
+    def _messages(self, body: ChatBody) -> list[dict[str, Any]]:
         self._check_length(len(body.messages))
         messages = body.plain_messages()
         self._check_text("\n".join(map(_without_thought, messages)))
@@ -101,6 +119,7 @@ class Prompts:
             )
 
 
-def _without_thought(message: dict[str, str]) -> str:
+def _without_thought(message: dict[str, Any]) -> str:
     """A message's text without what a template may drop from it."""
-    return message["content"].rpartition("</think>")[2] if message["role"] == "assistant" else message["content"]
+    text = message["content"] if isinstance(message["content"], str) else ""
+    return text.rpartition("</think>")[2] if message["role"] == "assistant" else text

@@ -1,6 +1,9 @@
 """Responses in OpenAI's format, whole or as a stream. They come as pieces of text that are each quick to make."""
 
+import dataclasses
 import itertools
+import json
+import math
 import time
 import uuid
 from abc import ABC, abstractmethod
@@ -11,8 +14,10 @@ from paddlegen.decoding.logits.constraints import token_bytes
 from paddlegen.decoding.results import Done, Progress, Token
 from paddlegen.engine.request import EngineRequest
 from paddlegen.generation.transcript import Delta, Transcript
+from paddlegen.server.echo import Echo
 from paddlegen.server.exchange import LongObject, json_pieces, stream_event
 from paddlegen.server.fields import Body
+from paddlegen.text.tools import ToolCallDelta
 
 _REASONS = {"eos": "stop", "stop": "stop", "length": "length", "time": "length"}
 _LEAST_LOGPROB = -9999.0  # JSON has no infinity
@@ -22,13 +27,22 @@ class Reply:
     """A stream is `opening`, `read` of each event, and `closing`. A whole answer comes out of `closing` alone."""
 
     def __init__(
-        self, body: Body, requests: Sequence[EngineRequest], tokenizer: Any, model: str, split_reasoning: bool
+        self,
+        body: Body,
+        requests: Sequence[EngineRequest],
+        tokenizer: Any,
+        model: str,
+        split_reasoning: bool,
+        echo: Echo | None,
     ) -> None:
-        self.streamed = bool(body.stream)
+        self.streamed, self.echo = bool(body.stream), echo
+        self._to_echo = set(range(len(requests)) if echo else ())
         self._ends_with_usage = bool(body.stream_options and body.stream_options.include_usage)
         self._transcripts = [Transcript(request, tokenizer) for request in requests]
         self._samples = body.n or 1
         logprobs = None if body.top_count is None else _Logprobs(tokenizer, body.top_count)
+        # Where the content cannot hold the thought, the thought is given apart rather than lost.
+        split_reasoning |= self._transcripts[0].hides_thought or getattr(requests[0].call, "offers_tools", False)
         self._choices = [
             _ChatChoice(index, logprobs, split_reasoning) if body.is_chat else _TextChoice(index, logprobs)
             for index in range(len(requests) * self._samples)
@@ -44,15 +58,14 @@ class Reply:
 
     def read(self, place: int, event: Progress | Done) -> Iterator[str]:
         choices = self._choices[place * self._samples : (place + 1) * self._samples]
+        if self.echo and place in self._to_echo:
+            self._to_echo.remove(place)
+            for delta in self.echo.deltas(place):
+                yield from (self._add(choice, delta) for choice in choices)
         for step in _token_by_token(event, choices):
             for delta in self._transcripts[place].read(step):
-                choice = choices[delta.sample]
-                choice.tokens += delta.token is not None
-                if not self.streamed:
-                    choice.deltas.append(delta)
-                elif part := choice.part(delta):
-                    yield self._chunk([part])
-            yield ""
+                choices[delta.sample].tokens += delta.token is not None
+                yield self._add(choices[delta.sample], delta)
 
     def closing(self) -> Iterator[str]:
         if not self.streamed:
@@ -74,6 +87,13 @@ class Reply:
             "total_tokens": read + written,
             "prompt_tokens_details": {"cached_tokens": sum(samples[0].cached_tokens for samples in done)},
         }
+
+    def _add(self, choice: "_Choice", delta: Delta) -> str:
+        """The delta's chunk, if it has one."""
+        if self.streamed:
+            return self._chunk([part]) if (part := choice.part(delta)) else ""
+        choice.deltas.append(delta)
+        return ""
 
     def _chunk(self, choices: list[dict[str, Any]], usage: dict[str, Any] | None = None) -> str:
         return stream_event(self._head | {"choices": choices} | ({"usage": usage} if self._ends_with_usage else {}))
@@ -99,8 +119,10 @@ class _Logprobs:
         """A position, as chat completions describe it."""
         return self._spelt(token.id, token.logprob) | {"top_logprobs": [self._spelt(*top) for top in self._top(token)]}
 
-    def by_text(self, token: Token) -> dict[str, float]:
+    def by_text(self, token: Token) -> dict[str, float] | None:
         """A position's likeliest tokens and its chosen one. Of those with one text, the others go by their ids."""
+        if math.isnan(token.logprob):
+            return None
         owners, logprobs = {self.text(token.id): token.id}, {}
         for rival, logprob in (dict(self._top(token)) | {token.id: token.logprob}).items():
             text = self.text(rival)
@@ -119,6 +141,28 @@ def _finite(logprob: float) -> float:
     return logprob if logprob > _LEAST_LOGPROB else _LEAST_LOGPROB
 
 
+def _reason(delta: Delta) -> str | None:
+    reason = delta.finish_reason and _REASONS[delta.finish_reason]
+    return "tool_calls" if reason == "stop" and delta.tool_calls else reason
+
+
+def _joined(parts: Iterable[ToolCallDelta]) -> Iterator[ToolCallDelta]:
+    """One part for each call, since OpenAI's client takes two in its first chunk for two calls."""
+    for _, group in itertools.groupby(parts, lambda part: part.index):
+        own = list(group)
+        yield dataclasses.replace(own[0], arguments="".join(part.arguments for part in own))
+
+
+def _call_part(part: ToolCallDelta) -> dict[str, Any]:
+    if part.id is None:
+        return {"index": part.index, "function": {"arguments": part.arguments}}
+    return {"index": part.index, **_call(part.id, part.name, part.arguments)}
+
+
+def _call(call_id: str, name: str | None, arguments: str) -> dict[str, Any]:
+    return {"id": call_id, "type": "function", "function": {"name": name, "arguments": arguments}}
+
+
 class _Choice(ABC):
     """One sample of one prompt. A subclass gives the shape that its route has."""
 
@@ -135,14 +179,14 @@ class _Choice(ABC):
         if not (delta.finish_reason or self._logprobs or self._shows(delta)):
             return None
         lists = self._logprobs and {name: list(items) for name, items in self._lists([delta], self._logprobs).items()}
-        return self._framed(self._fields([delta], whole=False), lists, delta.finish_reason)
+        return self._framed(self._fields([delta], whole=False), lists, _reason(delta))
 
     def whole(self) -> LongObject:
         lists = self._logprobs and LongObject(self._lists(self.deltas, self._logprobs))
-        return LongObject(self._framed(self._fields(self.deltas, whole=True), lists, self.deltas[-1].finish_reason))
+        return LongObject(self._framed(self._fields(self.deltas, whole=True), lists, _reason(self.deltas[-1])))
 
     def _framed(self, fields: dict[str, Any], logprobs: Any, reason: str | None) -> dict[str, Any]:
-        return {"index": self._index, "logprobs": logprobs, "finish_reason": reason and _REASONS[reason], **fields}
+        return {"index": self._index, "logprobs": logprobs, "finish_reason": reason, **fields}
 
     def _shows(self, delta: Delta) -> bool:
         return bool(delta.text)
@@ -166,13 +210,18 @@ class _ChatChoice(_Choice):
         return self._framed({"delta": {"role": "assistant", "content": ""}}, self._logprobs and {"content": []}, None)
 
     def _shows(self, delta: Delta) -> bool:
-        return bool(delta.reasoning or delta.content if self._split_reasoning else delta.text)
+        return bool(delta.reasoning or delta.content or delta.call_parts if self._split_reasoning else delta.text)
 
     def _fields(self, deltas: list[Delta], whole: bool) -> dict[str, Any]:
         texts = (delta.content if self._split_reasoning else delta.text for delta in deltas)
         message: dict[str, Any] = {"content": "".join(texts)}
         if self._split_reasoning and ((reasoning := "".join(delta.reasoning for delta in deltas)) or whole):
             message["reasoning_content"] = reasoning or None
+        if whole and (calls := deltas[-1].tool_calls):
+            message["tool_calls"] = [_call(c.id, c.name, json.dumps(c.arguments, ensure_ascii=False)) for c in calls]
+            message["content"] = message["content"] or None
+        elif not whole and (parts := deltas[0].call_parts):
+            message["tool_calls"] = list(map(_call_part, _joined(parts)))
         return {"message": {"role": "assistant", **message}} if whole else {"delta": message}
 
     def _lists(self, deltas: list[Delta], logprobs: _Logprobs) -> dict[str, Iterable[Any]]:
@@ -194,7 +243,7 @@ class _TextChoice(_Choice):
             self._offset += len(delta.text)
         return {
             "tokens": (logprobs.text(token.id) for token in tokens),
-            "token_logprobs": [_finite(token.logprob) for token in tokens],
+            "token_logprobs": [None if math.isnan(token.logprob) else _finite(token.logprob) for token in tokens],
             "top_logprobs": map(logprobs.by_text, tokens),
             "text_offset": offsets,
         }

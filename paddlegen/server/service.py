@@ -11,6 +11,7 @@ from starlette.requests import ClientDisconnect
 from starlette.types import Receive, Scope, Send
 
 from paddlegen.decoding.logits.constraints import token_bytes
+from paddlegen.decoding.results import Done
 from paddlegen.engine.request import EngineRequest
 from paddlegen.errors import OptionError
 from paddlegen.llm import LLM
@@ -44,7 +45,12 @@ class Service:
 
         async def respond(exchange: Exchange) -> None:
             requests, reply = await self._in_thread(lambda data: self._prepare(kind, data), await exchange.read())
-            with self._room_for(len(requests)), self._running(requests, reply, exchange) as inbox:
+            if reply.echo and reply.echo.scoring:
+                with self._room_for(len(requests)), self._running(reply.echo.scoring, exchange) as inbox:
+                    async for place, event in inbox:
+                        assert isinstance(event, Done)
+                        reply.echo.note(place, event)
+            with self._room_for(len(requests)), self._counting(reply), self._running(requests, exchange) as inbox:
                 async for place, event in inbox:
                     # The headers wait for the first token, so that most failures still get their own HTTP status.
                     if reply.streamed and not exchange.streaming:
@@ -113,10 +119,18 @@ class Service:
         if body.prompt_count > self._max_requests:
             raise Refusal(f"A request may have {self._max_requests} prompts, not {body.prompt_count}.", "prompt")
         requests = self.prompts.requests(body)
-        return requests, Reply(body, requests, self.llm.tokenizer, self.name, self._split_reasoning)
+        echo = self.prompts.echo(body, requests)
+        return requests, Reply(body, requests, self.llm.tokenizer, self.name, self._split_reasoning, echo)
 
     @contextlib.contextmanager
-    def _running(self, requests: Sequence[EngineRequest], reply: Reply, exchange: Exchange) -> Iterator[Inbox]:
+    def _counting(self, reply: Reply) -> Iterator[None]:
+        try:
+            yield
+        finally:
+            self.metrics.count(reply.usage())
+
+    @contextlib.contextmanager
+    def _running(self, requests: Sequence[EngineRequest], exchange: Exchange) -> Iterator[Inbox]:
         """Submits the requests. On exit it cancels the unfinished ones, to free their cache."""
         inbox = Inbox(requests, exchange)
         self.llm._loop.submit(requests, inbox.deliver)
@@ -127,4 +141,3 @@ class Service:
                 self.llm._loop.cancel(request)
             # The requests and their inbox refer to each other, so only a full collection would free the backlog.
             inbox.backlog.clear()
-            self.metrics.count(reply.usage())

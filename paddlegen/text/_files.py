@@ -18,12 +18,14 @@ def decode_text(data: bytes, source: str, refusal: type[PaddlegenError] = InputE
         text = data.decode(encoding)
     except UnicodeDecodeError as error:
         before = error.object[: error.start].decode(encoding, "replace")
+        cause = "this is not UTF-8 or UTF-16 text. Save it as UTF-8"
     else:
-        before, null, _ = text.partition("\0")  # a NUL character means a binary file
+        before, null, _ = text.partition("\0")
+        cause = "this has a NUL character, as binary or damaged files do. Remove it"
         if not null:
             return _with_line_feeds(text)
     line = _with_line_feeds(before).count("\n") + 1
-    raise refusal(f"{source}, line {line}: this is not UTF-8 or UTF-16 text. Save it as UTF-8.")
+    raise refusal(f"{source}, line {line}: {cause}.")
 
 
 def _with_line_feeds(text: str) -> str:

@@ -11,6 +11,11 @@ from paddlegen.text import _chat_template
 _PROBE = "probe7351"
 
 
+def has_calls(messages: Any) -> bool:
+    """Whether a message holds tool calls. The messages need not have been checked."""
+    return isinstance(messages, list) and any(isinstance(each, Mapping) and each.get("tool_calls") for each in messages)
+
+
 def normalize(messages: Any, template: str | None = None) -> list[dict[str, Any]]:
     """New messages without null fields, in which a call's arguments are a dict.
 

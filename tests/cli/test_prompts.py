@@ -75,7 +75,7 @@ def test_the_format_can_be_forced(tmp_path):
     [
         ("a.txt", " \n\n", "holds no prompts"),
         ("a.txt", b"one\r\n\r\ncaf\xe9", "line 3: this is not UTF-8"),
-        ("a.txt", b"one\nand a zero \0 byte, as binary files have them", "line 2: this is not UTF-8"),
+        ("a.txt", b"one\nand a zero \0 byte, as binary files have them", "line 2: this has a NUL character"),
         ("a.xlsx", b"PK", "is a workbook"),
         ("a.txt", '\n{"prompt": "a"\n{"prompt": "b"}', "line 2: This is not JSON"),
         ("a.json", '[\n{"prompt": "a"}\n]', "line 1: .* one whole object on each line"),

@@ -17,6 +17,8 @@ SCHEMA = {
     "required": ["name", "age", "tags"],
     "additionalProperties": False,
 }
+PORT = {"type": "object", "properties": {"port": {"enum": ["Brest", "Cádiz", "上海"]}}, "required": ["port"]}
+TIDE = {"type": "function", "function": {"name": "tide", "description": "Tells the tide.", "parameters": PORT}}
 
 
 def write_chat_model(folder, family="llama", *, with_bytes=False, **overrides):

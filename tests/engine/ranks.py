@@ -45,6 +45,7 @@ report = {
     "beams": [result.text for result in llm.generate(prompts, num_beams=2, max_new_tokens=9)],
     "stream": "".join(llm.stream("one", regex="[a-z ]{30}", temperature=1.0, seed=3, max_new_tokens=20)),
     "unseeded": [result.text for result in llm.generate(prompts, temperature=1.0, max_new_tokens=9)],
+    "scores": [each.logprob for each in llm.score("one two", [" three", " four five" * 9])],
     "refusal": refusal,
 }
 print(json.dumps(report))

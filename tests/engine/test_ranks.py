@@ -41,4 +41,6 @@ def test_every_rank_gets_the_results_of_one_process(tmp_path, pytestconfig, load
     assert first["failure"] == "division by zero"
     assert first["beams"] == [result.text for result in beams]
     assert first["stream"] == llm.generate("one", regex="[a-z ]{30}", temperature=1.0, seed=3, max_new_tokens=20).text
+    scores = [each.logprob for each in llm.score("one two", [" three", " four five" * 9])]
+    assert first["scores"] == pytest.approx(scores, abs=1e-3)
     assert "differ in the prompts" in first["refusal"]

@@ -5,6 +5,8 @@ import pytest
 from paddlegen import ThoughtConfig
 from paddlegen.decoding.logits import processors
 from paddlegen.decoding.results import Done, Progress
+from paddlegen.engine.runner import ModelRunner
+from paddlegen.errors import InputError
 from tests.generation.test_thoughts import HEADS, head_weights
 
 
@@ -155,3 +157,38 @@ def test_new_requests_use_new_weights_while_an_old_one_ends_on_the_old(bench, lo
     assert new[1][-1].cached_tokens == 0
     tokens = [[token.id for token in events[-1].results[0].tokens] for _, events in (old, new)]
     assert tokens[0] == expected != tokens[1]
+
+
+@pytest.mark.parametrize("options", [{}, {"num_beams": 2}, {"prompt_lookup_num_tokens": 3}], ids=str)
+def test_a_limit_beyond_the_cache_is_reached_only_when_the_cache_is_full(bench, options):
+    bench = bench(4)  # 64 tokens
+    (result,) = bench.run([5] * 16, max_new_tokens=100_000, eos_token_id=[], **options).results
+    # The last token needs no slot. Two beams share the prompt's block, and then have one each.
+    assert (result.reason, len(result.tokens)) == ("length", 17 if "num_beams" in options else 49)
+    bench.check_no_block_is_lost()
+    for ids, least in ([5] * 65, None), ([5] * 16, 50):
+        with pytest.raises(InputError, match="Raise cache_bytes"):
+            bench.add(ids, max_new_tokens=99, min_new_tokens=least)
+
+
+def test_scoring_reads_no_more_in_a_step_than_prompts_do_and_survives_preemption(bench, monkeypatch):
+    bench, sizes, results = bench(16), [], {}
+    monkeypatch.setattr(bench.engine.scheduler, "_step_tokens", 20)
+    monkeypatch.setattr(bench.engine.scheduler, "longest_span", 20)
+    forward = ModelRunner.forward
+    monkeypatch.setattr(
+        ModelRunner, "forward", lambda self, spans: sizes.append(sum(x.outputs for x in spans)) or forward(self, spans)
+    )
+    rows = [([5 + index] * 20, [list(range(9, 99)), list(range(60, 3, -1))]) for index in range(4)]
+    for index, request in enumerate(bench.intake.scoring_requests(rows, 1)):
+        request.id, request.deliver = index, lambda done, index=index: results.update({index: done.results})
+        bench.engine.add(request)
+    bench.finish()
+    assert bench.engine.scheduler.preemptions > 0
+    assert max(sizes) <= 20 + len(rows) * 2
+    bench.check_no_block_is_lost()
+    monkeypatch.undo()
+    for index, (ids, targets) in enumerate(rows):
+        for result, target in zip(results[index], targets, strict=True):
+            loss = bench.model([ids + target], labels=[[-100] * len(ids) + target]).loss.item()
+            assert result.score == pytest.approx(-loss * len(target), rel=1e-5)

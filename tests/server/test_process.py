@@ -5,6 +5,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from tests.engine.models import TIDE, user
+
 
 @pytest.mark.parametrize(
     "flags",
@@ -37,6 +39,13 @@ def test_it_serves_on_any_layout_and_finishes_its_work_after_sigterm(serve, llm,
     with ThreadPoolExecutor(4) as pool:
         texts = list(pool.map(lambda seed: complete(12, seed, logprobs=1).choices[0].text, range(4)))
     assert texts == [alone(12, seed) for seed in range(4)]
+
+    echoed = server.client.completions.create(model="", prompt=[5, 700, 7, 9], echo=True, logprobs=1, max_tokens=0)
+    scored = llm.score([5], [700, 7, 9]).token_logprobs
+    assert echoed.choices[0].logprobs.token_logprobs[1:] == pytest.approx(scored, abs=1e-4)
+    asked = {"messages": [user("Which?")], "tools": [TIDE], "tool_choice": "required"}
+    (call,) = server.client.chat.completions.create(model="", **asked).choices[0].message.tool_calls
+    assert json.loads(call.function.arguments) == llm.chat(**asked).tool_calls[0].arguments
 
     chunks = complete(100, 9, stream=True)
     first = next(chunks)

@@ -23,6 +23,7 @@ FAMILIES = {
     "plain": {"<tool_call>": False, "<|end|>": False},
     "qwen": {"<think>": False, "</think>": False},
     "mistral": {"[THINK]": True, "[/THINK]": True},
+    "calls": {"[TOOL_CALLS]": True, "[ARGS]": True},
     "ernie": dict.fromkeys(["<think>", "</think>", "<response>", "</response>"], False),
     "cohere": {
         f"<|{end}_{part}|>": part == "RESPONSE" for part in ("THINKING", "RESPONSE") for end in ("START", "END")
@@ -34,7 +35,7 @@ ASK = [user("Which?")]
 
 @pytest.fixture(scope="module")
 def llms(tmp_path_factory, load):
-    llms, folder = {}, write_chat_model(tmp_path_factory.mktemp("llama"), with_bytes=True)
+    llms, folder = {}, write_chat_model(tmp_path_factory.mktemp("llama"), with_bytes=True, max_position_embeddings=999)
     model = load(folder)
     for family, added in FAMILIES.items():
         tokens = enumerate(({"<|turn|>": True} | added).items(), 600)
@@ -92,7 +93,7 @@ THOUGHTS = [
 def test_a_thought_is_split_off_and_left_free(llms, family, opening, script, text, reasoning):
     for constraint in ({}, DIGIT, {"choices": ["7", "8"]}):
         result = answer(llms[family], script, opening, **constraint)
-        assert (result.text, result.reasoning, result.content) == (text, reasoning, "7")
+        assert (result.text, result.reasoning, result.content) == ("7" if constraint else text, reasoning, "7")
         assert result.token_ids == ids_of(llms[family], script)
 
 
@@ -104,6 +105,35 @@ def test_the_content_keeps_to_the_constraint(llms, opening, script):
         result = answer(llms["qwen"], script, opening, regex=regex)
         assert re.fullmatch(regex, result.content)
         assert result.reasoning == (None if opening == "</think>" else "h")
+
+
+@pytest.mark.parametrize(
+    ("family", "opening", "thought"),
+    [("plain", "", ""), ("qwen", "", "<think> h </think> "), ("qwen", "<think>", "h </think> ")],
+)
+@pytest.mark.parametrize("tool_choice", ["auto", "required", "tide"])
+def test_a_tool_call_follows_the_thought(llms, family, opening, thought, tool_choice):
+    call = '<tool_call>\n{"name": "tide", "arguments": {"port": "Brest"}}\n</tool_call>'
+    # Where a grammar leaves no choice of text, it allows only the tokenizer's own way to spell it.
+    tokens = llms[family].tokenizer.tokenize("\n" + call)
+    script = thought + " ".join(tokens[tokens.index("<0x0A>") + 1 :])
+    tools = [{"name": "tide", "parameters": {"type": "object", "properties": {"port": {"type": "string"}}}}]
+    result = answer(llms[family], script, opening, tools=tools, tool_choice=tool_choice, max_new_tokens=99)
+    assert result.text.replace(" ", "") == (thought + call).replace(" ", "")
+    assert (result.reasoning, result.content) == ("h" if thought else None, "")
+    assert [(each.name, each.arguments) for each in result.tool_calls] == [("tide", {"port": "Brest"})]
+
+
+def test_a_call_in_the_thought_is_only_thought(llms):
+    script = " ".join('<tool_call>{"name":"x"}') + " </think> 7"
+    result = answer(llms["qwen"], script, "<think>", tools=[{"name": "tide"}], max_new_tokens=99)
+    assert (result.reasoning, result.content, result.tool_calls) == ('<tool_call>{"name":"x"}', "7", [])
+
+
+def test_a_call_whose_mark_is_a_special_token(llms):
+    llm = LLM(llms["calls"].model, tokenizer=llms["calls"].tokenizer, tool_format="mistral_args")
+    result = answer(llm, "o k [TOOL_CALLS] t i d e [ARGS] { }", tools=[{"name": "tide"}])
+    assert (result.content, [each.name for each in result.tool_calls]) == ("ok", ["tide"])
 
 
 def test_a_constrained_answer_cannot_end_in_its_thought(llms):

@@ -77,17 +77,17 @@ class _Answer:
         self.tokens = tokens = GrammarTokens.of(tokenizer)
         self._content = _compiled(tokens, grammar)
         # A grammar that spells a thought's marks is about the whole text.
-        self._covers_thought = is_literal and any(mark in grammar.replace("\\", "") for mark in tokens.style.thought)
+        self.covers_thought = is_literal and any(mark in grammar.replace("\\", "") for mark in tokens.style.thought)
         blanks = [token for blank in " \n\t\r" for token in tokens.index.tokenize_str(blank)]
         self.keeps_space = (
             is_literal
-            and not self._covers_thought
+            and not self.covers_thought
             and any(self._content.deep_copy().validate_tokens([token]) for token in blanks)
         )
 
     def routes(self, prompt: Prompt) -> list[_Route]:
         tokens, style, tokenizer = self.tokens, self.tokens.style, self._tokenizer
-        phase = Phase.CONTENT if self._covers_thought else style.phase_after(tokenizer, prompt.ids, self._kind)
+        phase = Phase.CONTENT if self.covers_thought else style.phase_after(tokenizer, prompt.ids, self._kind)
         if phase is Phase.THOUGHT:
             return [_Route(self._matcher(f"thought {self._after_thought()}"), _ANY_TOKEN)]
         routes, others = [], _ANY_TOKEN
@@ -102,7 +102,7 @@ class _Answer:
         # A response's marks may stand here too, if they do not show in the text.
         hidden = style.response is not None and tokens.special_id(style.response.open) is not None
         content = "content"
-        if hidden and not self._covers_thought and phase is not Phase.CONTENT:
+        if hidden and not self.covers_thought and phase is not Phase.CONTENT:
             opened, closed = map(tokens.spell, style.response or ())
             content = f"content {closed}?" if phase is Phase.RESPONSE else f"(content | {opened} content {closed}?)"
         if tokens.drops_first_space and self._begins_text(prompt):
@@ -143,6 +143,7 @@ class ConstraintLogitsProcessor(BuiltIn):
     def __init__(self, name: str, answer: _Answer, ends: list[int], skips_first: bool) -> None:
         self._name, self._answer, self._ends = name, answer, ends
         self.keeps_space = answer.keeps_space  # whether white space after a thought belongs to the content
+        self.covers_thought = answer.covers_thought  # whether the constraint is about the thought too
         self._skipped = int(skips_first)  # a forced first token is no part of the text
         self._routes: Sequence[_Route] = ()
         self._cursors: dict[int, list[_Cursor]] = {}
