@@ -5,6 +5,7 @@ import json
 import os
 import shutil
 import sys
+import time
 from dataclasses import replace
 from pathlib import Path
 from xml.etree import ElementTree
@@ -12,7 +13,7 @@ from xml.etree import ElementTree
 import pytest
 from click.testing import CliRunner
 
-from tools.benchmark import chart, costs, machine, prompts, report, targets
+from tools.benchmark import chart, checkpoints, costs, machine, prompts, report, targets
 from tools.benchmark.__main__ import main
 from tools.benchmark.commands import Failure
 from tools.benchmark.environments import REQUIREMENTS, Environments
@@ -20,10 +21,10 @@ from tools.benchmark.plan import Entry, make_plan
 from tools.benchmark.results import Figure, Footprint, Probe, Results, Series
 from tools.benchmark.run import ModelRun
 from tools.benchmark.selection import drop_in_heat, drop_outrun
-from tools.benchmark.suites import SUITES
+from tools.benchmark.suites import suites_for
 from tools.benchmark.systems import REFERENCES, SYSTEMS, Setting, System
 from tools.benchmark.worker import Worker
-from tools.benchmark.workloads import SMOLLM, WORKLOADS, Model, Workload
+from tools.benchmark.workloads import LARGE, SMOLLM, WORKLOADS, Model, Workload
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the benchmark runs only on Linux")
 
@@ -60,6 +61,8 @@ class Engine:
         print("chatter on stdout")
         with self._calls.open("a") as calls:
             print(json.dumps([self._name, job.prompts, job.new]), file=calls)
+        if self._name == "slow":
+            return lambda: time.sleep(0.2) or [[7] * job.new] * len(job.prompts)
         if self._name == "crashing":
             os._exit(3)
         row = {"short": [7] * (job.new - 1), "padded": [7] + [END] * (job.new - 1)}.get(self._name, [7] * job.new)
@@ -67,18 +70,23 @@ class Engine:
 
 
 @pytest.fixture
-def measure(tmp_path):
+def measure(tmp_path, monkeypatch):
     """`measure(*names)`: the results of three rounds of these engines, and the calls that they saw."""
-    model = Model("toy")
-    source = tmp_path / "models" / model.name / "source"
-    source.mkdir(parents=True)
+    model = Model("toy", "nobody/toy")
+    source = tmp_path / "source"
+    source.mkdir()
+    monkeypatch.setattr(checkpoints, "fetch", lambda _: source)
     (source / "config.json").write_text(json.dumps(SMOLLM_CONFIG))
     (source / "model.safetensors").write_bytes(bytes(100))
 
-    def measure(*names, footprints=False, figures=()):
-        systems = [System(name, THIS_MODULE, None, (Setting(options={"name": name}),)) for name in names]
+    def measure(*names, systems=None, footprints=False, figures=(), brief=False):
+        """`systems` gives each system's engines, one for each setting."""
+        systems = [
+            System(name, THIS_MODULE, None, tuple(Setting(options={"name": engine}) for engine in engines))
+            for name, engines in (systems or {name: [name] for name in names}).items()
+        ]
         workloads = [Workload("toy", model, batch=2, prompt=8, new=6)]
-        results = Results(threads=3, rounds=3, machine={})
+        results = Results(threads=3, rounds=3, machine={}, brief=brief)
         environments = Environments(tmp_path, {"peers": Path(sys.executable)})
         run = ModelRun(model, tmp_path, environments, results, lambda: results.save(tmp_path / "results.json"))
         run.measure([Entry(system, workloads, workloads * footprints, list(figures)) for system in systems], None)
@@ -141,6 +149,35 @@ def test_a_run_keeps_its_file_up_to_date(measure, tmp_path):
     assert Results.load(tmp_path / "results.json") == results
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize(("brief", "rounds"), [(False, [3, 3, 3]), (True, [3, 1, 3])])
+def test_a_brief_run_drops_a_peer_that_is_far_behind_another_of_like_precision(measure, brief, rounds):
+    engines = {"openvino": ["sound"], "llama.cpp": ["slow"], "llama.cpp-q8": ["slow"]}
+    results, _ = measure(systems=engines, brief=brief)
+    assert [len(series.rates) for series in results.series] == rounds
+    assert (report.BRIEF in report.render(replace(results, series=[], configs={}))) == brief
+
+
+@pytest.mark.slow
+def test_a_setting_that_loses_the_heat_frees_its_memory_before_the_next_loads(measure, monkeypatch):
+    workers, alive, start = [], [], Worker.__init__
+
+    def counted(self, *arguments):
+        alive.append(sum(os.path.exists(f"/proc/{worker._process.pid}") for worker in workers))
+        start(self, *arguments)
+        workers.append(self)
+
+    monkeypatch.setattr(Worker, "__init__", counted)
+    results, _ = measure(systems={"peer": ["slow", "sound", "slow"]})
+    assert [len(series.rates) for series in results.series] == [0, 3, 0]
+    assert alive == [0, 1, 1]
+
+
+@pytest.mark.parametrize(("name", "shape"), [("decode", (4, 8)), ("prefill", (64, 1)), ("prefill4k", (512, 1))])
+def test_a_heat_keeps_the_proportions_of_its_workload(name, shape):
+    assert WORKLOADS[name].for_heat().shapes == [shape]
+
+
 def test_an_idle_worker_is_stopped(worker):
     _, pid = worker
     assert os.WIFSTOPPED(os.waitpid(pid, os.WUNTRACED)[1])
@@ -182,7 +219,7 @@ def test_a_task_is_credited_only_with_the_tokens_before_its_end(tmp_path):
 
 
 def test_a_plan_holds_just_what_its_ratios_need():
-    (entries,) = make_plan(["server"], [], [], quick=False).values()
+    (entries,) = make_plan([suites_for(False)["server"]], [], [], quick=False).values()
     assert {entry.system.name: [workload.name for workload in entry.workloads] for entry in entries} == {
         "paddlegen": ["decode"],
         "paddlegen-server": ["decode"],
@@ -192,10 +229,11 @@ def test_a_plan_holds_just_what_its_ratios_need():
 
 
 def test_the_tables_name_only_what_exists():
-    entries = [entry for each in make_plan(list(SUITES), [], [], quick=False).values() for entry in each]
+    suites = [*suites_for(False).values(), *suites_for(True).values()]
+    entries = [entry for each in make_plan(suites, [], [], quick=False).values() for entry in each]
     assert {entry.system.name for entry in entries} == set(SYSTEMS)
     assert {workload.name for entry in entries for workload in entry.workloads} == set(WORKLOADS)
-    assert all(set(suite.footprints) <= set(suite.pairs()) for suite in SUITES.values())
+    assert all(set(suite.footprints) <= set(suite.pairs()) for suite in suites)
     assert all((prompts.TEXTS / f"{each.task}.txt").is_file() for each in WORKLOADS.values() if each.task)
     for system in SYSTEMS.values():
         assert system.environment in (None, *REQUIREMENTS)
@@ -233,15 +271,65 @@ def test_the_best_median_of_a_sound_setting_stands_for_a_system():
 @pytest.mark.parametrize(
     ("peers", "outcome"),
     [
-        ({"llama.cpp": 50, "ctranslate2": 100, "transformers": 10}, "missed"),
-        ({"llama.cpp": 50, "ctranslate2": 80, "transformers": 10}, "met"),
-        ({"ctranslate2": 80, "transformers": 10}, "open: no figure for llama.cpp"),
-        ({"ctranslate2": 100, "transformers": 10}, "missed"),
+        ({"llama.cpp": 50, "ctranslate2": 10, "openvino": 100}, "missed"),
+        ({"llama.cpp": 50, "ctranslate2": 10, "openvino": 80}, "met"),
+        ({"ctranslate2": 10, "openvino": 80}, "open: no figure for llama.cpp"),
+        ({"ctranslate2": 10, "openvino": 100}, "missed"),
     ],
 )
 def test_a_target_is_met_only_against_all_of_its_peers(peers, outcome):
-    (verdict,) = targets.judge(results_with("decode", {"paddlegen": 110, **peers}))
-    assert (verdict.goal, verdict.outcome) == (1.25, outcome)
+    bf16, float32 = targets.judge(results_with("decode", {"paddlegen": 110, **peers}))
+    assert (bf16.system, bf16.outcome) == ("paddlegen-bf16", "not measured: the processor has no bf16 products")
+    assert (float32.system, float32.goal, float32.outcome) == ("paddlegen", 1.25, outcome)
+
+
+def test_bf16_arithmetic_is_judged_where_the_measuring_processor_had_it():
+    results = results_with("prefill4k", {"paddlegen-bf16": 115, "llama.cpp": 50, "ctranslate2": 10, "openvino": 100})
+    results.machine = {"Instruction sets": "avx2 avx512f avx512_bf16"}
+    (verdict,) = targets.judge(results)
+    assert (verdict.system, verdict.goal, verdict.value, verdict.outcome) == ("paddlegen-bf16", 1.1, 1.15, "met")
+
+
+@pytest.mark.parametrize(
+    ("has_bf16", "ours"), [(False, {"paddlegen", "paddlegen-int8"}), (True, {"paddlegen-bf16", "paddlegen-int8-bf16"})]
+)
+def test_bf16_arithmetic_is_timed_only_where_the_processor_has_it(has_bf16, ours):
+    suites = [suites_for(has_bf16)[name] for name in ("core", "scale", "scale-int8")]
+    for entries in make_plan(suites, [], [], quick=False).values():
+        assert {entry.system.name for entry in entries if entry.system.environment is None} == ours
+
+
+def test_the_large_model_is_held_to_the_bandwidth_without_its_prompt():
+    results = results_with("large-steps", {"paddlegen-int8": 20}, "scale-int8")
+    results.configs[LARGE.name] = SMOLLM_CONFIG
+    # A step reads 134,479,872 weights of a byte each.
+    results.limits[LARGE.name] = [machine.Limits(25 * 134_479_872, 400e9)]
+    (verdict,) = targets.judge(results)
+    assert (verdict.value, verdict.goal, verdict.outcome) == (pytest.approx(0.8), 0.85, "missed")
+
+
+def test_the_caches_are_held_to_the_float32_cache():
+    results = results_with("decode", {}, "precision")
+    results.configs[SMOLLM.name] = SMOLLM_CONFIG
+    found = {"paddlegen": (20.0, 1000), "paddlegen-float16-cache": (20.1, 500), "paddlegen-int8-cache": (20.1, 310)}
+    for system, values in found.items():
+        names = ("perplexity", "cache_bytes_per_token")
+        results.figures += [Figure(system, SMOLLM.name, *figure) for figure in zip(names, values, strict=True)]
+    outcomes = [verdict.outcome for verdict in targets.judge(results)]
+    assert outcomes == ["open: no figure for paddlegen-bf16", "missed", "met", "met", "missed"]
+    assert "| 1.0050 | at most 1.003 | missed |" in report.render(results)
+
+
+def test_openvino_telemetry_is_off_before_any_of_its_programs_runs(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    folder = tmp_path / "environments" / "openvino"
+    (folder / "bin").mkdir(parents=True)
+    (folder / "installed.txt").write_text("\n".join(REQUIREMENTS["openvino"]))
+    program = folder / "bin" / "opt_in_out"
+    program.write_text('#!/bin/sh\necho "$1" "$(cat ~/intel/openvino_telemetry)" >> ~/seen\n')
+    program.chmod(0o700)
+    Environments(tmp_path, {}).python("openvino")
+    assert (tmp_path / "seen").read_text() == "--opt_out 0\n"
 
 
 @pytest.mark.parametrize(("checksums", "outcome"), [([1, 2], "met"), ([1, 3], "missed")])

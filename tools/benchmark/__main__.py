@@ -15,7 +15,7 @@ from .environments import Environments
 from .plan import make_plan
 from .results import Results
 from .run import run
-from .suites import SUITES
+from .suites import SUITE_NAMES, suites_for
 from .systems import SYSTEMS
 from .workloads import WORKLOADS
 
@@ -65,10 +65,11 @@ _PYTHON = click.Path(exists=True, dir_okay=False, executable=True, path_type=Pat
     "Tables go to stdout, and progress to stderr."
 )
 @click.argument("earlier", nargs=-1, type=click.Path(exists=True, dir_okay=False, path_type=Path), callback=_read)
-@_names("--suite", SUITES, "What to measure, by default core")
+@_names("--suite", SUITE_NAMES, "What to measure, by default core")
 @_names("--workloads", WORKLOADS, "Only these workloads")
 @_names("--systems", SYSTEMS, "Only these systems")
 @click.option("--quick", is_flag=True, help="Shrink the workloads, to see only that everything runs.")
+@click.option("--brief", is_flag=True, help="Time one setting of each peer, and drop peers that are far behind.")
 @click.option("--rounds", type=click.IntRange(min=1), default=3, show_default=True, help="Timed calls for a median.")
 @click.option("--threads", type=click.IntRange(min=1), default=2, show_default=True, help="Threads for each system.")
 @click.option(
@@ -87,6 +88,7 @@ def main(
     workloads: list[str],
     systems: list[str],
     quick: bool,
+    brief: bool,
     rounds: int,
     threads: int,
     cache: Path,
@@ -100,15 +102,16 @@ def main(
         return
     if sys.platform != "linux":
         raise click.ClickException("The benchmark runs only on Linux.")
-    suites = suite or (list(SUITES) if workloads else ["core"])
-    plan = make_plan(suites, systems, workloads, quick)
+    suites = suite or (list(SUITE_NAMES) if workloads else ["core"])
+    results = Results(threads, rounds, machine.describe(), suites, quick, brief)
+    plan = make_plan([suites_for(results.has_bf16)[name] for name in suites], systems, workloads, quick)
     if not plan:
         raise click.UsageError(f"None of these systems runs any of these workloads in {', '.join(suites)}.")
     cache.mkdir(parents=True, exist_ok=True)
     given = {"peers": peers_python, "paddlenlp": paddlenlp_python}
     # Not resolved: a virtual environment's Python is a link out of it.
     environments = Environments(cache, {name: python and python.absolute() for name, python in given.items()})
-    results, start = Results(threads, rounds, machine.describe(), suites, quick), time.monotonic()
+    start = time.monotonic()
 
     def save() -> None:
         results.seconds = time.monotonic() - start

@@ -1,16 +1,15 @@
-"""The headline rates as an SVG: a panel for each workload, with lossless weights above int8."""
+"""The headline rates as an SVG: a panel for each workload, with 16-bit weights above int8."""
 
 from collections.abc import Iterator
 from html import escape
 
 from .report import QUICK, rate_text
 from .results import Results
-from .suites import HEADLINE, INT8_PEERS, LOSSLESS_PEERS
+from .suites import INT8_PEERS, PEERS_16_BIT
 
-# The first system of each group is ours.
-_GROUPS = {"Lossless": ("paddlegen", *LOSSLESS_PEERS), "int8": ("paddlegen-int8", *INT8_PEERS)}
-_MARGIN, _LABELS, _PANEL, _LONGEST_BAR, _ROW = 16, 128, 160, 104, 20
-_WIDTH = 2 * _MARGIN + _LABELS + len(HEADLINE) * _PANEL
+_WORKLOADS = ("decode", "prefill", "prefill4k", "batch16", "beam4")
+_MARGIN, _LABELS, _PANEL, _LONGEST_BAR, _ROW = 16, 144, 140, 90, 20
+_WIDTH = 2 * _MARGIN + _LABELS + len(_WORKLOADS) * _PANEL
 # It brings its own background, since an image cannot know that of its page.
 _STYLE = """
 text { font: 13px system-ui, sans-serif; fill: #1f2328 }
@@ -31,7 +30,7 @@ def _panel(results: Results, workload: str, x: int, rows: dict[str, int]) -> Ite
         if system not in rates:
             yield _text(x, y, "no figure" if results.tried(system, workload) else "not run")
             continue
-        ours = any(system == systems[0] for systems in _GROUPS.values())
+        ours = system not in (*PEERS_16_BIT, *INT8_PEERS)
         length = _LONGEST_BAR * rates[system] / max(rates.values())
         yield f'<rect class="{"ours" if ours else "peer"}" x="{x}" y="{y - 12}" width="{length:.1f}" height="14"/>'
         yield _text(x + length + 5, y, rate_text(rates[system]), bold=ours)
@@ -42,13 +41,15 @@ def render(results: Results) -> str:
     title = QUICK if results.quick else f"Tokens a second: {setup}"
     parts, rows = [_text(_MARGIN, 26, title, bold=True)], {}
     y = header = 56
-    for group, systems in _GROUPS.items():
+    suffix = "-bf16" if results.has_bf16 else ""
+    groups = {"16-bit": (f"paddlegen{suffix}", *PEERS_16_BIT), "int8": (f"paddlegen-int8{suffix}", *INT8_PEERS)}
+    for group, systems in groups.items():
         parts.append(_text(_MARGIN, y, group, bold=True))
         for system in systems:
             rows[system] = y = y + _ROW
             parts.append(_text(_MARGIN + 8, y, system))
         y += _ROW + 8
-    for place, workload in enumerate(HEADLINE):
+    for place, workload in enumerate(_WORKLOADS):
         x = _MARGIN + _LABELS + place * _PANEL
         parts += [_text(x, header, workload, bold=True), *_panel(results, workload, x, rows)]
     height = max(rows.values()) + _MARGIN

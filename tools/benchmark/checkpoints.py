@@ -4,17 +4,13 @@ import shutil
 from pathlib import Path
 
 from .commands import Failure, run_command, say
-from .environments import Environments
 from .workloads import Model
 
 _FILES = ["*config.json", "tokenizer.json", "model.safetensors"]
 
 
-def fetch(model: Model, cache: Path, environments: Environments) -> Path:
+def fetch(model: Model) -> Path:
     """The model's folder, in Hugging Face's layout."""
-    if model.hub_name is None:
-        folder = cache / "models" / model.name / "source"
-        return _written(folder, environments.python("peers"), "random_llama", str(model.layers))
     from huggingface_hub import snapshot_download
 
     try:
@@ -27,16 +23,13 @@ def convert(model: Model, source: Path, conversion: tuple[str, ...], cache: Path
     if not conversion:
         return source
     converter, *arguments = conversion
-    return _written(cache / "models" / model.name / "-".join(conversion), python, converter, source, *arguments)
-
-
-def _written(folder: Path, python: Path, converter: str, *arguments: str | Path) -> Path:
+    folder = cache / "models" / model.name / "-".join(conversion)
     if not folder.is_dir():
         say(f"Writing {folder}")
         # Renamed when whole, so that an interrupted conversion is never taken for a finished one.
         partial = folder.with_name(f"{folder.name}.partial")
         shutil.rmtree(partial, ignore_errors=True)
         partial.mkdir(parents=True)
-        run_command([python, "-m", f"{__package__}.converters.{converter}", partial, *arguments])
+        run_command([python, "-m", f"{__package__}.converters.{converter}", partial, source, *arguments])
         partial.rename(folder)
     return folder

@@ -8,11 +8,21 @@ from .commands import ROOT, Failure, run_command, say
 RELEASE = "d471085"
 
 # PaddleNLP holds numpy, tokenizers and the hub client at versions that transformers refuses.
+# OpenVINO's converter needs an older transformers.
 REQUIREMENTS = {
     "peers": ("torch==2.13.0", "transformers>=5", "ctranslate2", "gguf", "sentencepiece", "llama-cpp-python"),
+    "openvino": ("torch==2.13.0", "openvino-genai", "optimum-intel[openvino]"),
     "paddlenlp": ("paddlepaddle", "paddlenlp==3.0.0b4", "aistudio-sdk==0.2.6", "pyarrow==21.0.0", "setuptools"),
     "release": (f"git+{ROOT.as_uri()}@{RELEASE}", "paddlepaddle"),
 }
+
+
+def _switch_off_openvino_telemetry(folder: Path) -> None:
+    # Written first, because opt_in_out reports a change of consent to Intel.
+    consent = Path.home() / "intel" / "openvino_telemetry"
+    consent.parent.mkdir(exist_ok=True)
+    consent.write_text("0")
+    run_command([folder / "bin" / "opt_in_out", "--opt_out"])
 
 
 class Environments:
@@ -20,7 +30,7 @@ class Environments:
 
     def __init__(self, cache: Path, given: dict[str, Path | None]) -> None:
         self._cache = cache
-        self._given = given
+        self._found = {name: python for name, python in given.items() if python}
         self._failures: dict[str, Failure] = {}
 
     def python(self, name: str | None) -> Path:
@@ -29,7 +39,8 @@ class Environments:
         if name in self._failures:
             raise self._failures[name]
         try:
-            return self._given.get(name) or self._make(name)
+            self._found[name] = self._found.get(name) or self._make(name)
+            return self._found[name]
         except Failure as failure:
             # An install takes minutes to fail, and several systems would each try it.
             self._failures[name] = failure
@@ -44,5 +55,10 @@ class Environments:
             run_command([sys.executable, "-m", "venv", folder])
             # A cached wheel of llama.cpp may have been compiled for another CPU.
             run_command([python, "-m", "pip", "install", "--no-cache-dir", *REQUIREMENTS[name]])
+            # OpenVINO's converter brings torchvision, which is not needed and does not import beside a CPU torch.
+            run_command([python, "-m", "pip", "uninstall", "--yes", "torchvision"])
             stamp.write_text(wanted)
+        if name == "openvino":
+            # In every run, since the consent is kept in the home folder and not in the cache.
+            _switch_off_openvino_telemetry(folder)
         return python

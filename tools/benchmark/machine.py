@@ -8,6 +8,9 @@ from pathlib import Path
 
 from .commands import run_command
 
+# The flag of a processor that multiplies in bf16.
+BF16 = "avx512_bf16"
+
 
 def proc_fields(path: str) -> dict[str, str]:
     """The `name: value` lines of a file under /proc; none where there is no such file."""
@@ -19,10 +22,15 @@ def cpu_info() -> dict[str, str]:
     return proc_fields("/proc/cpuinfo")
 
 
+def cpu_flags() -> list[str]:
+    cpu = cpu_info()
+    return cpu.get("flags", cpu.get("Features", "")).split()
+
+
 def describe() -> dict[str, str]:
     cpu = cpu_info()
-    notable = ("avx2", "fma", "avx512f", "avx512_bf16", "avx512_vnni", "avx_vnni", "amx_tile", "asimd", "sve")
-    flags = cpu.get("flags", cpu.get("Features", "")).split()
+    notable = ("avx2", "fma", "avx512f", BF16, "avx512_vnni", "avx_vnni", "amx_tile", "asimd", "sve")
+    flags = cpu_flags()
     return {
         "CPU": f"{cpu.get('model name', platform.machine())}, family {cpu.get('cpu family', 'unknown')}",
         "Instruction sets": " ".join(flag for flag in notable if flag in flags),

@@ -3,7 +3,7 @@
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 
-from .suites import SUITES
+from .suites import Suite
 from .systems import SYSTEMS, System
 from .workloads import WORKLOADS, Model, Workload
 
@@ -21,22 +21,21 @@ class Entry:
 Plan = dict[Model, list[Entry]]
 
 
-def make_plan(suites: Sequence[str], systems: Collection[str], workloads: Collection[str], quick: bool) -> Plan:
+def make_plan(suites: Sequence[Suite], systems: Collection[str], workloads: Collection[str], quick: bool) -> Plan:
     """All that the suites need of these systems and workloads. Where no names are given, any will do."""
     entries: dict[Model, dict[str, Entry]] = {}
-    chosen = [SUITES[name] for name in suites]
     sized = {name: workload.shrunk() if quick else workload for name, workload in WORKLOADS.items()}
 
     def entry(model: Model, system: str) -> Entry:
         return entries.setdefault(model, {}).setdefault(system, Entry(SYSTEMS[system]))
 
-    for system, name in dict.fromkeys(pair for suite in chosen for pair in suite.pairs()):
+    for system, name in dict.fromkeys(pair for suite in suites for pair in suite.pairs()):
         if system in (systems or SYSTEMS) and name in (workloads or WORKLOADS):
             mine = entry(sized[name].model, system)
             mine.workloads.append(sized[name])
-            if any((system, name) in suite.footprints for suite in chosen):
+            if any((system, name) in suite.footprints for suite in suites):
                 mine.footprints.append(sized[name])
-    for system, model, figure in dict.fromkeys(wanted for suite in chosen for wanted in suite.figures()):
+    for system, model, figure in dict.fromkeys(wanted for suite in suites for wanted in suite.figures()):
         if system in (systems or SYSTEMS) and not workloads:
             entry(model, system).figures.append(figure)
     return {model: list(by_system.values()) for model, by_system in entries.items()}

@@ -10,6 +10,10 @@ from .workloads import WORKLOADS
 
 Row = Sequence[str]
 QUICK = "A smoke run on shrunk workloads: these figures are not measurements."
+BRIEF = (
+    "A brief run: each peer was timed with its best setting in the heat, "
+    "and one that fell far behind another peer was timed no further."
+)
 
 
 def _table(title: str, header: Row, rows: Iterable[Row]) -> str:
@@ -58,8 +62,8 @@ def _spreads(results: Results, workloads: list[str]) -> Iterator[Row]:
 def _targets(results: Results) -> Iterator[Row]:
     for verdict in targets.judge(results):
         value = "-" if verdict.value is None else f"{verdict.value:.4f}"
-        goal = "-" if verdict.goal is None else f"at {'most' if verdict.at_most else 'least'} {verdict.goal:.3g}"
-        outcome = "not judged" if results.quick else verdict.outcome
+        goal = "-" if verdict.goal is None else f"at {'most' if verdict.at_most else 'least'} {verdict.goal:.4g}"
+        outcome = "not judged" if results.quick and not verdict.unmeasured else verdict.outcome
         yield [verdict.system, verdict.workload, verdict.measure, value, goal, outcome]
 
 
@@ -129,6 +133,7 @@ def render(results: Results) -> str:
     tables = (
         f"# Benchmark: {', '.join(results.suites)}\n",
         f"**{QUICK}**\n" if results.quick else "",
+        f"{BRIEF}\n" if results.brief else "",
         _table(title, ["System", *workloads], _rates(results, workloads)),
         _table("Targets", ["System", "On", "Measure", "Value", "Goal", "Outcome"], _targets(results)),
         _table("Other figures", ["System", "On", "Measure", "Value"], _figures(results)),

@@ -5,7 +5,7 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from statistics import median
 
-from .machine import Limits
+from .machine import BF16, Limits
 
 
 @dataclass
@@ -19,7 +19,7 @@ class Series:
     rates: list[float] = field(default_factory=list)
     # A checksum of each round's tokens.
     checksums: list[int] = field(default_factory=list)
-    # Left behind by another setting of its system, and timed no further.
+    # Left behind by another setting of its system, or in a brief run by another peer, and timed no further.
     dropped: bool = False
     error: str | None = None
 
@@ -74,6 +74,8 @@ class Results:
     suites: list[str] = field(default_factory=list)
     # The workloads were shrunk, so the figures show only that everything runs.
     quick: bool = False
+    # Peers' settings, and peers, were dropped on less evidence.
+    brief: bool = False
     seconds: float = 0.0
     versions: dict[str, dict[str, str]] = field(default_factory=dict)
     # The config.json of each model.
@@ -86,6 +88,11 @@ class Results:
     limits: dict[str, list[Limits]] = field(default_factory=dict)
     # Those that belong to no series.
     errors: list[str] = field(default_factory=list)
+
+    @property
+    def has_bf16(self) -> bool:
+        """Of the processor that measured them, which need not be the one that reports."""
+        return BF16 in self.machine.get("Instruction sets", "").split()
 
     def save(self, path: Path) -> None:
         # Renamed when whole, so that an interruption leaves the last version.

@@ -16,13 +16,14 @@ from .environments import Environments
 from .plan import Entry, Plan
 from .results import Figure, Footprint, Probe, Results, Series
 from .selection import drop_in_heat, drop_outrun
+from .suites import INT8_PEERS, PEERS_16_BIT
 from .systems import Setting, System
 from .worker import Worker
 from .workloads import Model, Workload
 
 _PROBE_TOKENS = 16
 _WARM_UP_TOKENS = 4
-_BRIEF_SECONDS = 1.0
+_SHORT_SECONDS = 1.0
 _QUICK_SCORED_TOKENS = 256
 
 
@@ -31,6 +32,7 @@ class _Entrant:
     workload: Workload
     series: Series
     worker: Worker
+    heat_rate: float = 0.0
     # Of its last round.
     seconds: float = 0.0
 
@@ -59,10 +61,11 @@ class ModelRun:
         self._model, self._cache, self._environments, self._results = model, cache, environments, results
         self._save = save
         self._entrants: list[_Entrant] = []
+        self._workers: list[Worker] = []
 
     def measure(self, entries: list[Entry], limits_program: Path | None) -> None:
         try:
-            self._source = checkpoints.fetch(self._model, self._cache, self._environments)
+            self._source = checkpoints.fetch(self._model)
         except Failure as failure:
             self._results.errors.append(f"{self._model.name}: {failure}")
             return
@@ -72,9 +75,12 @@ class ModelRun:
             for entry in entries:
                 for setting in entry.system.settings:
                     self._enter(entry, setting, workers)
+                    # Setting by setting, so that the losers never fill the memory together.
+                    if len(entry.system.settings) > 1:
+                        for workload in entry.workloads:
+                            self._heat(entry.system, workload)
+                    self._close_idle()
                     self._save()
-                for workload in entry.workloads:
-                    self._heat(entry.system, workload)
             if self._entrants:
                 self._rounds(limits_program)
 
@@ -85,6 +91,7 @@ class ModelRun:
         self._results.series += mine
         with _charged_to(*mine), self._noted(system, unless=bool(mine)):
             worker, loaded = stack.enter_context(self._start(system, setting))
+            self._workers.append(worker)
             self._results.versions[system.name] = loaded["versions"]
             if self._model.probe and system.shows_ids:
                 answer = self._generate(worker, Workload("probe", new=_PROBE_TOKENS), [list(self._model.probe)])
@@ -124,22 +131,26 @@ class ModelRun:
         # In a new order each time, so that no system always inherits the caches and clock speed of the same other.
         return random.sample(running, len(running))
 
+    def _close_idle(self) -> None:
+        needed = [entrant.worker for entrant in self._entrants if entrant.series.running]
+        for worker in self._workers:
+            if worker not in needed:
+                worker.close()
+
     def _heat(self, system: System, workload: Workload) -> None:
         """A small call spares a hopeless setting a whole one."""
         rivals = [entrant for entrant in self._running(workload) if entrant.series.system == system.name]
-        if len(rivals) < 2:
-            return
-        heat, small = [], workload.shrunk()
-        ids = self._prompts(small)
-        for entrant in rivals:
+        small = workload.for_heat()
+        for entrant in (entrant for entrant in rivals if not entrant.heat_rate):
             with _charged_to(entrant.series):
-                answers = [self._generate(entrant.worker, small, ids)]
+                answers = [self._generate(entrant.worker, small)]
                 # One hiccup, or the set-up for a new shape, can swamp so short a call.
-                if answers[0]["call_seconds"] < _BRIEF_SECONDS:
-                    answers.append(self._generate(entrant.worker, small, ids))
-                heat.append((entrant.series, max(answer["rate"] for answer in answers)))
-                _tell(entrant.series, f"{heat[-1][1]:.1f} tokens/s in the heat")
-        drop_in_heat(heat, system.finalists)
+                if answers[0]["call_seconds"] < _SHORT_SECONDS:
+                    answers.append(self._generate(entrant.worker, small))
+                entrant.heat_rate = max(answer["rate"] for answer in answers)
+                _tell(entrant.series, f"{entrant.heat_rate:.1f} tokens/s in the heat")
+        heat = [(entrant.series, entrant.heat_rate) for entrant in rivals if entrant.series.running]
+        drop_in_heat(heat, 1 if self._results.brief else system.finalists)
 
     def _rounds(self, limits_program: Path | None) -> None:
         rounds, workloads = (
@@ -154,6 +165,7 @@ class ModelRun:
             # In a new order each time, since a call's place in the round can change its speed.
             for workload in random.sample(list(workloads.values()), len(workloads)):
                 self._round(workload)
+                self._close_idle()
                 self._save()
 
     def _round(self, workload: Workload) -> None:
@@ -167,6 +179,10 @@ class ModelRun:
                 _tell(entrant.series, f"{answer['rate']:.1f} tokens/s")
         for system in {entrant.series.system for entrant in entrants}:
             drop_outrun(self._results.tried(system, workload.name))
+        if self._results.brief:
+            # Only the fastest of these decides a target.
+            for peers in (PEERS_16_BIT, INT8_PEERS):
+                drop_outrun([entrant.series for entrant in entrants if entrant.series.system in peers])
 
     def _limits(self, program: Path | None) -> None:
         try:

@@ -7,7 +7,7 @@ _IN_THE_HEAT, _AFTER_ONE_ROUND, _LATER = 0.4, 0.75, 0.85
 
 
 def drop_in_heat(heat: list[tuple[Series, float]], finalists: int | None) -> None:
-    """`heat` has each setting's rate on the shrunk workload."""
+    """`heat` has each setting's rate on a short call."""
     ranked = sorted(heat, key=lambda pair: -pair[1])
     for place, (series, rate) in enumerate(ranked):
         series.dropped = rate < _IN_THE_HEAT * ranked[0][1] or place >= (finalists or len(ranked))

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from .workloads import GPT2, SMOLLM, Model
+from .workloads import GPT2, LARGE, SMOLLM, Model
 
 
 @dataclass(frozen=True)
@@ -19,6 +19,8 @@ class Ratio:
     peer_workload: str | None = None
     # It must also give its peer's very tokens.
     exact: bool = False
+    # Why this processor cannot be held to it. Nothing then runs for it, and the report gives the reason.
+    unmeasured: str | None = None
 
 
 @dataclass(frozen=True)
@@ -39,38 +41,97 @@ class Suite:
     bounds: tuple[Bound, ...] = ()
     # Systems and workloads whose load time and peak memory are taken, each in a new process.
     footprints: tuple[tuple[str, str], ...] = ()
-    # For each system, the least share of the read bandwidth on `decode`.
-    bandwidth: tuple[tuple[str, float], ...] = ()
+    # A system, a workload, and the least share of the read bandwidth.
+    bandwidth: tuple[tuple[str, str, float], ...] = ()
 
     def pairs(self) -> Iterator[tuple[str, str]]:
         """Each system and workload to time."""
         for ratio in self.ratios:
-            for workload in ratio.workloads:
+            for workload in () if ratio.unmeasured else ratio.workloads:
                 yield ratio.system, workload
                 yield from ((peer, ratio.peer_workload or workload) for peer in ratio.peers)
+        yield from ((system, workload) for system, workload, _ in self.bandwidth)
 
     def figures(self) -> Iterator[tuple[str, Model, str]]:
         for bound in self.bounds:
             yield from ((system, bound.model, bound.figure) for system in (bound.system, bound.peer) if system)
 
 
-LOSSLESS_PEERS = ("llama.cpp", "ctranslate2", "transformers")
-INT8_PEERS = ("llama.cpp-q8", "ctranslate2-int8")
-_GREEDY = ("decode", "prefill", "batch16")
-HEADLINE = (*_GREEDY, "beam4")
-_AT_SCALE = ("large-decode", "large-prefill", "long-decode")
+# CTranslate2 has no 16-bit weights on a CPU, so it runs in float32.
+PEERS_16_BIT = ("ctranslate2", "openvino", "llama.cpp")
+INT8_PEERS = ("ctranslate2-int8", "openvino-int8", "llama.cpp-q8")
+HEADLINE = ("decode", "prefill", "batch16", "beam4")
 _OURS, _ONE_THREAD = ("paddlegen",), ("paddlegen-1-thread",)
+_CACHES = ("paddlegen-float16-cache", "paddlegen-int8-cache")
 
-SUITES = {
-    "core": Suite(
-        (
-            Ratio("paddlegen", LOSSLESS_PEERS, _GREEDY, 1.25),
-            Ratio("paddlegen", ("ctranslate2", "transformers"), ("beam4",), 2.5),
-            Ratio("paddlegen-int8", INT8_PEERS, _GREEDY, 1.25),
-            Ratio("paddlegen-int8", ("ctranslate2-int8",), ("beam4",), 2.5),
+
+def _at_16_bits(goals: dict[str, float], has_bf16: bool) -> Iterator[Ratio]:
+    """`goals` are for bf16 arithmetic. Where the peers cannot use it either, float32 has a goal instead."""
+    unmeasured = None if has_bf16 else "the processor has no bf16 products"
+    for workload, goal in goals.items():
+        yield Ratio("paddlegen-bf16", PEERS_16_BIT, (workload,), goal, unmeasured=unmeasured)
+    if not has_bf16:
+        yield Ratio("paddlegen", PEERS_16_BIT, tuple(goals), 1.25)
+
+
+def _in_int8(system: str, goals: dict[str, float]) -> tuple[Ratio, ...]:
+    return tuple(Ratio(system, INT8_PEERS, (workload,), goal) for workload, goal in goals.items())
+
+
+def _precision(model: Model) -> Suite:
+    rises = {"paddlegen-bf16": 1.003, "paddlegen-float16-cache": 1.003, "paddlegen-int8-cache": 1.01}
+    goals = {"perplexity": rises, "cache_bytes_per_token": dict(zip(_CACHES, (0.5, 0.3), strict=True))}
+    return Suite(
+        bounds=tuple(
+            Bound(system, model, figure, goal, peer="paddlegen")
+            for figure, by_system in goals.items()
+            for system, goal in by_system.items()
+        )
+    )
+
+
+def suites_for(has_bf16: bool) -> dict[str, Suite]:
+    """The suites on a processor with bf16 products, or on one without."""
+    ours, int8 = ("paddlegen-bf16", "paddlegen-int8-bf16") if has_bf16 else ("paddlegen", "paddlegen-int8")
+    return {
+        "core": Suite(
+            (
+                *_at_16_bits({"decode": 1.4, "prefill": 1.1, "batch16": 1.4, "prefill4k": 1.1}, has_bf16),
+                *_in_int8(int8, {"decode": 2.0, "prefill": 1.5, "batch16": 2.2, "prefill4k": 1.2}),
+                Ratio(ours, ("ctranslate2", "openvino"), ("beam4",), 2.5),
+                Ratio(int8, ("ctranslate2-int8", "openvino-int8"), ("beam4",), 2.5),
+            ),
+            footprints=(*((ours, workload) for workload in HEADLINE), (int8, "decode")),
+            bandwidth=((ours, "decode", 0.7), (int8, "decode", 0.7)),
         ),
-        footprints=(*(("paddlegen", workload) for workload in HEADLINE), ("paddlegen-int8", "decode")),
-        bandwidth=(("paddlegen", 0.7), ("paddlegen-int8", 0.7)),
+        # Two suites, because the 1.7B's workers would not all fit in memory.
+        "scale": Suite(
+            tuple(_at_16_bits({"large-decode": 1.2, "large-prefill": 1.0}, has_bf16)),
+            footprints=((ours, "large-steps"),),
+            bandwidth=((ours, "large-steps", 0.85),),
+        ),
+        "scale-int8": Suite(
+            _in_int8(int8, {"large-decode": 1.3, "large-prefill": 1.4}), bandwidth=((int8, "large-steps", 0.85),)
+        ),
+        **_ON_ANY_PROCESSOR,
+    }
+
+
+_ON_ANY_PROCESSOR = {
+    "precision": _precision(SMOLLM),
+    "scale-precision": _precision(LARGE),
+    "caches": Suite(tuple(Ratio(system, _OURS, ("decode", "long-decode", "prefill4k")) for system in _CACHES)),
+    "long": Suite(
+        (
+            Ratio("paddlegen", ("llama.cpp",), ("long-decode",), 1.1),
+            Ratio("paddlegen-int8", ("llama.cpp-q8",), ("long-decode",), 1.1),
+        )
+    ),
+    "transformers": Suite(
+        (
+            Ratio("paddlegen", ("transformers",), ("decode", "prefill", "batch16"), 1.25),
+            Ratio("paddlegen", ("transformers",), ("beam4",), 2.5),
+        )
     ),
     # Sampling takes under 10% more time than greedy decoding. A machine can drift by more in a round of `core`.
     "sampling": Suite((Ratio("paddlegen", _OURS, ("sample",), 1 / 1.1, peer_workload="decode"),)),
@@ -90,14 +151,12 @@ SUITES = {
             )
         )
     ),
-    "scale": Suite((Ratio("paddlegen", ("llama.cpp",), _AT_SCALE, 1.1),), footprints=(("paddlegen", "large-decode"),)),
-    "scale-int8": Suite((Ratio("paddlegen-int8", ("llama.cpp-q8",), _AT_SCALE, 1.1),)),
     "parallel": Suite(
         (
             Ratio("paddlegen-pipeline2", _ONE_THREAD, ("batch16",), 1.5),
             Ratio("paddlegen-pipeline2", _ONE_THREAD, ("decode",)),
-            Ratio("paddlegen-tensor2", _ONE_THREAD, ("prefill", "wide-prefill"), 1.4),
-            Ratio("paddlegen-tensor2", _ONE_THREAD, ("decode", "wide-decode")),
+            Ratio("paddlegen-tensor2", _ONE_THREAD, ("prefill", "large-prefill"), 1.4),
+            Ratio("paddlegen-tensor2", _ONE_THREAD, ("decode", "large-decode")),
         )
     ),
     "export": Suite(
@@ -135,3 +194,5 @@ SUITES = {
     ),
     "paddlenlp": Suite(tuple(Ratio(ours, ("paddlenlp",), HEADLINE) for ours in ("paddlegen", "paddlegen-paddle"))),
 }
+
+SUITE_NAMES = tuple(suites_for(has_bf16=False))

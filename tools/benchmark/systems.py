@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from .machine import cpu_info
+from .machine import BF16, cpu_flags, cpu_info
 from .workloads import SMOLLM
 
 
@@ -56,7 +56,7 @@ def _one_thread(system: System) -> System:
 
 def _ctranslate2(name: str, compute_type: str, schedules: dict[str, dict[str, Any]] | None = None) -> System:
     libraries = {"oneDNN": {"CT2_USE_MKL": "0"}, "MKL, packed": {"CT2_USE_MKL": "1", "CT2_PACKED_GEMM": "1"}}
-    if "avx512f" in cpu_info().get("flags", "").split():
+    if "avx512f" in cpu_flags():
         # CTranslate2's own kernels stop at AVX2 unless asked.
         libraries["oneDNN, AVX-512"] = {"CT2_USE_MKL": "0", "CT2_FORCE_CPU_ISA": "AVX512"}
     settings = tuple(
@@ -76,6 +76,27 @@ def _llama_cpp(name: str, *file_types: str) -> System:
     return System(name, ".llama_cpp", "peers", settings)
 
 
+def _openvino(name: str, weights: str) -> System:
+    arithmetic: dict[str, dict[str, Any]] = {"": {}}
+    if BF16 in cpu_flags():
+        # It multiplies in bf16 where it can, unless told otherwise.
+        arithmetic[", float32"] = {"INFERENCE_PRECISION_HINT": "f32"}
+    if weights == "int8" and {"avx512_vnni", "avx_vnni"} & set(cpu_flags()):
+        # Only with VNNI does it quantize activations, by default in groups of 32. 64 still divides SmolLM2's widths.
+        arithmetic[", groups of 64"] = {"INFERENCE_PRECISION_HINT": "f32", "DYNAMIC_QUANTIZATION_GROUP_SIZE": 64}
+    settings = tuple(
+        Setting(
+            f"{'paged' if paged else 'stateful'}, {cache} cache{label}",
+            {"paged": paged, "KV_CACHE_PRECISION": cache, **properties},
+            conversion=("openvino", weights),
+        )
+        for label, properties in arithmetic.items()
+        for paged in (True, False)
+        for cache in ("u8", "bf16" if BF16 in cpu_flags() and not properties else "f16")
+    )
+    return System(name, ".openvino", "openvino", settings)
+
+
 _SCHEDULES = {
     ", batches of 16": {"batch_size": 16},
     ", batches of 16, one a thread": {"batch_size": 16, "side_by_side": True},
@@ -87,6 +108,10 @@ SYSTEMS = {
     for system in (
         replace(_native("paddlegen"), weight_bytes=2),
         replace(_native("paddlegen-int8", quantize="int8"), weight_bytes=1),
+        replace(_native("paddlegen-bf16", compute_dtype="bfloat16"), weight_bytes=2),
+        replace(_native("paddlegen-int8-bf16", quantize="int8", compute_dtype="bfloat16"), weight_bytes=1),
+        _native("paddlegen-float16-cache", cache_dtype="float16"),
+        _native("paddlegen-int8-cache", cache_dtype="int8"),
         replace(_native("release", ".release"), environment="release"),
         replace(_native("release-int8", ".release", quantize="int8"), environment="release"),
         System("paddlegen-paddle", ".paddlegen", None, (Setting("", {"backend": "paddle"}, _PADDLE_MKL),)),
@@ -108,8 +133,11 @@ SYSTEMS = {
         _ctranslate2("ctranslate2-batches", "float32", _SCHEDULES),
         _llama_cpp("llama.cpp", "F16", "BF16"),
         _llama_cpp("llama.cpp-q8", "Q8_0"),
+        _openvino("openvino", "fp16"),
+        _openvino("openvino-int8", "int8"),
     )
 }
 
+_PLAIN = ("paddlegen", "paddlegen-1-thread", "paddlegen-batches", "paddlegen-bf16", "paddlegen-int8")
 # The others' tokens are held to those of the first of these systems and settings that ran a model.
-REFERENCES = (("transformers", "float32"), ("paddlegen", ""), ("paddlegen-1-thread", ""), ("paddlegen-batches", ""))
+REFERENCES = (("transformers", "float32"), *((name, "") for name in _PLAIN))

@@ -6,10 +6,10 @@ from statistics import mean, median
 
 from . import costs
 from .results import Footprint, Results
-from .suites import SUITES, Bound, Ratio, Suite
+from .suites import Bound, Ratio, Suite, suites_for
 from .workloads import SMOLLM, WORKLOADS
 
-LOAD_SECONDS = {"paddlegen": 2.0}
+LOAD_SECONDS = {"paddlegen": 2.0, "paddlegen-bf16": 2.0}
 
 
 def memory_bound(footprint: Footprint) -> float:
@@ -26,9 +26,13 @@ class Verdict:
     at_most: bool = False
     # Systems that the target names, and that have no figure in this run.
     lacking: tuple[str, ...] = ()
+    # Why it cannot be measured on the run's processor.
+    unmeasured: str | None = None
 
     @property
     def outcome(self) -> str:
+        if self.unmeasured:
+            return f"not measured: {self.unmeasured}"
         if None not in (self.value, self.goal) and (self.value > self.goal if self.at_most else self.value < self.goal):
             return "missed"
         # An absent peer might have been the fastest.
@@ -66,22 +70,27 @@ def _bound_verdict(results: Results, bound: Bound) -> Verdict:
 def _suite_verdicts(results: Results, suite: Suite) -> Iterator[Verdict]:
     for ratio in suite.ratios:
         for workload in ratio.workloads:
-            if results.tried(ratio.system, workload):
+            if ratio.unmeasured:
+                if any(series.workload == workload for series in results.series):
+                    yield Verdict(
+                        ratio.system, workload, "times the peers", ratio.goal, None, unmeasured=ratio.unmeasured
+                    )
+            elif results.tried(ratio.system, workload):
                 yield _ratio_verdict(results, ratio, workload)
                 if ratio.exact:
                     yield from _sameness(results, ratio, workload)
     for bound in suite.bounds:
         if bound.model.name in results.configs:
             yield _bound_verdict(results, bound)
-    for system, goal in suite.bandwidth:
-        if shares := costs.shares(results, system, "decode"):
-            yield Verdict(system, "decode", "share of the read bandwidth", goal, shares[0])
+    for system, workload, goal in suite.bandwidth:
+        if shares := costs.shares(results, system, workload):
+            yield Verdict(system, workload, "share of the read bandwidth", goal, shares[0])
 
 
 def judge(results: Results) -> Iterator[Verdict]:
     """A verdict for each target of the run's suites, but for rates that were left out of the run."""
     for name in results.suites:
-        yield from _suite_verdicts(results, SUITES[name])
+        yield from _suite_verdicts(results, suites_for(results.has_bf16)[name])
     for system, goal in LOAD_SECONDS.items():
         loads = [f for f in results.footprints if f.system == system and WORKLOADS[f.workload].model == SMOLLM]
         if loads:

@@ -72,6 +72,7 @@ class Worker:
         return {**answer, "rate": (sum(made) if may_end else workload.tokens) / answer["seconds"]}
 
     def close(self) -> None:
+        """It may be called again."""
         self._signal(signal.SIGKILL)
         self._process.wait()
         self._answers.close()

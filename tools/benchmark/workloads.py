@@ -8,11 +8,9 @@ from typing import Any, Literal
 @dataclass(frozen=True)
 class Model:
     name: str
-    # None: converters/random_llama.py writes it, with `layers` layers.
-    hub_name: str | None = None
+    hub_name: str
     # Every system continues this prompt once, to show that they all run the same model.
     probe: tuple[int, ...] = ()
-    layers: int = 0
 
 
 # "The capital of France is", in each model's ids.
@@ -21,10 +19,10 @@ GPT2 = Model("gpt2", "openai-community/gpt2", (464, 3139, 286, 4881, 318))
 # "translate English to German: The old house has a red roof."
 T5 = Model("t5-small", "google-t5/t5-small", (13959, 1566, 12, 2968, 10, 37, 625, 629, 65, 3, 9, 1131, 2955, 5, 1))
 SMOLLM_360M = Model("smollm2-360m", "HuggingFaceTB/SmolLM2-360M-Instruct")
-WIDE = Model("random-llama-0.6b", layers=8)
-LARGE = Model("random-llama-1.5b", layers=24)
+LARGE = Model("smollm2-1.7b", "HuggingFaceTB/SmolLM2-1.7B-Instruct", SMOLLM.probe)
 
 _SMALL_PROMPT, _SMALL_NEW = 64, 8
+_HEAT_DIVISOR = 8
 # In a mixed workload, the longest prompt and answer are so many times the shortest.
 _PROMPT_SPREAD, _NEW_SPREAD = 32, 16
 
@@ -78,6 +76,13 @@ class Workload:
         new = min(self.new, _SMALL_NEW * 2 if self.mixed else _SMALL_NEW)
         return replace(self, prompt=prompt, new=new, prefix=self.prefix * prompt // self.prompt)
 
+    def for_heat(self) -> "Workload":
+        """A short call that ranks settings as the whole one would: its prompt and its answer shrink alike."""
+        if not self.is_uniform:
+            return self.shrunk()
+        new = max(self.new // _HEAT_DIVISOR, min(self.new, 2))
+        return replace(self, prompt=max(self.prompt // _HEAT_DIVISOR, 1), new=new)
+
 
 # The stop string is searched for at every step, and is too odd to be found.
 _OWN_OPTIONS = tuple(
@@ -100,14 +105,14 @@ WORKLOADS = {
         Workload("sample", options={"do_sample": True, "top_p": 0.9, "top_k": 0, "repetition_penalty": 1.2}),
         Workload("prefill", prompt=512, new=1, counts="prompt"),
         Workload("batch16", batch=16),
+        Workload("prefill4k", prompt=4096, new=1, counts="prompt", long=True),
         Workload("beam4", beams=4),
         Workload("gpt2", GPT2),
         Workload("t5-beam4", T5, beams=4),
         Workload("long-decode", prompt=4096, counts="later", long=True),
         Workload("large-decode", LARGE),
         Workload("large-prefill", LARGE, prompt=512, new=1, counts="prompt", long=True),
-        Workload("wide-decode", WIDE),
-        Workload("wide-prefill", WIDE, prompt=512, new=1, counts="prompt", long=True),
+        Workload("large-steps", LARGE, new=33, counts="later"),
         Workload("edit-code", new=256, task="edit-code"),
         Workload("fix-passage", new=256, task="fix-passage"),
         Workload("free-text", new=128, task="free-text"),

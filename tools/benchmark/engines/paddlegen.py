@@ -70,6 +70,12 @@ class Engine:
             total += float(self._model(window, labels=window, output_logits=False).loss) * (window.shape[1] - 1)
         return math.exp(total / (len(ids) - 1))
 
+    def cache_bytes_per_token(self) -> float:
+        from paddlegen.engine.kv_cache import KVCache
+
+        cache = KVCache(self._model._network)
+        return sum(pool.storage.block_bytes for pool in cache.pools.values()) / cache.block_size
+
     def weights_over_bf16(self) -> float:
         from paddlegen.backends.base import Matrix
 
