@@ -11,8 +11,10 @@ from paddlegen.backends.native import runtime
 from paddlegen.backends.native.backend import NativeBackend
 from paddlegen.backends.paddle.backend import PaddleBackend
 from paddlegen.backends.paddle.weight_only import WeightOnlyBackend, capability
+from paddlegen.backends.precision import Precision
 from paddlegen.errors import OptionError
 
+_DEFAULTS = Precision()
 _NOT_BUILT = "paddlegen was installed without its C++ kernels (reinstall it with a C++17 compiler on the path)"
 
 
@@ -32,7 +34,7 @@ def _usable(dtype: str) -> str:
     return dtype
 
 
-def _triton(dtype: str, quantize: str | None) -> Backend:
+def _triton(dtype: str, quantize: str | None, cache_dtype: str | None) -> Backend:
     if importlib.util.find_spec("triton") is None:
         raise OptionError("backend='triton' needs Triton: pip install triton.")
     from paddlegen.backends.triton.backend import TritonBackend
@@ -49,9 +51,9 @@ def _triton(dtype: str, quantize: str | None) -> Backend:
 
 
 @functools.cache
-def _triton_works(dtype: str, quantize: str | None) -> bool:
+def _triton_works(dtype: str, quantize: str | None = None, cache_dtype: str | None = None) -> bool:
     try:
-        backend = _triton(dtype, quantize)
+        backend = _triton(dtype, quantize, cache_dtype)
         from paddlegen.backends.triton.check import check
 
         check(backend)
@@ -61,31 +63,39 @@ def _triton_works(dtype: str, quantize: str | None) -> bool:
     return True
 
 
-def make_backend(name: str, dtype: str, quantize: str | None = None) -> Backend:
+def make_backend(name: str, dtype: str, precision: Precision = _DEFAULTS) -> Backend:
     """A backend for one model whose weights have this dtype, on Paddle's current device."""
     if name not in ("auto", "native", "paddle", "triton"):
         raise OptionError(f"backend must be 'auto', 'native', 'paddle' or 'triton', not {name!r}.")
-    if quantize not in (None, "int8"):
-        raise OptionError(f"quantize must be None or 'int8', not {quantize!r}.")
+    precision.check()
     if name == "native" and not _on_cpu():
         raise OptionError(f"backend='native' runs on a CPU, but Paddle's current device is {paddle.get_device()}.")
     if name == "native" and runtime.kernels is None:
         raise OptionError(f"backend='native' is not available: {_NOT_BUILT}.")
-    if name == "triton":
-        return _triton(dtype, quantize)
-    if name == "auto" and capability() and _triton_works(_usable(dtype), quantize):
-        return _triton(dtype, quantize)
+    dtype, own = precision.compute_dtype or dtype, (precision.quantize, precision.cache_dtype)
+    if name == "triton" or (name == "auto" and capability() and _triton_works(_usable(dtype), *own)):
+        return _triton(dtype, *own)
     if not _on_cpu():
-        return WeightOnlyBackend(dtype) if quantize else PaddleBackend(_usable(dtype))
+        backend = WeightOnlyBackend(dtype) if precision.quantize else PaddleBackend(_usable(dtype))
+        if precision.cache_dtype not in (None, backend.dtype):
+            raise OptionError(f"cache_dtype={precision.cache_dtype!r} needs backend='triton' on a GPU.")
+        return backend
     if name != "paddle" and runtime.kernels is not None:
-        return NativeBackend(quantize)
-    if quantize:
+        native = NativeBackend(*precision)
+        if precision.compute_dtype == "bfloat16" and not _has_bfloat16_products():
+            warn("This processor has no bfloat16 products, so compute_dtype='bfloat16' is slower than the default.")
+        return native
+    for choice in precision.roundings():
         advice = "use backend='native'" if runtime.kernels is not None else _NOT_BUILT
-        raise OptionError(f"quantize='int8' is not available, since Paddle has no int8 matmul on a CPU: {advice}.")
+        raise OptionError(f"{choice} is not available, since Paddle's operators on a CPU need float32: {advice}.")
     if name == "auto":
         _say_slow()
     # Paddle's CPU operators lack half precision, or are slower in it.
     return PaddleBackend("float32")
+
+
+def _has_bfloat16_products() -> bool:
+    return runtime.settings().instruction_set == "avx512-bf16"
 
 
 def sampling_backend() -> Backend:
@@ -95,13 +105,20 @@ def sampling_backend() -> Backend:
 
 
 def describe() -> dict[str, str]:
-    """What `backend="auto"` uses here."""
+    """What `backend="auto"` uses here, and on a CPU the flags with which it is fastest."""
     if not _on_cpu():
-        return {"backend": "triton" if capability() and _triton_works("bfloat16", None) else "paddle"}
+        return {"backend": "triton" if capability() and _triton_works("bfloat16") else "paddle"}
     if runtime.kernels is None:
         return {"backend": f"paddle, since {_NOT_BUILT}"}
     settings = runtime.settings()
-    return {"backend": "native", "instruction set": settings.instruction_set, "threads": str(settings.threads)}
+    # With bf16 arithmetic the cache has 16 bits already.
+    half = "--compute-dtype bfloat16" if _has_bfloat16_products() else "--cache-dtype float16"
+    return {
+        "backend": "native",
+        "instruction set": settings.instruction_set,
+        "threads": str(settings.threads),
+        "fastest": f"--quantize int8 {half}",
+    }
 
 
 def cpu_threads() -> int:

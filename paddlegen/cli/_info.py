@@ -10,7 +10,7 @@ from paddlegen.cli._loading import start_paddle
 
 @click.command(short_help="Show versions, the device, the backend and its threads.")
 def info() -> None:
-    """Show versions, and the device, backend, instruction set and threads that a model would run on."""
+    """Show versions, the device, backend, instruction set and threads that a model would use, and the fastest flags."""
     from importlib.metadata import version
 
     libraries = {name: version(name) for name in ("numpy", "safetensors", "tokenizers", "huggingface_hub")}

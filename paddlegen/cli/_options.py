@@ -41,6 +41,16 @@ MODEL = [
     ),
     _flag("--dtype", click.Choice(["float32", "bfloat16", "float16"]), "Convert the weights. By default none is lost."),
     _flag("--quantize", click.Choice(["int8"]), "Convert the weights to 8-bit integers: smaller and faster."),
+    _flag(
+        "--compute-dtype",
+        click.Choice(["float32", "bfloat16", "float16"]),
+        "Round activations to this before a product. bfloat16 is faster where the processor has it.",
+    ),
+    _flag(
+        "--cache-dtype",
+        click.Choice(["float32", "bfloat16", "float16", "int8"]),
+        "Store keys and values in this: smaller, and faster on long texts.",
+    ),
     _flag("--device", str, "cpu, gpu or gpu:N. By default Paddle chooses.", metavar="DEVICE"),
     _flag("--threads", click.IntRange(1), "Threads of the native backend. By default one for each core.", metavar="N"),
     _flag("--revision", str, "Branch, tag or commit on the hub."),

@@ -80,10 +80,8 @@ def _is_ours(model: Any) -> bool:
 def _decoder(model: Any, probe: intake.GenerateCall, context: int | None, dtype: str) -> GraphDecoder:
     if not _is_ours(model):
         return HookedDecoder(model, probe, context)
-    if model._load_options.quantize:
-        raise OptionError(
-            f"A model with quantize={model._load_options.quantize!r} cannot be exported. Load it without."
-        )
+    for choice in model._load_options.precision.roundings():
+        raise OptionError(f"A model with {choice} cannot be exported. Load it without.")
     for name in (name for name in model._plugin_keywords if getattr(model, name) is not None):
         raise OptionError(f"A model with {name} cannot be exported. To export it without, set model.{name} = None.")
     if model._has_own_hooks():

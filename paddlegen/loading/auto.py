@@ -90,6 +90,8 @@ class _AutoModel:
 
         dtype: None keeps the weights as stored; "float32", "bfloat16" or "float16" converts them.
         quantize: None or "int8".
+        compute_dtype: what activations are rounded to before a product. On a CPU, "float32" (default) or "bfloat16".
+        cache_dtype: "float16" or "int8" stores keys and values in less memory.
         backend: "auto", "native" (C++ kernels, CPU), "triton" (GPU) or "paddle" (Paddle's operators, any device).
         parallel: what `init_parallel` returned.
         config: a config to use in place of the checkpoint's.

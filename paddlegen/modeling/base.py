@@ -15,6 +15,7 @@ from paddlegen.backends.arrays import to_tensor
 from paddlegen.backends.attention import CacheShape
 from paddlegen.backends.base import Backend
 from paddlegen.backends.choice import make_backend
+from paddlegen.backends.precision import Precision
 from paddlegen.checkpoint import folder, safetensors_file
 from paddlegen.checkpoint.paddle_forms import translate_entries, transposed_kinds
 from paddlegen.checkpoint.source import Entry, RandomSource, Source, StoredSource
@@ -27,7 +28,7 @@ from paddlegen.hub import ModelFiles
 from paddlegen.layers import Network, Weights
 from paddlegen.layers.loaded import LoadedNetwork
 from paddlegen.modeling.config import CONFIG, ModelConfig
-from paddlegen.modeling.devices import current_device, dtype_name, is_device, is_dtype
+from paddlegen.modeling.devices import current_device, dtype_name, is_device, is_dtype, optional_name
 from paddlegen.modeling.generating import NetworkGeneration
 from paddlegen.modeling.load_options import LoadOptions, open_files, together
 from paddlegen.parallel.mesh import SINGLE, Mesh
@@ -58,6 +59,8 @@ class Model(paddle.nn.Layer, QuietStarMixin, NetworkGeneration):
         *,
         dtype: Any = None,
         quantize: str | None = None,
+        compute_dtype: Any = None,
+        cache_dtype: Any = None,
         backend: str = "auto",
         parallel: Mesh | None = None,
     ) -> None:
@@ -75,7 +78,8 @@ class Model(paddle.nn.Layer, QuietStarMixin, NetworkGeneration):
         self.config = config
         self.generation_config = self._options_class() if source else self._options_class.from_model_config(config)
         self._checkpoint_options = self.generation_config.to_dict()
-        self._load_options = LoadOptions(dtype_name(dtype), quantize, backend, parallel or SINGLE)
+        precision = Precision(quantize, optional_name(compute_dtype), optional_name(cache_dtype))
+        self._load_options = LoadOptions(dtype_name(dtype), precision, backend, parallel or SINGLE)
         self._files: ModelFiles | None = None
         self._device = current_device()
         self._mesh = mesh = self._load_options.mesh
@@ -83,7 +87,7 @@ class Model(paddle.nn.Layer, QuietStarMixin, NetworkGeneration):
             raise OptionError("Encoder-decoders take tensor and data parallelism, but not pipeline or sequence.")
         with mesh.together():
             mesh.agree(
-                lambda: {"the config": config.to_dict(), "dtype": self._load_options.dtype, "quantize": quantize}
+                lambda: {"the config": config.to_dict(), "dtype": self._load_options.dtype, **precision._asdict()}
             )
             if source is None:
                 seed = mesh.world.broadcast_object(paddle.randint(0, 2**31 - 1).item())
@@ -94,7 +98,7 @@ class Model(paddle.nn.Layer, QuietStarMixin, NetworkGeneration):
 
     def _load(self, source: Source, allow_unused: bool = False, unchanged: Collection[str] = ()) -> None:
         """`unchanged` names the weights whose present packed form is kept."""
-        dtype, quantize, backend, mesh = self._load_options
+        dtype, precision, backend, mesh = self._load_options
         survey = Weights(source)
         self.build(self.config, survey)
         self._load_extras(source, survey)
@@ -105,7 +109,7 @@ class Model(paddle.nn.Layer, QuietStarMixin, NetworkGeneration):
         blocks = sum(size for entry, size in sizes.items() if self.config.vocab_size not in entry.shape)
         self._head_share = self.config.vocab_size * self.config.hidden_size / max(blocks, 1)
         self._caches = list(survey.caches)
-        weights = Weights(source, make_backend(backend, self._dtype, quantize), dtype, mesh)
+        weights = Weights(source, make_backend(backend, self._dtype, precision), dtype, mesh)
         if unchanged:
             weights.previous, weights.unchanged = self._network.matrices, set(unchanged)
         self._network, self._held = self._build(source, weights), weights.held
@@ -138,8 +142,7 @@ class Model(paddle.nn.Layer, QuietStarMixin, NetworkGeneration):
 
     @classmethod
     def from_pretrained(cls: type[Self], name_or_folder: str | os.PathLike[str], **load_options: Any) -> Self:
-        """Takes `dtype`, `quantize`, `backend`, `parallel` and `config`, and for a hub name `revision`, `cache_dir`,
-        `local_files_only`, `token` and `subfolder`."""
+        """Takes the options of `AutoModelForCausalLM.from_pretrained`."""
         return cls._from_files(open_files(name_or_folder, load_options), load_options)
 
     @classmethod
@@ -261,7 +264,7 @@ class Model(paddle.nn.Layer, QuietStarMixin, NetworkGeneration):
 
     def _holds(self, name: str, entry: Entry) -> bool:
         """Whether this is the value that `state_dict` gives for a quantized model's weight."""
-        held = self._unsharded.get(name) if self._load_options.quantize and self._unsharded is self._held else None
+        held = self._unsharded.get(name) if self._network.backend.quantize and self._unsharded is self._held else None
         return held is not None and held.dtype == entry.dtype and np.array_equal(held.read(), entry.read())
 
     def to(self: Self, device: Any = None, dtype: Any = None, blocking: Any = None) -> Self:

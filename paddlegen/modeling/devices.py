@@ -43,11 +43,14 @@ def is_dtype(given: Any) -> bool:
 
 def dtype_name(dtype: Any) -> str | None:
     """One of `DTYPES`, or None for the dtype that the weights are stored in."""
-    if dtype is None or _spelling(dtype) == "auto":
-        return None
-    if not is_dtype(dtype):
+    if (name := optional_name(dtype)) is not None and not is_dtype(dtype):
         raise OptionError(f"dtype must be None, 'float32', 'bfloat16' or 'float16', not {dtype!r}.")
-    return _spelling(dtype)
+    return name
+
+
+def optional_name(dtype: Any) -> str | None:
+    """The unchecked name of a dtype of Paddle or NumPy, or None for the default."""
+    return None if dtype is None or _spelling(dtype) == "auto" else _spelling(dtype)
 
 
 def _spelling(dtype: Any) -> str:

@@ -6,6 +6,7 @@ import os
 from typing import Any, NamedTuple
 
 from paddlegen._advice import advice
+from paddlegen.backends.precision import Precision
 from paddlegen.checkpoint import folder
 from paddlegen.decoding.config import checks
 from paddlegen.decoding.config.generation_config import HUB_OPTIONS
@@ -15,7 +16,7 @@ from paddlegen.modeling.config import ModelConfig, note_remote_code, read_config
 from paddlegen.modeling.devices import check_device_map
 from paddlegen.parallel.mesh import SINGLE, Mesh
 
-_OWN = ("dtype", "quantize", "backend", "parallel", "config")
+_OWN = ("dtype", *Precision._fields, "backend", "parallel", "config")
 # transformers' keywords that change nothing here, and the checks of their values.
 _IDLE: dict[str, checks.Check] = {
     "trust_remote_code": checks.flag,
@@ -28,7 +29,7 @@ _IDLE: dict[str, checks.Check] = {
 
 class LoadOptions(NamedTuple):
     dtype: str | None
-    quantize: str | None
+    precision: Precision
     backend: str
     mesh: Mesh
 

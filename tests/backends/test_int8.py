@@ -12,6 +12,7 @@ from paddlegen.backends.choice import make_backend
 from paddlegen.backends.dtypes import convert
 from paddlegen.backends.paddle import weight_only
 from paddlegen.backends.paddle.backend import PaddleBackend
+from paddlegen.backends.precision import Precision
 from paddlegen.errors import OptionError
 from tests.backends.kernels import generators, in_each_set, normal, seeded
 
@@ -29,7 +30,7 @@ def rng():
 
 
 def int8(*parts, gated=False):
-    return make_backend("native", "float32", "int8").matrix(parts, gated)
+    return make_backend("native", "float32", Precision("int8")).matrix(parts, gated)
 
 
 def error(result, expected):
@@ -93,7 +94,7 @@ def test_smollm_keeps_its_predictions(load, smollm_on, smollm_tokenizer):
 @pytest.mark.parametrize(("backend", "quantize", "message"), [("paddle", "int8", "native"), ("auto", "int4", "int4")])
 def test_refusals(backend, quantize, message):
     with pytest.raises(OptionError, match=message):
-        make_backend(backend, "float32", quantize)
+        make_backend(backend, "float32", Precision(quantize))
 
 
 def test_the_gpu_form_refuses_a_device_without_the_operators():

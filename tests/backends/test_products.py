@@ -16,6 +16,7 @@ from paddlegen.backends.sampling import SamplerRow
 from paddlegen.errors import InputError
 from tests.backends.kernels import INSTRUCTION_SETS, generators, in_each_set, normal, running_on, seeded
 
+ARITHMETIC = [{}, {"quantize": "int8"}, {"compute_dtype": "bfloat16"}]
 widths = st.sampled_from([1, 3, 15, 16, 17, 33, 64, 100, 257, 1601])
 row_counts = st.integers(1, 27) | st.just(211)
 dtypes = st.sampled_from(list(DTYPES))
@@ -63,26 +64,26 @@ def test_an_int8_product_is_near_paddles(layer):
         assert np.sqrt(np.mean((result - expected) ** 2)) < 0.02 * max(1, np.sqrt(np.mean(expected**2)))
 
 
-@pytest.mark.parametrize("quantize", [None, "int8"])
+@pytest.mark.parametrize("options", ARITHMETIC, ids=str)
 @seeded
 @given(layers(), st.sampled_from(INSTRUCTION_SETS), st.integers(1, 5), st.integers(1, 14))
-def test_a_row_has_the_same_bits_in_any_batch(quantize, layer, instruction_set, threads, size):
+def test_a_row_has_the_same_bits_in_any_batch(options, layer, instruction_set, threads, size):
     make, x, residual = layer
     with running_on(instruction_set):
-        product = make(NativeBackend(quantize))
+        product = make(NativeBackend(**options))
         whole = run(product, x, residual)
     with running_on(instruction_set, threads):
         pieces = [run(product, x, residual, slice(at, at + size)) for at in range(0, len(x), size)]
     assert_array_equal(np.concatenate(pieces), whole)
 
 
-@pytest.mark.parametrize("quantize", [None, "int8"])
+@pytest.mark.parametrize("options", ARITHMETIC, ids=str)
 @seeded
 @given(generators, st.integers(65, 1700), dtypes, st.sampled_from(INSTRUCTION_SETS), st.integers(1, 3))
-def test_a_lone_row_has_those_bits_across_many_panels(quantize, rng, outputs, dtype, instruction_set, threads):
+def test_a_lone_row_has_those_bits_across_many_panels(options, rng, outputs, dtype, instruction_set, threads):
     x = normal(rng, 2, 800)
     with running_on(instruction_set, threads):
-        product = NativeBackend(quantize).matrix([convert(normal(rng, outputs, 800), dtype)]).linear()
+        product = NativeBackend(**options).matrix([convert(normal(rng, outputs, 800), dtype)]).linear()
         assert_array_equal(product(to_tensor(x[:1])).numpy(), product(to_tensor(x)).numpy()[:1])
 
 

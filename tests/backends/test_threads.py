@@ -30,9 +30,28 @@ from tests.backends.kernels import normal, running_on
 )
 def test_the_default_count(monkeypatch, cores, quotas, environment, expected):
     monkeypatch.setattr(os, "environ", environment)
-    monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(cores), raising=False)
+    monkeypatch.setattr(runtime, "physical_cores", lambda: cores)
     monkeypatch.setattr(runtime, "cpu_quotas", lambda: quotas)
     assert runtime.default_threads() == expected
+
+
+@pytest.mark.parametrize(
+    ("siblings", "usable", "expected"),
+    [
+        (["0,4", "1,5", "2,6", "3,7"] * 2, range(8), 4),
+        (["0,4", "1,5", "2,6", "3,7"] * 2, [0, 1, 2, 4], 3),
+        (["0-1", "0-1", "2-3", "2-3", "4", "5"], range(6), 4),  # performance and efficiency cores
+        (["0-1", "0-1"], range(2), 2),
+        (["0-1", "0-1"], [1], 1),
+        ([], range(5), 5),
+    ],
+)
+def test_the_hardware_threads_of_a_core_count_once(monkeypatch, tmp_path, siblings, usable, expected):
+    for index, text in enumerate(siblings):
+        (folder := tmp_path / f"cpu{index}/topology").mkdir(parents=True)
+        (folder / "thread_siblings_list").write_text(text + "\n")
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: set(usable), raising=False)
+    assert runtime.physical_cores(tmp_path) == expected
 
 
 @pytest.mark.parametrize("given", ["0", "-1", "two", "1.5", "99999"])

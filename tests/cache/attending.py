@@ -4,15 +4,19 @@ import numpy as np
 
 from paddlegen.backends.attention import CacheShape, CacheSpec, ForwardBatch
 from paddlegen.backends.choice import make_backend
+from paddlegen.backends.native.backend import NativeBackend
 from paddlegen.backends.operations import Attention
 from paddlegen.cache import BlockPool
 
 CACHE = CacheSpec("decoder", 1, 1)
+# The loading options that give each format of the native cache.
+CACHES = {name: {"cache_dtype": name} for name in ("float32", "float16", "int8")}
+CACHES["bfloat16"] = {"compute_dtype": "bfloat16"}
 
 
 class Pool(BlockPool):
-    def __init__(self, backend, shape, block_size, window=0):
-        self.backend = make_backend(backend, "float32")
+    def __init__(self, backend, shape, block_size, window=0, **precision):
+        self.backend = NativeBackend(**precision) if backend == "native" else make_backend(backend, "float32")
         super().__init__(self.backend.cache_storage(CacheShape(*shape), block_size), window)
 
     def step(self, tables, counts, writable=True):

@@ -13,7 +13,7 @@ from paddlegen.backends.paddle.attention import fused_attention, plain_attention
 from paddlegen.cache import BlockTable
 from paddlegen.errors import InputError
 from tests.backends.kernels import INSTRUCTION_SETS, generators, in_each_set, normal, running_on, seeded
-from tests.cache.attending import Pool
+from tests.cache.attending import CACHES, Pool
 
 block_sizes = st.sampled_from([1, 2, 7, 16, 24, 64])
 # The kernel cuts rows into segments of 256.
@@ -30,8 +30,9 @@ def specs(draw, causal=True):
     return AttentionSpec(heads, kv_heads, head_dim, head_dim**-0.5, causal, window, rope, bias)
 
 
-def pool_for(spec, block_size, native=True):
-    return Pool("native" if native else "paddle", (2, spec.kv_heads, spec.head_dim), block_size)
+def pool_for(spec, block_size, native=True, cache="float32"):
+    block_size += block_size % 2 * (cache == "bfloat16")
+    return Pool("native" if native else "paddle", (2, spec.kv_heads, spec.head_dim), block_size, **CACHES[cache])
 
 
 def tokens_for(rng, spec, count):
@@ -74,9 +75,12 @@ def test_reading_a_memory_equals_paddles(spec, block_size, stored, asked, rng):
         assert_allclose(result, run(native=False), atol=1e-5)
 
 
+@pytest.mark.parametrize("cache", CACHES)
 @seeded
 @given(specs(), block_sizes, lengths, st.sampled_from(INSTRUCTION_SETS), st.integers(1, 5), generators)
-def test_a_token_has_the_same_bits_however_its_row_is_cut(spec, block_size, length, instruction_set, threads, rng):
+def test_a_token_has_the_same_bits_however_its_row_is_cut(
+    cache, spec, block_size, length, instruction_set, threads, rng
+):
     x = tokens_for(rng, spec, length)
 
     def run(pool, pieces):
@@ -84,17 +88,18 @@ def test_a_token_has_the_same_bits_however_its_row_is_cut(spec, block_size, leng
         return np.concatenate([pool.attend(pool.step([row], [len(p)]), 0, to_tensor(p), spec).numpy() for p in pieces])
 
     with running_on(instruction_set):
-        whole = run(pool_for(spec, 16), [x])
+        whole = run(pool_for(spec, 16, cache=cache), [x])
     pieces = [piece for piece in np.split(x, sorted([*rng.integers(0, length, 4), length - 1])) if len(piece)]
     with running_on(instruction_set, threads):
-        assert_array_equal(run(pool_for(spec, block_size), pieces), whole)
+        assert_array_equal(run(pool_for(spec, block_size, cache=cache), pieces), whole)
 
 
-def test_what_a_block_held_before_reaches_no_result():
+@pytest.mark.parametrize("cache", CACHES)
+def test_what_a_block_held_before_reaches_no_result(cache):
     spec = AttentionSpec(2, 1, 6, 1.0)
     x, results = to_tensor(tokens_for(np.random.default_rng(0), spec, 5)), []
     for old in (0, np.nan):
-        row = BlockTable(pool := pool_for(spec, 16))
+        row = BlockTable(pool := pool_for(spec, 16, cache=cache))
         pool.attend(pool.step([row], [16]), 0, paddle.full([16, x.shape[1]], old), spec)
         row.truncate(0)
         results.append(pool.attend(pool.step([row], [5]), 0, x, spec).numpy())

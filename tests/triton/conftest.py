@@ -5,8 +5,9 @@ import pytest
 def triton_backend(load):
     """`triton_backend(dtype, quantize)`. It depends on `load`, which sets the device."""
     from paddlegen.backends.choice import make_backend
+    from paddlegen.backends.precision import Precision
 
-    return lambda dtype="float32", quantize=None: make_backend("triton", dtype, quantize)
+    return lambda dtype="float32", quantize=None, **others: make_backend("triton", dtype, Precision(quantize, **others))
 
 
 @pytest.fixture(autouse=True)

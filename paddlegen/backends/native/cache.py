@@ -1,4 +1,4 @@
-"""Cache blocks in host memory, in the layout of csrc/attention.h."""
+"""Cache blocks in host memory, in the layout of csrc/cache.h."""
 
 import itertools
 import weakref
@@ -8,9 +8,9 @@ from collections.abc import Sequence
 import numpy as np
 
 from paddlegen.backends.attention import CacheShape, CacheStorage, PagedSequence, Rope
-from paddlegen.backends.native.kernels import address
-from paddlegen.backends.native.matrix import LANES, round_up
+from paddlegen.backends.native.kernels import FORMATS, LANES, PAIRS, address, round_up
 from paddlegen.backends.native.memory import SparePages
+from paddlegen.errors import InputError
 
 _LARGEST_SLAB = 32 << 20
 # Each call of `generate` makes a cache of its own. Fresh pages are slow to get, so they are kept for the next call.
@@ -20,10 +20,15 @@ _SPARE_PAGES = SparePages(128 << 20)
 class NativeStorage(CacheStorage):
     """Cache blocks in slabs of host memory. Block tables hold addresses, so growing the pool moves no block."""
 
-    def __init__(self, shape: CacheShape, block_size: int) -> None:
+    def __init__(self, shape: CacheShape, block_size: int, dtype: str) -> None:
         super().__init__(shape, block_size)
-        floats = shape.head_dim * round_up(block_size, LANES) + block_size * round_up(shape.head_dim, LANES)
-        self.block_bytes = 4 * floats * shape.layers * shape.kv_heads
+        per_lane, slots = 1 + (dtype == PAIRS), round_up(block_size, LANES)
+        if block_size % per_lane:
+            raise InputError(f"A cache for bfloat16 arithmetic needs an even block size, not {block_size}.")
+        elements = round_up(shape.head_dim, per_lane) * slots + block_size * round_up(shape.head_dim, LANES)
+        scales = 2 * slots * (dtype == "int8")
+        self.format = [*FORMATS].index(dtype)
+        self.block_bytes = (FORMATS[dtype] * elements + 4 * scales) * shape.layers * shape.kv_heads
         self.addresses: list[int] = []
         self._blocks: list[np.ndarray] = []
         self._slabs: list[np.ndarray] = []
@@ -49,7 +54,10 @@ class NativeBatch:
     """The block tables of one pass, as the arrays that the attention kernel reads."""
 
     # The names of the attention kernel's arguments in `values`, in order.
-    FIELDS = ("block_size", "sequences", "weights_width", "starts", "lengths", "table_starts", "table", "positions")
+    FIELDS = (
+        *("format", "block_size", "sequences", "weights_width"),
+        *("starts", "lengths", "table_starts", "table", "positions"),
+    )
 
     def __init__(
         self, storage: NativeStorage, sequences: Sequence[PagedSequence], positions: np.ndarray, writable: bool
@@ -64,7 +72,8 @@ class NativeBatch:
             table += [addresses[block] for block in blocks]
         self.longest = max(lengths)
         self._arrays = [array("q", each) for each in (starts, lengths, table_starts, table, positions.tobytes())]
-        self.values = [storage.block_size, len(lengths), self.longest, *[a.buffer_info()[0] for a in self._arrays]]
+        self.values = [storage.format, storage.block_size, len(lengths), self.longest]
+        self.values += [each.buffer_info()[0] for each in self._arrays]
         self._rotations: dict[Rope, array] = {}
 
     def rotation(self, rope: Rope) -> int:

@@ -16,8 +16,7 @@ import paddle
 
 from paddlegen.backends.attention import CacheSpec, ForwardBatch, Rope
 from paddlegen.backends.native.cache import NativeBatch
-from paddlegen.backends.native.kernels import FrameSlot, address, checked, empty, encode, run
-from paddlegen.backends.native.matrix import LANES, round_up
+from paddlegen.backends.native.kernels import LANES, FrameSlot, address, checked, empty, encode, round_up, run
 from paddlegen.backends.operations import ACTIVATIONS, Attention, Embed, FusedLinear, Norm
 from paddlegen.backends.program import INDICES, Add, Buffer, Instruction, Program, Scale, SelectRows
 from paddlegen.errors import InputError

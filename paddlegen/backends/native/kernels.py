@@ -15,6 +15,10 @@ from paddle import Tensor
 from paddlegen.backends.native import runtime
 from paddlegen.errors import InputError
 
+LANES = 16
+PAIRS = "bfloat16 pairs"  # the layout for bf16 arithmetic
+# The bytes of an element in each format of weights and caches, in the order of the kernels' enum.
+FORMATS = {"float32": 4, "float16": 2, "bfloat16": 2, "int8": 1, PAIRS: 2}
 _CPU = paddle.CPUPlace()
 
 
@@ -66,6 +70,10 @@ def run(code: array, frame: array | None = None) -> None:
             at = runtime.kernels.run(start, at, end, frame.buffer_info()[0] if frame else 0)
     except IndexError as error:
         raise InputError(str(error)) from None
+
+
+def round_up(value: int, multiple: int) -> int:
+    return -(-value // multiple) * multiple
 
 
 def address(data: np.ndarray | None) -> int:

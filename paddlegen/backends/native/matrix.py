@@ -7,19 +7,13 @@ import numpy as np
 from paddlegen._warnings import warn
 from paddlegen.backends.base import Backend, Kept, Matrix
 from paddlegen.backends.dtypes import DTYPES, convert, dtype_name
-from paddlegen.backends.native.kernels import address, encode, run
+from paddlegen.backends.native.kernels import FORMATS, LANES, PAIRS, address, encode, round_up, run
 from paddlegen.backends.native.memory import Arena
 from paddlegen.errors import InputError
 
-LANES = 16
 _PANEL = 32
 _BLOCK = 64
-_FORMATS = (*DTYPES, "int8")  # in the order of the kernels' enum
 _WORST_INT8_ERROR = 0.02  # relative to a part's norm; the usual one is under 0.01
-
-
-def round_up(value: int, multiple: int) -> int:
-    return -(-value // multiple) * multiple
 
 
 class _Panels:
@@ -30,12 +24,17 @@ class _Panels:
             depth = round_up(inputs, _BLOCK)
             weights, moments = columns * depth // _BLOCK * (_BLOCK + 2), 8 * depth
         else:
-            weights, moments = columns * round_up(inputs, LANES) * DTYPES[dtype].itemsize, 0
-        self.dtype, self.nbytes, self._count = dtype, weights + moments, columns // _PANEL
+            weights, moments = columns * round_up(inputs, 2 * LANES if dtype == PAIRS else LANES) * FORMATS[dtype], 0
+        self.nbytes, self._count = weights + moments, columns // _PANEL
         memory = take(self.nbytes)
         self._weights, self.moments = memory[:weights], memory[weights : self.nbytes]
         start = address(memory)
-        self.arguments = {"data": start, "format": _FORMATS.index(dtype), "inputs": inputs, "moments": start + weights}
+        self.arguments = {
+            "data": start,
+            "format": [*FORMATS].index(dtype),
+            "inputs": inputs,
+            "moments": start + weights,
+        }
 
     def int8_columns(self) -> tuple[np.ndarray, np.ndarray]:
         """Views of the integers and of the scales, whose first axes are [panel, half of the panel, lane]."""
@@ -46,19 +45,26 @@ class _Panels:
 
 
 class NativeMatrix(Matrix):
-    """A matrix packed into panels, in its stored dtype or in int8. No unpacked copy is kept."""
+    """A matrix packed into panels: in its stored dtype, in int8, or for bf16 arithmetic. No unpacked copy is kept."""
 
     def __init__(
-        self, backend: Backend, arena: Arena, parts: Sequence[np.ndarray], gated: bool, kept: Kept | None
+        self,
+        backend: Backend,
+        arena: Arena,
+        parts: Sequence[np.ndarray],
+        gated: bool,
+        kept: Kept | None,
+        in_pairs: bool,
     ) -> None:
         super().__init__(backend, parts, gated)
         if any(part.dtype not in DTYPES.values() for part in parts):
             raise InputError(f"Weights must be one of {', '.join(DTYPES)}.")
         names = {dtype_name(part) for part in parts}
-        dtype = names.pop() if len(names) == 1 else "float32"
+        in_pairs = in_pairs and not backend.quantize
+        self._dtype = dtype = "bfloat16" if in_pairs else names.pop() if len(names) == 1 else "float32"
         self._width = 2 * round_up(self.outputs, LANES) if gated else round_up(self.outputs, _PANEL)
         take = (lambda size: np.zeros(size, np.uint8)) if backend.quantize else arena.take
-        self.panels = _Panels(take, dtype, self._width, self.inputs)
+        self.panels = _Panels(take, PAIRS if in_pairs else dtype, self._width, self.inputs)
         for index, part in enumerate(parts):
             self._pack(index, convert(part, dtype), unpack=False)
         if backend.quantize:
@@ -72,9 +78,9 @@ class NativeMatrix(Matrix):
     def part(self, index: int) -> np.ndarray:
         if not 0 <= index < len(self.starts) - 1:
             raise InputError(f"A matrix of {len(self.starts) - 1} parts has no part {index}.")
-        columns, dtype = self._columns(index), self.panels.dtype
-        plain = np.empty((len(columns), self.inputs), DTYPES.get(dtype, np.float32))
-        if dtype == "int8":
+        columns, quantized = self._columns(index), self.backend.quantize
+        plain = np.empty((len(columns), self.inputs), DTYPES["float32" if quantized else self._dtype])
+        if quantized:
             table = {"matrix": self.panels.arguments, "columns": self._width, "id_count": self._width, "first_id": 0}
             run(encode("embed", **table, ids=address(columns), rows=len(columns), out=address(plain)))
         else:

@@ -44,18 +44,24 @@ def configure(instruction_set: str, threads: int) -> KernelSettings:
 
 
 def default_threads() -> int:
-    """PADDLEGEN_NUM_THREADS, or this rank's share of the cores that the process may use."""
+    """PADDLEGEN_NUM_THREADS, or this rank's share of the physical cores that the process may use."""
     given = os.environ.get("PADDLEGEN_NUM_THREADS", "").strip()
     if given:
         if not given.isdecimal() or not 1 <= int(given) <= _MOST_THREADS:
             raise OptionError(f"PADDLEGEN_NUM_THREADS must be a whole number from 1 to {_MOST_THREADS}, not {given!r}.")
         return int(given)
-    cores = min([_MOST_THREADS, _cores(), *cpu_quotas()])
+    cores = min([_MOST_THREADS, physical_cores(), *cpu_quotas()])
     return max(1, math.floor(cores / int(os.environ.get("PADDLE_LOCAL_SIZE") or 1)))
 
 
-def _cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+def physical_cores(root: Path = Path("/sys/devices/system/cpu")) -> int:
+    """The cores that this process may use. A core's hardware threads share its arithmetic units, so they count once.
+
+    It gives at least 2 for two of them, since one thread alone cannot keep the memory busy.
+    """
+    usable = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else range(os.cpu_count() or 1)
+    cores = {_text(root / f"cpu{index}/topology/thread_siblings_list") or index for index in usable}
+    return max(len(cores), min(len(usable), 2))
 
 
 def cpu_quotas(root: Path = Path("/sys/fs/cgroup"), membership: Path = Path("/proc/self/cgroup")) -> Iterator[float]:

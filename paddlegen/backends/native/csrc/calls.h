@@ -21,7 +21,8 @@ constexpr Int kLanes = 16;
 // bytes, and then the columns' scales as a panel row of bfloat16.
 constexpr Int kBlock = 64;
 
-enum Format : Int { kFloat32, kFloat16, kBfloat16, kInt8 };
+// kBfloat16Pairs is for bfloat16 arithmetic: two neighbours in a sum share a 32-bit lane, and are multiplied at once.
+enum Format : Int { kFloat32, kFloat16, kBfloat16, kInt8, kBfloat16Pairs };
 enum Activation : Int { kIdentity, kRelu, kGelu, kGeluTanh, kSilu };
 // EditKind in backends/sampling.py explains these.
 enum EditKind : Int { kAdd, kPenalize, kForce, kAllow, kLimit, kMakeFinite, kLogSoftmax };
@@ -31,6 +32,8 @@ constexpr Int round_up(Int a, Int b) { return ceil_div(a, b) * b; }
 constexpr Int least(Int a, Int b) { return a < b ? a : b; }
 constexpr Int most(Int a, Int b) { return a > b ? a : b; }
 constexpr Int element_bytes(Format format) { return format == kFloat32 ? 4 : format == kInt8 ? 1 : 2; }
+constexpr Int per_lane(Format format) { return format == kBfloat16Pairs ? 2 : 1; }
+constexpr Int lane_bytes(Format format) { return per_lane(format) * element_bytes(format); }
 // The bytes that each input adds to a panel.
 constexpr Int row_bytes(Format format) { return kPanel * element_bytes(format) + (format == kInt8); }
 
@@ -53,7 +56,7 @@ struct Matrix {
     float* moments;  // in int8, [2][depth]: the mean of each input's weights, and their standard deviation
   )
 
-  Int depth() const { return round_up(inputs, format == kInt8 ? kBlock : kLanes); }
+  Int depth() const { return round_up(inputs, format == kInt8 ? kBlock : kLanes * per_lane(format)); }
   Int panel_bytes() const { return depth() * row_bytes(format); }
 
   // Where a column's first element lies. In bfloat16, columns j and j + 16 share a 32-bit word,
@@ -61,7 +64,12 @@ struct Matrix {
   char* column(Int index) const {
     Int lane = index % kPanel;
     if (format == kBfloat16) lane = lane % 16 * 2 + lane / 16;
-    return data + index / kPanel * panel_bytes() + lane * (format == kInt8 ? 4 : element_bytes(format));
+    return data + index / kPanel * panel_bytes() + lane * (format == kInt8 ? 4 : lane_bytes(format));
+  }
+
+  // The bytes from a column's first element to that of this input, in any format but int8.
+  static constexpr Int offset(Format format, Int input) {
+    return input / per_lane(format) * kPanel * lane_bytes(format) + input % per_lane(format) * element_bytes(format);
   }
 };
 
@@ -164,11 +172,12 @@ struct AttendCall {
     const float* bias;  // [heads, 2 * reach + 1] by distance from query to key; may be null
     Int reach;
 
+    Format format;  // of the cache; kBfloat16Pairs needs an even block_size
     Int block_size, sequences;
     const Int* starts;        // [sequences + 1]: where each sequence's tokens start in x
     const Int* lengths;       // [sequences]: keys in the cache, those of this call included
     const Int* table_starts;  // [sequences]: where each sequence's blocks start in `table`
-    float* const* table;
+    char* const* table;
     const Int* positions;  // [tokens]
 
     const float* frequencies;  // [head_dim / 2]
@@ -244,8 +253,6 @@ struct Kernels {
   FOR_EACH_KERNEL(X)
 #undef X
 };
-
-extern const Kernels kGeneric, kAvx2, kAvx512, kAvx512Vnni;
 
 // Packing does no arithmetic, so one version serves all instruction sets.
 void pack(const PackCall& call);

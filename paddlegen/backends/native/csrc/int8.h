@@ -5,28 +5,7 @@
 // block of weights and of activations gets a Hadamard transform, which preserves their dot product and spreads any
 // outlier over the block. Only then are they rounded.
 
-// The instructions multiply unsigned bytes by signed ones, so weights are stored with this added.
-constexpr int32_t kWeightOffset = 128;
-constexpr int kInt8Rows = kWidth == 16 ? 12 : 4;
-
-// Adds to each lane the dot product of its four bytes of w and of x. Without VNNI, each pair of products is first
-// summed in 16 bits; quantize_row leaves room for that. It is assembly because with intrinsics GCC copies and spills
-// the sums.
-INLINE Ints dot(Ints sums, Words w, Words x) {
-#if defined(VNNI)
-  asm("vpdpbusd %2, %1, %0" : "+v"(sums) : "v"(w), "v"(x));
-#elif WIDTH > 4
-  Ints pairs;
-  asm("vpmaddubsw %3, %2, %1; vpmaddwd %4, %1, %1; vpaddd %1, %0, %0"
-      : "+v"(sums), "=&v"(pairs)
-      : "v"(w), "v"(x), "v"(Shorts{} + 1));
-#else
-  const Shorts even = (Shorts)(w & 0x00ff00ff) * ((Shorts)(x << 8) >> 8);
-  const Ints pairs = (Ints)(even + (Shorts)(w >> 8 & 0x00ff00ff) * ((Shorts)x >> 8));
-  sums += (pairs >> 16) + ((Ints)((Words)pairs << 16) >> 16);
-#endif
-  return sums;
-}
+constexpr int kInt8Rows = kRegisters > 16 ? 12 : 4;
 
 // The butterfly steps of the Hadamard transform that combine whole vectors.
 template <Int kCount>
@@ -57,29 +36,13 @@ INLINE void hadamard(BlockValues& values) {
   hadamard_across(values);
 }
 
-INLINE Floats magnitude(Floats x) { return (Floats)((Words)x & 0x7fffffff); }
-
-// The nearest integers, with no undefined result for a NaN.
-INLINE Words rounded(Floats x) { return (Words)(x + 0x1.8p23f) - 0x4b400000; }
-
-// Narrows each lane to a byte. With AVX2, GCC's own conversion would extract the lanes one by one.
-INLINE Bytes low_bytes(Words x) {
-#if WIDTH == 8
-  const __m256i halves = _mm256_shuffle_epi8((__m256i)x, _mm256_set1_epi32(0x0c080400));
-  const __m128i joined = _mm_unpacklo_epi32(_mm256_castsi256_si128(halves), _mm256_extracti128_si256(halves, 1));
-  return load<Bytes>(&joined);
-#else
-  return __builtin_convertvector(x, Bytes);
-#endif
-}
-
 // The smallest scale, which keeps its reciprocal finite.
 constexpr float kLeastScale = 1e-30f;
 
 struct Int8Block {
   int8_t values[kBlock];
   float scale;
-  int32_t start;  // the initial value of its accumulators, which cancels kWeightOffset
+  int32_t start;  // the initial value of its accumulators, which cancels the weights' offset
 };
 
 // Quantizes a row of activations into blocks `pitch` apart. Returns the row's dot product with the weights' means,
@@ -107,14 +70,14 @@ inline float quantize_row(const Matrix& matrix, const float* x, Int8Block* out, 
       store(out->values + v * kWidth, low_bytes(whole));
       total += whole;
     }
-    out->start = lane_sum(total) * uint32_t(-kWeightOffset);
+    out->start = lane_sum(total) * uint32_t(-kOffsetInProducts);
   }
   return sum_over(depth, [&](Int at) { return load(x + at) * load(means + at); });
 }
 
 // `p` is passed by value, so that the compiler need not reload it after each store of a sum.
 template <int kRows, int kStrips, int kStreams>
-__attribute__((noinline)) void multiply_int8(const TileMatmul p) {
+NOINLINE void multiply_int8(const TileMatmul p) {
   constexpr Int kStripBytes = kWidth * 4;
   const char* weights = p.panel + p.strip * kStripBytes;
   const char* ahead = p.ahead;
@@ -132,11 +95,11 @@ __attribute__((noinline)) void multiply_int8(const TileMatmul p) {
       }
       UNROLL for (Int s = 0; s < kStreams * kStrips; ++s) {
         const char* strip = weights + s / kStrips * apart + s % kStrips * kStripBytes;
-        const Words a = load<Words>(strip), b = load<Words>(strip + 4 * kLanes);
+        const Words a = for_products(load<Words>(strip)), b = for_products(load<Words>(strip + 4 * kLanes));
         UNROLL for (Int r = 0; r < kRows; ++r) {
           const Words value = Words{} + load<uint32_t>(x[r].values + k);
-          low[r][s] = dot(low[r][s], a, value);
-          high[r][s] = dot(high[r][s], b, value);
+          low[r][s] = dot_bytes(low[r][s], a, value);
+          high[r][s] = dot_bytes(high[r][s], b, value);
         }
       }
     }
@@ -215,7 +178,7 @@ inline void quantize_block(const QuantizeCall& call, Int column, Int first) {
   }
 }
 
-void quantize(const QuantizeCall& call) {
+inline void quantize(const QuantizeCall& call) {
   if (!call.keep_moments) {
     parallel_runs(call.source.inputs, kLanes, [&](Int begin, Int end) { measure_inputs(call, begin, end); });
   }

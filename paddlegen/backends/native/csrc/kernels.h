@@ -1,15 +1,23 @@
-// All kernels for one instruction set. The including file defines WIDTH, KERNELS and, for the compiler, TARGET.
+// All kernels for one instruction set. The including file defines WIDTH, KERNELS, the macros that instructions.h asks
+// for and, for the compiler, TARGET. A set that adds one instruction to the set BASE compiles only the kernels for
+// OWN_FORMAT, which keeps the build short.
 #include <algorithm>
 #include <atomic>
 #include <cmath>
 #include <initializer_list>
 
+#include "instruction_sets.h"
 #include "threads.h"
+
+#if defined(AVX2) || defined(AVX512)
+#include <immintrin.h>
+#elif defined(NEON)
+#include <arm_neon.h>
+#endif
 
 // The target is enabled only after the standard headers. The linker keeps any one copy of their inline functions, and
 // that copy must not use instructions that this processor may lack.
 #ifdef TARGET
-#include <immintrin.h>
 #define PRAGMA(text) _Pragma(#text)
 #ifdef __clang__
 #define USE_TARGET(name) PRAGMA(clang attribute push(__attribute__((target(name))), apply_to = function))
@@ -26,13 +34,37 @@ namespace {
 #include "tile.h"
 #include "int8.h"
 #include "linear.h"
+#include "cache.h"
+#include "attention_tile.h"
+#include "attention.h"
+
+#ifdef BASE
+// Each of these returns whether it has run the call.
+template <class Call>
+bool run_own(const Call&) {
+  return false;
+}
+
+bool run_own(const LinearCall& call) { return call.matrix.format == OWN_FORMAT && (linear_in<OWN_FORMAT>(call), true); }
+#ifdef BF16
+bool run_own(const AttendCall& call) { return call.format == OWN_FORMAT && (attend_in<OWN_FORMAT>(call), true); }
+#endif
+
+#define X(name, Call)                    \
+  void own_##name(const Call& call) {    \
+    if (!run_own(call)) BASE.name(call); \
+  }
+FOR_EACH_KERNEL(X)
+#undef X
+#define X(name, Call) own_##name,
+#else
 #include "embed.h"
 #include "elementwise.h"
-#include "attention.h"
 #include "sampling.h"
+#define X(name, Call) name,
+#endif
 }  // namespace
 
-#define X(name, Call) name,
 const Kernels KERNELS = {FOR_EACH_KERNEL(X)};
 #undef X
 }  // namespace paddlegen

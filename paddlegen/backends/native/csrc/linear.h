@@ -11,7 +11,7 @@ constexpr int tile_rows(Format format) { return format == kInt8 ? kInt8Rows : kA
 
 // The bytes that this many inputs of a row take in the inner loop's layout.
 constexpr Int staged_bytes(Format format, Int inputs) {
-  return format == kInt8 ? inputs / kBlock * Int(sizeof(Int8Block)) : inputs * 4;
+  return format == kInt8 ? inputs / kBlock * Int(sizeof(Int8Block)) : inputs * 4 / per_lane(format);
 }
 
 // Whether there are so few rows that the accumulators for a panel's whole width fit in registers.
@@ -69,6 +69,8 @@ struct Staged {
   float* starts;  // the initial value of each row's sums
 };
 
+std::atomic<Int> linear_calls{0};
+
 // Stages the tiles in [begin, end). The result is cached for this thread's next task of the call with this number.
 inline const Staged& stage(const LinearCall& call, Int number, Tiles tiles, Int begin, Int end) {
   thread_local Staged staged;
@@ -88,6 +90,13 @@ inline const Staged& stage(const LinearCall& call, Int number, Tiles tiles, Int 
       if (format == kInt8) {
         norm_row(call.norm, x, inputs, normed, kLanes, false);
         staged.starts[start + row] = quantize_row(call.matrix, normed, reinterpret_cast<Int8Block*>(out) + row, size);
+      } else if (format == kBfloat16Pairs) {
+        norm_row(call.norm, x, inputs, normed, kLanes, false);
+        for (Int at = 0; at < depth; at += kWidth) {
+          const Int run = at / (2 * kLanes) * size + row;
+          store(out + (run * 2 * kLanes + at % (2 * kLanes)) * 2, to_bfloat16(load(normed + at)));
+        }
+        staged.starts[start + row] = 0;
       } else {
         norm_row(call.norm, x, inputs, reinterpret_cast<float*>(out) + row * kLanes, size * kLanes, true);
         staged.starts[start + row] = 0;
@@ -144,21 +153,28 @@ inline Int block_count(const LinearCall& call) {
   return most(needed, least(round_up(needed, threads()), call.rows / kLeastBlockRows));
 }
 
-void linear(const LinearCall& call) {
-  constexpr decltype(&multiply_block<kInt8>) by_format[] = {multiply_block<kFloat32>, multiply_block<kFloat16>,
-                                                            multiply_block<kBfloat16>, multiply_block<kInt8>};
-  const Format format = call.matrix.format;
-  static std::atomic<Int> calls{0};
-  const Int number = ++calls;
-  const Tiles tiles{call.rows, ceil_div(call.rows, tile_rows(format))};
+template <Format kFormat>
+void linear_in(const LinearCall& call) {
+  const Int number = ++linear_calls;
+  const Tiles tiles{call.rows, ceil_div(call.rows, tile_rows(kFormat))};
   const Int panels = ceil_div(call.outputs, call.gated ? kLanes : kPanel);
   const Tiles blocks{tiles.count, least(tiles.count, block_count(call))};
   const Int tasks = ceil_div(panels, call.rows == 1 ? kLoneTaskPanels : kTaskPanels);
   const Tiles groups{panels, least(panels, round_up(tasks, threads()))};
   parallel_for(blocks.count * groups.count, [&](Int task) {
     const Int block = task / groups.count, group = task % groups.count;
-    by_format[format](call, number, tiles, blocks.start(block), blocks.size(block), groups.start(group),
-                      groups.size(group));
+    multiply_block<kFormat>(call, number, tiles, blocks.start(block), blocks.size(block), groups.start(group),
+                            groups.size(group));
   });
   expect(*call.next);
+}
+
+inline void linear(const LinearCall& call) {
+  switch (call.matrix.format) {
+    case kFloat32: return linear_in<kFloat32>(call);
+    case kFloat16: return linear_in<kFloat16>(call);
+    case kBfloat16: return linear_in<kBfloat16>(call);
+    case kInt8: return linear_in<kInt8>(call);
+    case kBfloat16Pairs: return linear_in<kBfloat16Pairs>(call);
+  }
 }

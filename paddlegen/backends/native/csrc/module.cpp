@@ -9,34 +9,13 @@
 #include <string>
 #include <vector>
 
+#include "instruction_sets.h"
 #include "threads.h"
 
 namespace paddlegen {
 namespace {
 
-struct InstructionSet {
-  const char* name;
-  const Kernels* kernels;
-};
-
-// The instruction sets that this processor has, the fastest first.
-const std::vector<InstructionSet> instruction_sets = [] {
-  std::vector<InstructionSet> sets;
-#ifdef __x86_64__
-  __builtin_cpu_init();
-  if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) {
-    if (__builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512dq") &&
-        __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512vl")) {
-      if (__builtin_cpu_supports("avx512vnni")) sets.push_back({"avx512-vnni", &kAvx512Vnni});
-      sets.push_back({"avx512", &kAvx512});
-    }
-    sets.push_back({"avx2", &kAvx2});
-  }
-#endif
-  sets.push_back({"generic", &kGeneric});
-  return sets;
-}();
-
+const std::vector<InstructionSet> instruction_sets = usable_instruction_sets();
 std::atomic<const Kernels*> chosen{instruction_sets[0].kernels};
 
 // An instruction is a kernel's number, a bit mask, and the fields of the kernel's call. A field whose bit is set

@@ -20,8 +20,8 @@ inline void norm_row(const Norm& norm, const float* x, Int count, float* out, In
   }
 }
 
-void norm(const NormCall& call) {
-  parallel_runs(call.rows, 32, [&](Int begin, Int end) {
+inline void norm(const NormCall& call) {
+  parallel_runs(call.rows, 8, [&](Int begin, Int end) {
     for (Int row = begin; row < end; ++row) {
       const float* x = call.x + row * call.width;
       float* out = call.out + row * call.width;

@@ -13,6 +13,7 @@ typedef int16_t Shorts __attribute__((vector_size(WIDTH * 4)));
 typedef uint8_t Bytes __attribute__((vector_size(WIDTH)));
 
 #define INLINE inline __attribute__((always_inline))
+#define NOINLINE __attribute__((noinline))
 #define UNROLL _Pragma("GCC unroll 16")
 
 template <class Vector = Floats>
@@ -47,28 +48,36 @@ INLINE void store_some(float* to, Floats value, Int count) {
   for (Int lane = 0; lane < count; ++lane) to[lane] = value[lane];
 }
 
-#if WIDTH == 16
-constexpr int kAccumulators = 24;
-INLINE Floats fma(Floats a, Floats b, Floats c) { return _mm512_fmadd_ps(a, b, c); }
-INLINE Floats widen(Halves halves) { return _mm512_maskz_cvtph_ps(0xffff, (__m256i)halves); }
-INLINE bool any(Ints mask) { return _mm512_test_epi32_mask((__m512i)mask, (__m512i)mask); }
-#elif WIDTH == 8
-constexpr int kAccumulators = 12;
-INLINE Floats fma(Floats a, Floats b, Floats c) { return _mm256_fmadd_ps(a, b, c); }
-INLINE Floats widen(Halves halves) { return _mm256_cvtph_ps((__m128i)halves); }
-INLINE bool any(Ints mask) { return _mm256_movemask_ps((__m256)mask); }
-#else
-constexpr int kAccumulators = 12;
-INLINE Floats fma(Floats a, Floats b, Floats c) { return a * b + c; }
-INLINE Floats widen(Halves halves) {
-  const Words bits = __builtin_convertvector(halves, Words);
-  const Words size = (bits & 0x7fff) << 13;
-  // The multiplication adjusts the exponent's bias, and also normalizes subnormal numbers.
-  const Words finite = (Words)((Floats)size * 0x1p112f);
-  return (Floats)((size >= 0x0f800000 ? size | 0x7f800000 : finite) | (bits & 0x8000) << 16);
+#include "instructions.h"
+
+// The microkernels leave a quarter of the registers for their operands.
+constexpr int kAccumulators = kRegisters / 4 * 3;
+
+// Four bytes from memory in every lane, whether they are a float or a pair of bfloat16.
+INLINE Floats broadcast(const void* from) { return (Floats)(Words{} + load<uint32_t>(from)); }
+
+// sums + a * b, where a lane of a and of b holds one number or, in kBfloat16Pairs, two.
+template <Format kFormat>
+INLINE Floats multiply_add(Floats a, Floats b, Floats sums) {
+  if constexpr (kFormat == kBfloat16Pairs) return dot_pairs(a, b, sums);
+  else return fma(a, b, sums);
 }
-INLINE bool any(Ints mask) { return mask[0] | mask[1] | mask[2] | mask[3]; }
-#endif
+
+INLINE Floats widen(Bytes signed_bytes) { return __builtin_convertvector(extend(signed_bytes), Floats); }
+
+// Rounds to the nearest, and on a tie to the even.
+INLINE Halves to_bfloat16(Floats x) {
+  const Words bits = (Words)x;
+  return __builtin_convertvector((x == x ? bits + 0x7fff + (bits >> 16 & 1) : bits | 0x400000) >> 16, Halves);
+}
+
+// Numbers that are too large become float16's largest.
+INLINE Halves to_float16(Floats x) { return narrow(x > 65504.f ? splat(65504) : x < -65504.f ? splat(-65504) : x); }
+
+INLINE Floats magnitude(Floats x) { return (Floats)((Words)x & 0x7fffffff); }
+
+// The nearest integers, with no undefined result for a NaN.
+INLINE Words rounded(Floats x) { return (Words)(x + 0x1.8p23f) - 0x4b400000; }
 
 INLINE Floats larger(Floats a, Floats b) { return a > b ? a : b; }
 

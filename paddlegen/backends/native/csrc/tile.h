@@ -2,7 +2,7 @@
 
 constexpr Int kTaskPanels = 8;
 // A single row is bound by memory, which serves several long streams faster than one. So it reads panels side by side.
-constexpr int kLoneStreams = kWidth > 4 ? 3 : 1;
+constexpr int kLoneStreams = kAccumulators / 2 / kParts < 3 ? 1 : 3;
 constexpr Int kLoneTaskPanels = 24;
 // How many streams are prefetched. With AVX2, the hardware prefetcher was measured to do better on several.
 template <int kStreams>
@@ -28,7 +28,7 @@ INLINE void load_strip(const char* at, Floats& low, Floats& high) {
 
 // The microkernel's arguments: one depth block of a tile of rows, times some strips.
 struct TileMatmul {
-  const char* x;  // [depth / kLanes][rows][kLanes] floats, or in int8 [depth / kBlock][rows] blocks
+  const char* x;  // [depth / kLanes][rows][kLanes] lanes, or in int8 [depth / kBlock][rows] blocks
   const char* panel;
   Int strip, depth;
   const char* ahead;              // what to prefetch
@@ -44,14 +44,14 @@ struct TileMatmul {
 };
 
 template <Format kFormat, int kRows, int kStrips, int kStreams>
-__attribute__((noinline)) void multiply_floats(const TileMatmul& p) {
-  constexpr Int kRowBytes = row_bytes(kFormat), kStripBytes = kWidth * (kFormat == kFloat16 ? 2 : 4);
+NOINLINE void multiply_floats(const TileMatmul& p) {
+  constexpr Int kRowBytes = kPanel * lane_bytes(kFormat), kStripBytes = kWidth * (kFormat == kFloat16 ? 2 : 4);
   Floats low[kRows][kStreams * kStrips] = {}, high[kRows][kStreams * kStrips] = {};
   const char* weights = p.panel + p.strip * kStripBytes;
   const char* ahead = p.ahead;
-  const Int ahead_step = p.ahead_step, apart = p.bytes_apart;
+  const Int ahead_step = p.ahead_step * per_lane(kFormat), apart = p.bytes_apart;
   const float* x = reinterpret_cast<const float*>(p.x);
-  for (const float* end = x + p.depth * kRows; x < end; x += kLanes * kRows) {
+  for (const float* end = x + p.depth / per_lane(kFormat) * kRows; x < end; x += kLanes * kRows) {
     _Pragma("GCC unroll 2") for (Int k = 0; k < kLanes; ++k, weights += kRowBytes, ahead += ahead_step) {
       UNROLL for (Int stream = 0; stream < kPrefetched<kStreams>; ++stream) {
         prefetch(ahead + stream * apart);
@@ -63,9 +63,9 @@ __attribute__((noinline)) void multiply_floats(const TileMatmul& p) {
         // Forces a reload of x for each strip. To keep it in registers, the compiler would spill the accumulators.
         if (kRows > 2 && kStrips > 1) asm("" : "+r"(x));
         UNROLL for (Int r = 0; r < kRows; ++r) {
-          const Floats value = splat(x[r * kLanes + k]);
-          low[r][s] = fma(value, a, low[r][s]);
-          high[r][s] = fma(value, b, high[r][s]);
+          const Floats value = broadcast(x + r * kLanes + k);
+          low[r][s] = multiply_add<kFormat>(value, a, low[r][s]);
+          high[r][s] = multiply_add<kFormat>(value, b, high[r][s]);
         }
       }
     }

@@ -1,0 +1,19 @@
+#pragma once
+
+#include <vector>
+
+#include "calls.h"
+
+namespace paddlegen {
+
+extern const Kernels kGeneric, kAvx2, kAvx512, kAvx512Vnni, kAvx512Bf16, kNeon, kNeonDotprod;
+
+struct InstructionSet {
+  const char* name;
+  const Kernels* kernels;
+};
+
+// The instruction sets that this processor has, the fastest first.
+std::vector<InstructionSet> usable_instruction_sets();
+
+}  // namespace paddlegen

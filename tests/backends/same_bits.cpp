@@ -1,0 +1,121 @@
+// Runs each kernel on seeded inputs, in each instruction set of the processor, and prints "set case hash" lines.
+// It needs no Python, so that it can be cross-compiled and emulated; see tools/check_arm.py.
+#include <cmath>
+#include <cstdio>
+#include <cstring>
+#include <string>
+#include <vector>
+
+#include "instruction_sets.h"
+#include "threads.h"
+
+using namespace paddlegen;
+using Floats = std::vector<float>;
+
+namespace {
+
+const char* set_name;
+uint32_t state;
+
+Floats noise(Int count) {
+  Floats values(count);
+  for (float& value : values) value = int32_t(state = state * 1664525 + 1013904223) * 0x1p-31f;
+  return values;
+}
+
+template <class T>
+void report(const std::string& name, const std::vector<T>& values) {
+  uint64_t hash = 0;
+  for (T value : values) {
+    uint64_t bits = 0;
+    std::memcpy(&bits, &value, sizeof value);
+    hash = hash * 1099511628211 + bits;
+  }
+  bool finite = true;
+  for (T value : values) finite &= std::isfinite(value);
+  std::printf("%s %s %llx\n", set_name, name.c_str(), finite ? static_cast<unsigned long long>(hash) : 0);
+}
+
+struct Weights {
+  std::vector<char> bytes;
+  Floats moments;
+  Matrix matrix;
+
+  Weights(Format format, Int inputs, Int columns) : matrix{nullptr, format, inputs, nullptr} {
+    bytes.resize(matrix.panel_bytes() * columns / kPanel), moments.resize(2 * matrix.depth());
+    matrix.data = bytes.data(), matrix.moments = moments.data();
+  }
+};
+
+void check_linear(const Kernels& kernels, Format format) {
+  constexpr Int kInputs = 801, kColumns = 7 * kPanel;
+  Weights plain(format == kInt8 ? kFloat32 : format, kInputs, kColumns), quantized(kInt8, kInputs, kColumns);
+  // A 16-bit format reads each float's high half, which is finite in float16 too.
+  Floats source = noise(kColumns * kInputs);
+  std::vector<Int> columns(kColumns);
+  for (Int at = 0; at < kColumns; ++at) columns[at] = at;
+  char* first = reinterpret_cast<char*>(source.data()) + 4 - element_bytes(plain.matrix.format);
+  kernels.pack({plain.matrix, first, kColumns, 4 * kInputs, 4, columns.data(), false});
+  if (format == kInt8) kernels.quantize({plain.matrix, quantized.matrix, kColumns / kPanel, kColumns, false});
+  const Matrix matrix = format == kInt8 ? quantized.matrix : plain.matrix;
+
+  Floats embedded(kColumns * kInputs);
+  kernels.embed({matrix, kColumns, 0, kColumns, columns.data(), kColumns, embedded.data()});
+  report("embed-" + std::to_string(format), embedded);
+  for (Int rows : {1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 29}) {
+    const bool gated = rows % 2;
+    const Int outputs = (gated ? kColumns / 2 : kColumns) - 3;
+    const Floats x = noise(rows * kInputs), bias = noise(kColumns), scale = noise(kInputs), added = noise(rows * outputs);
+    Floats out(rows * outputs);
+    const Span next{};
+    kernels.linear({matrix, outputs, bias.data(), gated, Activation(rows % 5), {scale.data(), nullptr, rows % 3, 1e-5},
+                    &next, x.data(), rows, added.data(), out.data()});
+    report("linear-" + std::to_string(format) + "-" + std::to_string(rows), out);
+  }
+}
+
+void check_attention(const Kernels& kernels, Format format, Int head_dim) {
+  constexpr Int kSlots = 16, kBlocks = 25, kBlockBytes = 1 << 14;
+  std::vector<char> cache(kBlocks * kBlockBytes);
+  std::vector<char*> table;
+  for (Int block = 0; block < kBlocks; ++block) table.push_back(cache.data() + block * kBlockBytes);
+  const Floats frequencies = noise(head_dim / 2);
+  Int length = 0;
+  for (Int count : {290, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12}) {
+    std::vector<Int> positions;
+    for (Int at = 0; at < count; ++at) positions.push_back(length++);
+    const Int starts[] = {0, count}, table_start = 0;
+    const Floats x = noise(count * 3 * head_dim);
+    Floats rotation(count * head_dim + 1), out(count * head_dim);
+    kernels.attend({1, 1, head_dim, true, 0, 0.5, nullptr, 0, format, kSlots, 1, starts, &length, &table_start,
+                    table.data(), positions.data(), frequencies.data(), 1.0, false, rotation.data(), 0, x.data(),
+                    3 * head_dim, head_dim, out.data(), nullptr, 0});
+    report("attend-" + std::to_string(format) + "-" + std::to_string(head_dim) + "-" + std::to_string(count), out);
+  }
+}
+
+void check_sampler(const Kernels& kernels) {
+  constexpr Int kTokens = 1003, kRows = 8, kPitch = 3 + 2 * 2;
+  const Floats logits = noise(kRows * kTokens);
+  std::vector<SamplerRow> rows;
+  for (Int row = 0; row < kRows; ++row) rows.push_back({row, 0, 0, 0.1 * row, row % 3 * 20, 1 - row % 2 * 0.3, 0, row, 2});
+  std::vector<double> out(kRows * kPitch);
+  kernels.sample({logits.data(), kTokens, 0, rows.data(), kRows, nullptr, nullptr, nullptr, nullptr, out.data(), kPitch});
+  report("sample", out);
+}
+
+}  // namespace
+
+int main() {
+  set_threads(2);
+  for (const auto& [name, kernels] : usable_instruction_sets()) {
+    set_name = name, state = 1;
+    for (Format format : {kFloat32, kFloat16, kBfloat16, kInt8, kBfloat16Pairs}) {
+      check_linear(*kernels, format);
+      for (Int head_dim : {6, 80}) {
+        if (format != kBfloat16) check_attention(*kernels, format, head_dim);
+      }
+    }
+    check_sampler(*kernels);
+  }
+}
