@@ -18,6 +18,7 @@ from paddlegen.errors import OptionError, PaddlegenWarning
 from paddlegen.export import files, ranks
 from paddlegen.export.check import check, probes
 from paddlegen.export.hooked import HookedDecoder
+from paddlegen.export.interrupts import deferring_interrupts
 from paddlegen.export.loop import GraphDecoder
 from paddlegen.export.manifest import Manifest, checksums
 from paddlegen.export.network import NetworkDecoder
@@ -33,7 +34,7 @@ def export(model: Any, path: str | os.PathLike[str], config: Any) -> None:
     mesh = model._mesh
     ranks.refuse_other_layouts(mesh)
     with modes.tracing(), contextlib.ExitStack() as stack:
-        with mesh.together():
+        with mesh.together(), deferring_interrupts():
             prefix, settings = files.read_prefix(path), read_settings(model, config)
             mesh.agree(lambda: {"the method": "to_static", **vars(settings.config)})
             dtype = _dtype(model, settings.dtype)

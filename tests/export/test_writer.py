@@ -1,7 +1,11 @@
 """What `to_static` takes, what it refuses, and what it leaves behind."""
 
+import fcntl
 import itertools
 import math
+import os
+import signal
+import traceback
 from concurrent.futures import ThreadPoolExecutor, wait
 from pathlib import Path
 
@@ -129,15 +133,46 @@ def test_an_export_that_differs_from_its_model_is_discarded(llama, copied):
     assert contents(copied.parent) == before
 
 
-def test_an_interrupt_while_tracing(llama, copied):
-    def interrupt(input_ids, logits):
-        raise KeyboardInterrupt
+def raised(input_ids, logits):
+    raise KeyboardInterrupt
 
+
+@paddle.jit.not_to_static
+def signalled(input_ids, logits):
+    """Sends Ctrl-C while Paddle's C++ is in Python, to record an operator's stack."""
+    format_list = traceback.format_list
+
+    def interrupted(*arguments):
+        traceback.format_list = format_list
+        signal.raise_signal(signal.SIGINT)
+        return format_list(*arguments)
+
+    traceback.format_list = interrupted
+    try:
+        return logits + paddle.full([1], 1.0)
+    finally:
+        traceback.format_list = format_list
+
+
+@pytest.mark.parametrize("interrupt", [raised, signalled])
+def test_an_interrupt_while_tracing(llama, copied, interrupt, request):
+    # A shell's background jobs inherit an ignored Ctrl-C.
+    usual = signal.signal(signal.SIGINT, signal.default_int_handler)
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, usual))
     before = contents(copied.parent)
     with pytest.raises(KeyboardInterrupt):
         llama.to_static(copied, {"logits_processors": interrupt})
     assert contents(copied.parent) == before
     assert paddle.in_dynamic_mode()
+
+
+def test_files_are_synced_while_open_for_writing_as_windows_needs(copied, monkeypatch):
+    modes = []
+    monkeypatch.setattr(os, "fsync", lambda file: modes.append(fcntl.fcntl(file, fcntl.F_GETFL) & os.O_ACCMODE))
+    with files.draft_of(copied) as draft:
+        files.file_of(draft, files.PROGRAM).write_text("new")
+        files.publish(draft, copied, [])
+    assert (modes, files.file_of(copied, files.PROGRAM).read_text()) == ([os.O_RDWR], "new")
 
 
 @pytest.mark.parametrize("moves", range(1, 9))
