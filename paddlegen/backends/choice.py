@@ -47,7 +47,9 @@ def _triton(dtype: str, quantize: str | None, cache_dtype: str | None) -> Backen
             f"CPU. Paddle's device is {paddle.get_device()}, and the variable is {'on' if INTERPRETED else 'off'}."
         )
     # The interpreter computes wrong results in bfloat16.
-    return TritonBackend(PaddleDevice(), "float32" if INTERPRETED and dtype == "bfloat16" else dtype, quantize)
+    if INTERPRETED:
+        dtype, cache_dtype = (each.replace("bfloat16", "float32") for each in (dtype, cache_dtype or dtype))
+    return TritonBackend(PaddleDevice(), dtype, quantize, cache_dtype)
 
 
 @functools.cache

@@ -55,8 +55,8 @@ class Recorder(Device):
 
 def launches():
     device = Recorder()
-    for quantize in (None, "int8"):
-        backend = TritonBackend(device, "bfloat16", quantize)
+    for quantize, cache_dtype in [(None, None), ("int8", "int8"), (None, "float16")]:
+        backend = TritonBackend(device, "bfloat16", quantize, cache_dtype)
         model = Llama(backend, SIZES["8B"]._replace(layers=1), lambda *shape: np.zeros(shape, DTYPES["bfloat16"]))
         first = model.sequence()
         model.forward([first], [[1] * 1000])

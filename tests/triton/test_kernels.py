@@ -1,12 +1,14 @@
 """Each Triton kernel against Paddle's operators in float32, on shapes that fill no tile."""
 
 import numpy as np
+import paddle
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 from paddlegen.backends.arrays import to_tensor
 from paddlegen.backends.attention import AttentionSpec, CacheShape, CacheSpec, DistanceBias, ForwardBatch, Rope
 from paddlegen.backends.base import Kept
+from paddlegen.backends.native.backend import NativeBackend
 from paddlegen.backends.operations import ACTIVATIONS, Attention
 from paddlegen.backends.paddle.backend import PaddleBackend
 from paddlegen.backends.program import INDICES, OUTPUTS, TOKENS, SelectRows, Tracer
@@ -148,6 +150,18 @@ def test_attention_over_several_segments(triton_backend, window):
     assert_near(triton_backend(), lambda backend: attend(backend, spec, [[255, 520], [1, 1], [1, 1], [2, 1]]))
 
 
+@pytest.mark.parametrize("cache_dtype", [pytest.param("float16", marks=pytest.mark.slow), "int8"])
+def test_a_smaller_cache_rounds_as_the_cpu_kernels_do(triton_backend, cache_dtype):
+    spec, steps = AttentionSpec(4, 2, 10, 0.3, rope=rope(10)), [[19, 1], [1, 1, 1]]
+    found = attend(triton_backend(cache_dtype=cache_dtype), spec, steps, 5)
+    found, exact = (np.concatenate([each.numpy() for each in own]) for own in (found, attend(PADDLE, spec, steps, 5)))
+    with paddle.base.dygraph.guard(paddle.CPUPlace()):
+        wanted = np.concatenate(
+            [each.numpy() for each in attend(NativeBackend(cache_dtype=cache_dtype), spec, steps, 5)]
+        )
+    assert np.abs(found - wanted).mean() < 0.05 * np.abs(exact - wanted).mean()
+
+
 def test_cross_attention(kernels):
     def compute(backend):
         rng, spec = np.random.default_rng(0), AttentionSpec(2, 2, 6, 0.5, causal=False)
@@ -165,7 +179,9 @@ def test_cross_attention(kernels):
 
 @pytest.mark.slow
 @ordered_dots()
-def test_a_token_attends_to_the_same_bits_in_a_prompt_and_in_decoding(kernels):
+@pytest.mark.parametrize(("dtype", "cache_dtype"), [("float32", None), ("float16", None), ("float16", "int8")])
+def test_a_token_attends_to_the_same_bits_in_a_prompt_and_in_decoding(triton_backend, dtype, cache_dtype):
+    kernels = triton_backend(dtype, cache_dtype=cache_dtype)
     spec, x = AttentionSpec(2, 1, 8, 0.4, rope=rope(8)), normal(np.random.default_rng(0), 270, 32)
 
     def last_rows(counts):

@@ -25,12 +25,12 @@ class TritonBackend(CompilingBackend):
     chunk, pipeline_chunk, step_tokens = 8192, 2048, 2048
     _fused_host_operations = (AllReduce,)
 
-    def __init__(self, device: Device, dtype: str, quantize: str | None = None) -> None:
+    def __init__(self, device: Device, dtype: str, quantize: str | None = None, cache_dtype: str | None = None) -> None:
         super().__init__()
         self.device, self.dtype, self.quantize = device, dtype, quantize
         self._sampler = TritonSampler(device)
         # All caches count their blocks from one address, so a captured graph serves any of them.
-        self._anchor = device.empty([8], dtype)
+        self._anchor = device.empty([16], cache_dtype or dtype)
         self.cache_base = device.pointer(self._anchor)
         self._tables: weakref.WeakKeyDictionary[Rope | DistanceBias, Any] = weakref.WeakKeyDictionary()
 

@@ -9,7 +9,7 @@ import numpy as np
 from paddlegen.backends.attention import CacheShape, CacheStorage, PagedSequence
 from paddlegen.backends.triton.device import Device
 from paddlegen.backends.triton.kernels import elementwise
-from paddlegen.backends.triton.kernels.attention import SEGMENT, TILE_QUERIES, UNIT, padded
+from paddlegen.backends.triton.kernels.attention import SEGMENT, TILE_QUERIES, UNIT, part_elements
 from paddlegen.backends.triton.launch import ARRAY_DTYPES, Pointer
 
 _LARGEST_SLAB = 1 << 30
@@ -21,7 +21,7 @@ class TritonStorage(CacheStorage):
     def __init__(self, device: Device, base: Pointer, shape: CacheShape, block_size: int) -> None:
         super().__init__(shape, block_size)
         self._device, self._base = device, base
-        self._block_elements = 2 * shape.layers * shape.kv_heads * block_size * padded(shape.head_dim)
+        self._block_elements = 2 * shape.layers * shape.kv_heads * part_elements(block_size, shape.head_dim, base.dtype)
         self._unit_bytes = UNIT * ARRAY_DTYPES[base.dtype].itemsize
         self.block_bytes = self._block_elements // UNIT * self._unit_bytes
         self.offsets = np.zeros(0, np.int64)  # of each block, in units

@@ -1,7 +1,8 @@
 """Rotary positions, the write to the cache, and attention straight from the block tables.
 
-A cache block is [layers, keys or values, kv_heads, slots, padded head size]. Tables hold each block's offset from the
-pool's base pointer in units of `UNIT` elements, which tells the compiler that it is aligned.
+A cache block is [layers, keys or values, kv_heads] parts. A part is [slots, padded head size], and in int8 then has a
+float32 scale for each slot. Tables hold each block's offset from the pool's base pointer in units of `UNIT` elements,
+which tells the compiler that it is aligned.
 
 Keys are cut into segments at fixed places. A segment's softmax is computed by itself, and a query's segments are merged
 in order. For a prompt one program does both. For decoding each segment has a program, which keeps the GPU busy on a
@@ -29,6 +30,10 @@ def padded(head_dim: int) -> int:
     return max(power_of_two(head_dim), 16)
 
 
+def part_elements(block_size: int, head_dim: int, dtype: str) -> int:
+    return block_size * padded(head_dim) + ceil_div(4 * block_size, UNIT) * UNIT * (dtype == "int8")
+
+
 class PagedCache(NamedTuple):
     """One pool, and a pass's places in it."""
 
@@ -41,6 +46,39 @@ class PagedCache(NamedTuple):
     tiles: Pointer
     tile_count: int
     table: Pointer
+
+    def arguments(self) -> dict[str, Pointer | None]:
+        return {
+            "cache": self.base,
+            "scales": self.base._replace(dtype="float32") if self.base.dtype == "int8" else None,
+        }
+
+    def constants(self, head_dim: int) -> dict[str, int]:
+        part = part_elements(self.block_size, head_dim, self.base.dtype)
+        return {"BLOCK_SIZE": self.block_size, "PART": part, "UNIT": UNIT}
+
+
+@triton.jit
+def _store_cached(cache, scales, parts, slot, lines, wanted, BLOCK_SIZE: tl.constexpr, PADDED: tl.constexpr):
+    """Writes one slot of several parts, whose offsets are a column."""
+    if scales is not None:
+        # The sum keeps a NaN, which the maximum drops.
+        scale = (tl.maximum(tl.max(tl.abs(lines), 1), 1e-28) / 127 + tl.sum(lines * 0, 1))[:, None]
+        tl.store(scales + (parts + BLOCK_SIZE * PADDED) // 4 + slot, scale, wanted)
+        lines = tl.floor(lines / scale + 0.5)
+    elif cache.dtype.element_ty == tl.float16:
+        lines = tl.where(lines > 65504.0, 65504.0, tl.where(lines < -65504.0, -65504.0, lines))
+    tl.store(cache + parts + slot * PADDED + tl.arange(0, PADDED)[None, :], lines, wanted)
+
+
+@triton.jit
+def _load_cached(cache, scales, parts, keys, held, dtype: tl.constexpr, BLOCK_SIZE: tl.constexpr, PADDED: tl.constexpr):
+    """The lines at the positions `keys`, each in the part at its own offset."""
+    slots = keys % BLOCK_SIZE
+    lines = tl.load(cache + (parts + slots * PADDED)[:, None] + tl.arange(0, PADDED)[None, :], held[:, None], 0)
+    if scales is not None:
+        lines = lines.to(tl.float32) * tl.load(scales + (parts + BLOCK_SIZE * PADDED) // 4 + slots, held, 0.0)[:, None]
+    return lines.to(dtype)
 
 
 @triton.jit
@@ -67,6 +105,7 @@ def _rotate_and_store(
     frequencies,
     slots,
     cache,
+    scales,
     queries,
     layer,
     rope_scale,
@@ -75,6 +114,7 @@ def _rotate_and_store(
     HEAD: tl.constexpr,
     PADDED: tl.constexpr,
     BLOCK_SIZE: tl.constexpr,
+    PART: tl.constexpr,
     UNIT: tl.constexpr,
     ROPE: tl.constexpr,
     GROWTH: tl.constexpr,
@@ -101,12 +141,12 @@ def _rotate_and_store(
     if KV_HEADS > 0:
         block, slot = tl.load(slots + 2 * token), tl.load(slots + 2 * token + 1)
         kv_heads = tl.arange(0, KV_ROOM)[:, None]
-        places = cache + block * UNIT + ((2 * layer * KV_HEADS + kv_heads) * BLOCK_SIZE + slot) * PADDED + dims
+        parts = block * UNIT + (2 * layer * KV_HEADS + kv_heads) * PART
         keys = _rotated_heads(x + HEADS * HEAD, cos, sin, KV_HEADS, HEAD, PADDED, ROPE, KV_ROOM)
         values = _rotated_heads(x + (HEADS + KV_HEADS) * HEAD, cos, sin, KV_HEADS, HEAD, PADDED, "none", KV_ROOM)
         wanted = kv_heads < tl.where(slot >= 0, KV_HEADS, 0)
-        tl.store(places, keys, wanted)
-        tl.store(places + KV_HEADS * BLOCK_SIZE * PADDED, values, wanted)
+        _store_cached(cache, scales, parts, slot, keys, wanted, BLOCK_SIZE, PADDED)
+        _store_cached(cache, scales, parts + KV_HEADS * PART, slot, values, wanted, BLOCK_SIZE, PADDED)
 
 
 def _shape_constants(operation: Attention) -> dict[str, int]:
@@ -120,12 +160,11 @@ def rotate_and_store(
     """Writes the keys and values to the cache, and the queries to [rows, heads, padded head size]."""
     spec, rope = operation.spec, operation.spec.rope
     pointers = {"x": x, "positions": cache.positions, "frequencies": frequencies, "slots": cache.slots}
-    arguments = {"cache": cache.base, "queries": queries, "layer": operation.layer}
+    arguments = {**cache.arguments(), "queries": queries, "layer": operation.layer}
     constants = _shape_constants(operation) | {
         "HEADS": spec.heads * operation.reads,
         "KV_HEADS": spec.kv_heads * operation.stores,
-        "BLOCK_SIZE": cache.block_size,
-        "UNIT": UNIT,
+        **cache.constants(spec.head_dim),
         "ROPE": "none" if rope is None else "interleaved" if rope.interleaved else "halves",
         "GROWTH": float(rope.growth if rope else 0),
         "HEAD_ROOM": power_of_two(spec.heads),
@@ -151,7 +190,9 @@ def _scores(
     heads,
     keys,
     held,
-    head_cache,
+    cache,
+    scales,
+    head_part,
     table,
     bias,
     scale,
@@ -162,12 +203,10 @@ def _scores(
     WINDOW: tl.constexpr,
     REACH: tl.constexpr,
 ):
-    """The scores in base 2, minus infinity where hidden, and pointers to the keys."""
-    blocks = tl.load(table + keys // BLOCK_SIZE, held, 0)
-    pointers = head_cache + (blocks * UNIT + keys % BLOCK_SIZE * PADDED)[:, None] + tl.arange(0, PADDED)[None, :]
-    scores = tl.dot(queries, tl.trans(tl.load(pointers, held[:, None], 0.0)), input_precision="ieee") * (
-        scale * _LOG2_E
-    )
+    """The scores in base 2, minus infinity where hidden, and the offsets of the keys' parts."""
+    parts = tl.load(table + keys // BLOCK_SIZE, held, 0) * UNIT + head_part
+    lines = _load_cached(cache, scales, parts, keys, held, queries.dtype, BLOCK_SIZE, PADDED)
+    scores = tl.dot(queries, tl.trans(lines), input_precision="ieee") * (scale * _LOG2_E)
     distance, visible = keys[None, :] - places[:, None], held[None, :]
     if bias is not None:
         clipped = tl.minimum(tl.maximum(distance, -REACH), REACH)
@@ -176,13 +215,14 @@ def _scores(
         visible = visible & (distance <= 0)
     if WINDOW > 0:
         visible = visible & (distance > -WINDOW)
-    return tl.where(visible, scores, -float("inf")), pointers
+    return tl.where(visible, scores, -float("inf")), parts
 
 
 @triton.jit
 def _attend(
     queries,
     cache,
+    scales,
     tiles,
     table,
     bias,
@@ -197,6 +237,7 @@ def _attend(
     HEAD: tl.constexpr,
     PADDED: tl.constexpr,
     BLOCK_SIZE: tl.constexpr,
+    PART: tl.constexpr,
     UNIT: tl.constexpr,
     CAUSAL: tl.constexpr,
     WINDOW: tl.constexpr,
@@ -213,7 +254,7 @@ def _attend(
     numbers = first_query + tl.arange(0, TILE_QUERIES)
     real, heads, places = numbers < count * GROUP, kv_head * GROUP + numbers % GROUP, length - count + numbers // GROUP
     lines, dims = (first_token + numbers // GROUP) * HEADS + heads, tl.arange(0, PADDED)[None, :]
-    head_cache = cache + (2 * layer * KV_HEADS + kv_head) * (BLOCK_SIZE * PADDED)
+    head_part = (2 * layer * KV_HEADS + kv_head) * PART
 
     # Keys outside [begin, end) are hidden from the whole tile.
     end = length
@@ -236,13 +277,13 @@ def _attend(
         for start in range(first_key, tl.minimum(end, (segment + 1) * SEGMENT), TILE_KEYS):
             keys = start + tl.arange(0, TILE_KEYS)
             held = (keys >= begin) & (keys < end)
-            scores, pointers = _scores(
-                own, places, heads, keys, held, head_cache, table, bias, scale,
+            scores, parts = _scores(
+                own, places, heads, keys, held, cache, scales, head_part, table, bias, scale,
                 PADDED, BLOCK_SIZE, UNIT, CAUSAL, WINDOW, REACH,
             )  # fmt: skip
             new_top = tl.maximum(top, tl.max(scores, 1))
             shares, kept = tl.exp2(scores - new_top[:, None]), tl.exp2(top - new_top)
-            values = tl.load(pointers + KV_HEADS * BLOCK_SIZE * PADDED, held[:, None], 0.0)
+            values = _load_cached(cache, scales, parts + KV_HEADS * PART, keys, held, own.dtype, BLOCK_SIZE, PADDED)
             mixed = tl.dot(shares.to(values.dtype), values, mixed * kept[:, None], input_precision="ieee")
             top, total = new_top, total * kept + tl.sum(shares, 1)
         if partials is not None:
@@ -260,8 +301,8 @@ def _attend(
     if weights is not None:
         for start in range(0, longest, TILE_KEYS):
             keys = start + tl.arange(0, TILE_KEYS)
-            scores, pointers = _scores(
-                own, places, heads, keys, (keys >= begin) & (keys < end), head_cache, table, bias, scale,
+            scores, parts = _scores(
+                own, places, heads, keys, (keys >= begin) & (keys < end), cache, scales, head_part, table, bias, scale,
                 PADDED, BLOCK_SIZE, UNIT, CAUSAL, WINDOW, REACH,
             )  # fmt: skip
             wanted = real[:, None] & (keys[None, :] < longest)
@@ -287,13 +328,13 @@ def attend(
     """With `segments`, `out` takes so many partial results for `merge`. `weights` is [tokens, heads, longest]."""
     spec = operation.spec
     arguments = {
-        **{"queries": queries, "cache": cache.base, "tiles": cache.tiles, "table": cache.table, "bias": bias},
+        **{"queries": queries, **cache.arguments(), "tiles": cache.tiles, "table": cache.table, "bias": bias},
         **{"out": None if segments else out, "partials": out if segments else None, "weights": weights},
         **{"layer": operation.layer, "longest": longest, "scale": float(spec.scale)},
     }
     constants = {
         **_shape_constants(operation),
-        **{"BLOCK_SIZE": cache.block_size, "UNIT": UNIT, "CAUSAL": spec.causal, "WINDOW": spec.window},
+        **{**cache.constants(spec.head_dim), "CAUSAL": spec.causal, "WINDOW": spec.window},
         **{"REACH": spec.bias.reach if spec.bias else 0, "SEGMENT": SEGMENT},
         **{"TILE_QUERIES": TILE_QUERIES, "TILE_KEYS": _TILE_KEYS},
     }
