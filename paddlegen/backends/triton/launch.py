@@ -42,13 +42,15 @@ class Launch(NamedTuple):
     constants: dict[str, Any]
     warps: int = 4
     stages: int = 1
+    registers: int | None = None  # the most a thread may have; without a limit, the assembler may spill to fit more
 
     def compiled(self, target: Any = None) -> Any:
         """For the current GPU, unless a `GPUTarget` is given."""
+        options = ("num_warps", self.warps), ("num_stages", self.stages), ("maxnreg", self.registers)
         types = tuple((name, _type_of(value)) for name, value in self.arguments.items())
         # A compiled kernel stays on the GPU that first ran it, so each GPU needs its own.
         target = current_gpu() if target is None else target
-        return _compile(self.kernel, types, tuple(self.constants.items()), self.warps, self.stages, target)
+        return _compile(self.kernel, types, tuple(self.constants.items()), options, target)
 
     def run(self, stream: int) -> None:
         grid = (*self.grid, 1, 1)[:3]
@@ -74,7 +76,7 @@ def _parameters(kernel: Any) -> list[str]:
 
 
 @functools.cache
-def _compile(kernel: Any, types: tuple, constants: tuple, warps: int, stages: int, target: Any) -> Any:
+def _compile(kernel: Any, types: tuple, constants: tuple, options: tuple, target: Any) -> Any:
     """Ahead of time, since Triton's own launcher specializes on addresses and counts, and needs PyTorch's tensors."""
     if isinstance(target, int):
         show_gpus_to_triton()
@@ -83,8 +85,8 @@ def _compile(kernel: Any, types: tuple, constants: tuple, warps: int, stages: in
     fixed = {name: dict(constants).get(name) for name, kind in signature.items() if kind == "constexpr"}
     aligned = {(at,): [["tt.divisibility", ALIGNMENT]] for at, kind in enumerate(signature.values()) if kind[0] == "*"}
     # Where the compiler fuses a multiplication with an addition could differ between the forms of one kernel.
-    options = {"num_warps": warps, "num_stages": stages, "enable_fp_fusion": False}
-    return triton.compile(ASTSource(kernel, signature, fixed, aligned), target=target, options=options)
+    chosen = dict(options, enable_fp_fusion=False)
+    return triton.compile(ASTSource(kernel, signature, fixed, aligned), target=target, options=chosen)
 
 
 def _interpreted(value: Any) -> Any:

@@ -338,7 +338,8 @@ def attend(
         **{"REACH": spec.bias.reach if spec.bias else 0, "SEGMENT": SEGMENT},
         **{"TILE_QUERIES": TILE_QUERIES, "TILE_KEYS": _TILE_KEYS},
     }
-    return Launch(_attend, (cache.tile_count, spec.kv_heads, segments or 1), arguments, constants, warps=8, stages=3)
+    grid = cache.tile_count, spec.kv_heads, segments or 1
+    return Launch(_attend, grid, arguments, constants, warps=8, stages=3, registers=None if segments else 255)
 
 
 @triton.jit
