@@ -65,7 +65,8 @@ void check_linear(const Kernels& kernels, Format format) {
   for (Int rows : {1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 29}) {
     const bool gated = rows % 2;
     const Int outputs = (gated ? kColumns / 2 : kColumns) - 3;
-    const Floats x = noise(rows * kInputs), bias = noise(kColumns), scale = noise(kInputs), added = noise(rows * outputs);
+    const Floats x = noise(rows * kInputs), bias = noise(kColumns), scale = noise(kInputs);
+    const Floats added = noise(rows * outputs);
     Floats out(rows * outputs);
     const Span next{};
     kernels.linear({matrix, outputs, bias.data(), gated, Activation(rows % 5), {scale.data(), nullptr, rows % 3, 1e-5},
@@ -98,9 +99,12 @@ void check_sampler(const Kernels& kernels) {
   constexpr Int kTokens = 1003, kRows = 8, kPitch = 3 + 2 * 2;
   const Floats logits = noise(kRows * kTokens);
   std::vector<SamplerRow> rows;
-  for (Int row = 0; row < kRows; ++row) rows.push_back({row, 0, 0, 0.1 * row, row % 3 * 20, 1 - row % 2 * 0.3, 0, row, 2});
+  for (Int row = 0; row < kRows; ++row) {
+    rows.push_back({row, 0, 0, 0.1 * row, row % 3 * 20, 1 - row % 2 * 0.3, 0, row, 2});
+  }
   std::vector<double> out(kRows * kPitch);
-  kernels.sample({logits.data(), kTokens, 0, rows.data(), kRows, nullptr, nullptr, nullptr, nullptr, out.data(), kPitch});
+  kernels.sample({logits.data(), kTokens, 0, rows.data(), kRows, nullptr, nullptr, nullptr, nullptr, out.data(),
+                  kPitch});
   report("sample", out);
 }
 

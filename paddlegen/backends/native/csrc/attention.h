@@ -1,7 +1,7 @@
 // Attention over the paged cache: how its queries are tiled and shared among threads.
 
 // One task takes up to so many tiles through each segment in turn, which then stays in the L2 cache.
-constexpr Int kMostTaskTiles = 96 / kTileQueries;
+constexpr Int kMostTaskTiles = 192 / kTileQueries;
 
 // The attention of some queries to some keys: [count][value_width] weighted sums of values, then [count] of Softmax.
 struct Partial {
@@ -158,7 +158,9 @@ struct Workspace {
 template <Format kFormat>
 void attend_with_tiles(const AttendCall& call, const QueryTile<kFormat>* tiles, Int count) {
   const Workspace work(call, count);
-  const auto partial = [&](Int tile, Int place) { return tiles[tile].partial(work.partials + place * work.partial_floats); };
+  const auto partial = [&](Int tile, Int place) {
+    return tiles[tile].partial(work.partials + place * work.partial_floats);
+  };
   for (Int t = 0; t < count; ++t) tiles[t].prepare(work.layout, work.vector, work.queries + t * work.query_floats);
   for (Int index = tiles[0].first_segment(); index < tiles[count - 1].end_segment(); ++index) {
     bool cached = false;
@@ -204,13 +206,14 @@ void attend_by_segments(const AttendCall& call, Int tiles, Int segments, const T
 template <Format kFormat>
 void store_all(const AttendCall& call) {
   const Int grain = round_up(32, call.block_size), heads = call.sequences * call.kv_heads;
+  const auto tokens_of = [&](Int row) { return call.starts[row + 1] - call.starts[row]; };
   Int most_tokens = 0;
-  for (Int row = 0; row < call.sequences; ++row) most_tokens = most(most_tokens, call.starts[row + 1] - call.starts[row]);
+  for (Int row = 0; row < call.sequences; ++row) most_tokens = most(most_tokens, tokens_of(row));
   const Int runs = ceil_div(most_tokens - 1, grain) + 1;
   // So few tokens take less time than starting the threads.
   parallel_runs(heads * runs, call.starts[call.sequences] > 4 ? 1 : heads * runs, [&](Int first, Int end) {
     for (Int task = first; task < end; ++task) {
-      const Int row = task / runs / call.kv_heads, old = call.lengths[row] - (call.starts[row + 1] - call.starts[row]);
+      const Int row = task / runs / call.kv_heads, old = call.lengths[row] - tokens_of(row);
       const Int begin = (old / grain + task % runs) * grain;
       store_tokens<kFormat>(call, row, task / runs % call.kv_heads, begin, begin + grain);
     }

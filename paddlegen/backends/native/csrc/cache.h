@@ -83,7 +83,8 @@ INLINE float narrow_in_place(float* x, Int count) {
 template <Int kBytes>
 INLINE void spread(const void* from, Int count, void* to, Int pitch) {
   for (Int at = 0; at < count; ++at) {
-    __builtin_memcpy(static_cast<char*>(to) + at * pitch * kBytes, static_cast<const char*>(from) + at * kBytes, kBytes);
+    char* item = static_cast<char*>(to) + at * pitch * kBytes;
+    __builtin_memcpy(item, static_cast<const char*>(from) + at * kBytes, kBytes);
   }
 }
 

@@ -52,7 +52,8 @@ INLINE Ints extend(Bytes bytes) { return (Ints)(__builtin_convertvector(bytes, W
 INLINE Bytes low_bytes(Words x) {
 #ifdef AVX2
   const __m256i halves = _mm256_shuffle_epi8((__m256i)x, _mm256_set1_epi32(0x0c080400));
-  return (Bytes)_mm_cvtsi128_si64(_mm_unpacklo_epi32(_mm256_castsi256_si128(halves), _mm256_extracti128_si256(halves, 1)));
+  const __m128i joined = _mm_unpacklo_epi32(_mm256_castsi256_si128(halves), _mm256_extracti128_si256(halves, 1));
+  return load<Bytes>(&joined);
 #else
   return __builtin_convertvector(x, Bytes);
 #endif
