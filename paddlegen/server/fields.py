@@ -56,6 +56,7 @@ _IGNORED = (
 _NEUTRAL: dict[str, list[Any]] = {
     "tools": [[]],
     "functions": [[]],
+    "tool_calls": [[]],
     "annotations": [[]],
     "tool_choice": ["none", "auto"],
     "function_call": ["none", "auto"],

@@ -9,12 +9,13 @@ SCRIPT = """
 import warnings
 from paddlegen import errors
 from paddlegen.backends.choice import make_backend
+from paddlegen.backends.precision import Precision
 
 with warnings.catch_warnings(record=True) as caught:
     warnings.simplefilter("always")
     print(*(make_backend(name, "bfloat16").name for name in ("auto", "auto", "paddle")))
 print(*(warning.category.__name__ for warning in caught))
-for options in [("native", "float32"), ("auto", "float32", "int8")]:
+for options in [("native", "float32"), ("auto", "float32", Precision("int8"))]:
     try:
         make_backend(*options)
     except errors.OptionError as error:

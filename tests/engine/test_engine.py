@@ -158,7 +158,7 @@ def test_a_request_that_fills_the_cache_runs_and_a_larger_one_is_refused(bench):
     bench.finish()
     bench.check_alone(*request)
     with pytest.raises(InputError, match=r"needs a cache of 160 tokens, but this one holds 112"):
-        bench.add([7] * 20, max_new_tokens=30, **options)
+        bench.add([7] * 20, max_new_tokens=30, min_new_tokens=30, **options)
 
 
 def test_a_failing_request_disturbs_no_other(bench):
