@@ -23,7 +23,7 @@ _ABOUT_SPEED = (
 def translated(options: Mapping[str, Any]) -> dict[str, Any]:
     """transformers' options as paddlegen's, less those that change nothing."""
     if options.get("cache_implementation") == "quantized":
-        raise OptionError("cache_implementation='quantized' is not supported.")
+        raise OptionError("cache_implementation='quantized' is not supported. Load with cache_dtype='int8'.")
     return {
         _TOTALS.get(name, name): value
         for name, value in options.items()
