@@ -1,5 +1,6 @@
 """Brings messages, as programs and OpenAI's clients write them, into the form that a chat template reads."""
 
+import dataclasses
 import functools
 import json
 from collections.abc import Mapping
@@ -58,6 +59,10 @@ def _content(content: Any, role: str, template: str | None, number: int) -> Any:
 
 
 def _call(call: Any, number: int) -> dict[str, Any]:
+    if dataclasses.is_dataclass(type(call)):  # a reply's ToolCall
+        call = dataclasses.asdict(call)
+    elif hasattr(call, "model_dump"):  # as the openai client returns it
+        call = call.model_dump(exclude_none=True)
     function = call.get("function", call) if isinstance(call, Mapping) else None
     if not isinstance(function, Mapping) or not isinstance(function.get("name"), str):
         raise InputError(f'Each tool call of message {number} needs a "function" with a "name", not {call!r:.60}.')
