@@ -1,6 +1,5 @@
 """Brings messages, as programs and OpenAI's clients write them, into the form that a chat template reads."""
 
-import dataclasses
 import functools
 import json
 from collections.abc import Mapping
@@ -14,7 +13,9 @@ _PROBE = "probe7351"
 
 def has_calls(messages: Any) -> bool:
     """Whether a message holds tool calls. The messages need not have been checked."""
-    return isinstance(messages, list) and any(isinstance(each, Mapping) and each.get("tool_calls") for each in messages)
+    return isinstance(messages, list) and any(
+        each.get("tool_calls") if isinstance(each, Mapping) else getattr(each, "tool_calls", None) for each in messages
+    )
 
 
 def normalize(messages: Any, template: str | None = None) -> list[dict[str, Any]]:
@@ -59,10 +60,6 @@ def _content(content: Any, role: str, template: str | None, number: int) -> Any:
 
 
 def _call(call: Any, number: int) -> dict[str, Any]:
-    if dataclasses.is_dataclass(type(call)):  # a reply's ToolCall
-        call = dataclasses.asdict(call)
-    elif hasattr(call, "model_dump"):  # as the openai client returns it
-        call = call.model_dump(exclude_none=True)
     function = call.get("function", call) if isinstance(call, Mapping) else None
     if not isinstance(function, Mapping) or not isinstance(function.get("name"), str):
         raise InputError(f'Each tool call of message {number} needs a "function" with a "name", not {call!r:.60}.')

@@ -2,7 +2,7 @@
 
 from pydantic import BaseModel
 
-from paddlegen.text.messages import normalize
+from paddlegen.text.messages import has_calls, normalize
 from paddlegen.text.tools import ToolCall
 
 
@@ -24,3 +24,13 @@ def test_call_objects_read_as_their_dicts():
     calls = [ToolCall("abc", "f", {"x": 1}), ClientCall(id="abc", function=Function(name="f", arguments='{"x": 1}'))]
     (message,) = normalize([{"role": "assistant", "content": "", "tool_calls": calls}])
     assert [{key: call[key] for key in plain} for call in message["tool_calls"]] == [plain, plain]
+
+
+def test_calls_are_found_in_a_message_object():
+    class ClientMessage(BaseModel):
+        role: str = "assistant"
+        tool_calls: list[ClientCall] | None = None
+
+    call = ClientCall(id="abc", function=Function(name="f", arguments="{}"))
+    assert has_calls([ClientMessage(tool_calls=[call])])
+    assert not has_calls([ClientMessage()])
