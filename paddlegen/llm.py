@@ -108,7 +108,7 @@ class LLM:
             raise OptionError("stream yields one text, so it does not go with num_return_sequences above 1.")
         return (delta.text for _, deltas, _ in self._run(requests) for delta in deltas if delta.text)
 
-    def score(self, prompt: Any, continuations: Any) -> Any:
+    def score(self, prompt: Any, continuations: Any, *, chat_template_kwargs: Mapping[str, Any] | None = None) -> Any:
         """How likely each continuation is after the prompt, which is computed once.
 
         The prompt is a text, a list of ids, or a list of messages that the continuations answer. A continuation is a
@@ -119,7 +119,8 @@ class LLM:
         groups: list[list[int]] = []  # each request's continuations
 
         def make() -> tuple[intake.GenerateCall, list[EngineRequest]]:
-            ids = self._ids_of_chat(prompt, {}) if _is_chat(prompt) else self._ids_of(prompt)
+            variables = _variables(chat_template_kwargs, _is_chat(prompt))
+            ids = self._ids_of_chat(prompt, variables) if _is_chat(prompt) else self._ids_of(prompt)
             text = prompt if isinstance(prompt, str) and not self.model.config.is_encoder_decoder else None
             given = [continuations] if alone else list(map(_listed, continuations))
             rows, groups[:] = scoring_rows(self.tokenizer, ids, text, given, self._engine.scheduler.batch_size)
@@ -156,13 +157,11 @@ class LLM:
         self, prompts: Sequence[Any], chat: bool, given: dict[str, Any], streamed: bool = False
     ) -> list[EngineRequest]:
         def make() -> tuple[intake.GenerateCall, list[EngineRequest]]:
-            variables = given.pop("chat_template_kwargs", None)
-            if variables is not None and not (chat and isinstance(variables, Mapping)):
-                raise OptionError("chat_template_kwargs must be a dict, and goes only with messages.")
-            options, rows = self._intake.options(given, chat, variables or {}), []
+            variables = _variables(given.pop("chat_template_kwargs", None), chat)
+            options, rows = self._intake.options(given, chat, variables), []
             for index, prompt in enumerate(map(_listed, prompts)):
                 with naming(index, len(prompts)):
-                    rows.append(self._ids_of_chat(prompt, variables or {}, options) if chat else self._ids_of(prompt))
+                    rows.append(self._ids_of_chat(prompt, variables, options) if chat else self._ids_of(prompt))
             requests = self._intake.requests(options, rows, streamed)
             return intake.GenerateCall(options.plan, [request.prompt for request in requests]), requests
 
@@ -214,13 +213,19 @@ def _for_assistant(load_options: Mapping[str, Any]) -> dict[str, Any]:
     }
 
 
+def _variables(given: Any, chat: bool) -> Mapping[str, Any]:
+    if given is not None and not (chat and isinstance(given, Mapping)):
+        raise OptionError("chat_template_kwargs must be a dict, and goes only with messages.")
+    return given or {}
+
+
 def _is_one(value: Any) -> bool:
     """Whether this is one text or one list of ids, as opposed to a list of those."""
     return not isinstance(value, list) or (bool(value) and isinstance(value[0], Integral))
 
 
 def _is_chat(prompt: Any) -> bool:
-    return isinstance(prompt, list) and bool(prompt) and isinstance(prompt[0], Mapping)
+    return isinstance(prompt, list) and bool(prompt) and (isinstance(prompt[0], Mapping) or hasattr(prompt[0], "role"))
 
 
 def _listed(value: Any) -> Any:

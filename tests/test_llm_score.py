@@ -1,5 +1,7 @@
 """`LLM.score`, against the logits of one plain forward pass."""
 
+from dataclasses import make_dataclass
+
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose
@@ -78,6 +80,13 @@ def test_a_text_is_tokenized_with_its_continuation(llm):
     check(
         llm.score([user("Which?")], "the end"), llm.model, asked, tokenizer.encode("the end", add_special_tokens=False)
     )
+
+
+def test_message_objects_and_the_templates_variables(llm):
+    message, variables = make_dataclass("Message", ["role", "content"])("user", "Which?"), {"hurry": True}
+    asked = llm.tokenizer.apply_chat_template([user("Which?")], add_generation_prompt=True, **variables)
+    check(llm.score([message], [7, 8], chat_template_kwargs=variables), llm.model, asked, [7, 8])
+    assert "".join(llm.stream([message], max_new_tokens=3)) == llm.chat([message], max_new_tokens=3).text
 
 
 def test_a_model_with_its_own_forward(folder, load):

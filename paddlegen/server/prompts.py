@@ -15,6 +15,7 @@ from paddlegen.server.exchange import LongObject
 from paddlegen.server.fields import Body, ChatBody, Detokenize, TextBody, TokenizeChat, TokenizeText, read_json
 from paddlegen.server.template import Template
 from paddlegen.text.incremental import IncrementalDecoder
+from paddlegen.text.reasoning import Style
 
 _SLICE = 32 << 10  # characters that are encoded at once, or tokens that are decoded
 _MOST_ECHOED = 1 << 18  # tokens, whose log-probabilities stay in memory until the answer is sent
@@ -24,7 +25,7 @@ _CUT_TOKENS = 128  # far more than a cut between two slices can add
 class Prompts:
     def __init__(self, llm: LLM) -> None:
         self._llm, self._tokenizer, self._context = llm, llm.tokenizer, llm.model.context_length
-        self._template = Template(llm.tokenizer)
+        self._template, self._thought_end = Template(llm.tokenizer), Style.of(llm.tokenizer).thought.close
         defaults = model_defaults(llm.model)
         self._own_ends = as_lists(default_tokens(defaults, llm.tokenizer).get("eos_token_id", defaults.eos_token_id))
 
@@ -93,7 +94,7 @@ class Prompts:
     def _messages(self, body: ChatBody) -> list[dict[str, Any]]:
         self._check_length(len(body.messages))
         messages = body.plain_messages()
-        self._check_text("\n".join(map(_without_thought, messages)))
+        self._check_text("\n".join(_without_thought(message, self._thought_end) for message in messages))
         return messages
 
     def _text_prompt(self, prompt: str | list[int], add_special_tokens: bool) -> str | list[int]:
@@ -119,7 +120,7 @@ class Prompts:
             )
 
 
-def _without_thought(message: dict[str, Any]) -> str:
+def _without_thought(message: dict[str, Any], mark: str) -> str:
     """A message's text without what a template may drop from it."""
     text = message["content"] if isinstance(message["content"], str) else ""
-    return text.rpartition("</think>")[2] if message["role"] == "assistant" else text
+    return text.rpartition(mark)[2] if message["role"] == "assistant" else text
