@@ -8,7 +8,7 @@ import os
 from typing import Any
 
 from paddlegen.loading import auto  # isort: skip  (first, since it imports Paddle without its noise)
-from paddlegen.decoding.config.generation_config import HUB_OPTIONS
+from paddlegen.checkpoint.opening import FILE_OPTIONS
 from paddlegen.decoding.logits.processors import LogitsProcessor, LogitsProcessorList
 from paddlegen.decoding.stopping.criteria import StoppingCriteria, StoppingCriteriaList
 from paddlegen.errors import OptionError
@@ -85,8 +85,8 @@ def pipeline(
     """
     if task != "text-generation":
         raise OptionError(f"The only pipeline is 'text-generation'. For {task!r}, call the model's generate.")
-    loading = {name: options.pop(name) for name in (*_LOADING, *HUB_OPTIONS) if name in options} | (model_kwargs or {})
-    hub_options = {name: loading[name] for name in HUB_OPTIONS if name in loading}
+    loading = {name: options.pop(name) for name in (*_LOADING, *FILE_OPTIONS) if name in options} | (model_kwargs or {})
+    hub_options = {name: loading[name] for name in FILE_OPTIONS if name in loading}
     if isinstance(model, str | os.PathLike):
         tokenizer = model if tokenizer is None else tokenizer
         model = AutoModelForCausalLM.from_pretrained(model, **loading)
@@ -95,7 +95,7 @@ def pipeline(
     else:
         check_device_map(loading.get("device_map"))
         model.to(dtype=loading.get("dtype", loading.get("torch_dtype")))
-        for name in loading.keys() - {*_LOADING, *HUB_OPTIONS}:
+        for name in loading.keys() - {*_LOADING, *FILE_OPTIONS}:
             raise OptionError(f"The model is loaded already, so {name} cannot take effect.")
     if isinstance(tokenizer, str | os.PathLike):
         tokenizer = AutoTokenizer.from_pretrained(tokenizer, **hub_options)

@@ -7,8 +7,8 @@ from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
 from numbers import Integral
 from typing import Any
 
+from paddlegen.checkpoint.opening import FILE_OPTIONS
 from paddlegen.decoding.config import checks
-from paddlegen.decoding.config.generation_config import HUB_OPTIONS
 from paddlegen.decoding.results import Done
 from paddlegen.engine import loops
 from paddlegen.engine.request import EngineRequest
@@ -65,7 +65,7 @@ class LLM:
         batch_size = checks.positive_count("batch_size", batch_size)
         self._parse_special_tokens = checks.flag("parse_special_tokens", parse_special_tokens)
         if isinstance(model, str | os.PathLike):
-            hub_options = {name: load_options[name] for name in HUB_OPTIONS if name in load_options}
+            hub_options = {name: load_options[name] for name in FILE_OPTIONS if name in load_options}
             tokenizer = AutoTokenizer.from_pretrained(model, **hub_options) if tokenizer is None else tokenizer
             model = load_model(model, **load_options)
         elif not isinstance(model, Model):
@@ -209,7 +209,7 @@ def _for_assistant(load_options: Mapping[str, Any]) -> dict[str, Any]:
     return {
         name: value
         for name, value in load_options.items()
-        if name not in ("revision", "subfolder", "parallel", "config")
+        if name not in ("revision", "subfolder", "gguf_file", "adapter", "parallel", "config")
     }
 
 

@@ -10,7 +10,9 @@ import numpy as np
 
 from paddlegen._warnings import warn
 from paddlegen.backends.attention import CacheShape, CacheStorage, ForwardBatch
+from paddlegen.backends.dtypes import DTYPES
 from paddlegen.backends.operations import Embed, FusedLinear, Norm
+from paddlegen.backends.parts import Weight, as_floats
 from paddlegen.backends.program import (
     INDICES,
     TOKENS,
@@ -40,7 +42,9 @@ class Matrix(ABC):
 
     nbytes: int
 
-    def __init__(self, backend: "Backend", parts: Sequence[np.ndarray], gated: bool) -> None:
+    def __init__(self, backend: "Backend", parts: Sequence[Weight], gated: bool) -> None:
+        if any(isinstance(part, np.ndarray) and part.dtype not in DTYPES.values() for part in parts):
+            raise InputError(f"Weights must be one of {', '.join(DTYPES)}.")
         shapes = [part.shape for part in parts]
         fit = all(len(shape) == 2 and 0 not in shape and shape[1] == shapes[0][1] for shape in shapes)
         if not shapes or not fit or (gated and shapes != [shapes[0]] * 2):
@@ -69,9 +73,22 @@ class Matrix(ABC):
         """An embedding lookup. This matrix may be the shard, from `first_id` on, of a table of `id_count` rows."""
         return Embed(self.backend, self, id_count or self.outputs, first_id)
 
-    @abstractmethod
     def part(self, index: int) -> np.ndarray:
         """A copy of one part, as it was given or in a wider dtype. A quantized part is dequantized."""
+        return as_floats(self.held_part(index))
+
+    def held_part(self, index: int) -> Weight:
+        """A copy of one part, which is quantized if `is_quantized`."""
+        if not 0 <= index < len(self.starts) - 1:
+            raise InputError(f"A matrix of {len(self.starts) - 1} parts has no part {index}.")
+        return self._part(index)
+
+    def is_quantized(self, index: int) -> bool:
+        """Whether the part is held as integers that another matrix can take."""
+        return False
+
+    @abstractmethod
+    def _part(self, index: int) -> Weight: ...
 
     @abstractmethod
     def _hold_bias(self, bias: np.ndarray) -> Any: ...
@@ -80,17 +97,10 @@ class Matrix(ABC):
         """Does what this matrix needs so that its products are not rounded to half precision."""
 
 
-class Kept(NamedTuple):
-    """The parts that a new matrix keeps from an older one. Their integers are reused, since requantizing is lossy."""
-
-    matrix: Matrix
-    parts: Sequence[int]
-
-
 class Backend(ABC):
     name: str
     dtype = "float32"  # of activations
-    quantize: str | None = None  # or "int8"
+    quantize: str | None = None  # or "int8", to which it converts the parts that come in floats
     # The most tokens in one forward pass, which bounds the memory for activations.
     chunk = 512
     # The same limit under pipeline parallelism, where a stage idles until the stage before it finishes a chunk.
@@ -102,7 +112,8 @@ class Backend(ABC):
     _fused_host_operations: tuple[type[HostOperation], ...] = ()
 
     @abstractmethod
-    def matrix(self, parts: Sequence[np.ndarray], gated: bool = False, kept: Kept | None = None) -> Matrix: ...
+    def matrix(self, parts: Sequence[Weight], gated: bool = False) -> Matrix:
+        """Parts that come quantized keep their integers, where the backend has kernels for them."""
 
     def norm(self, weight: np.ndarray, bias: np.ndarray | None, centered: bool, epsilon: float) -> Norm:
         if weight.ndim not in (1, 2) or not weight.size or (bias is not None and bias.shape != weight.shape):

@@ -5,12 +5,12 @@ import os
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from paddlegen.checkpoint import pdparams_file, safetensors_file
 from paddlegen.checkpoint.source import Entry
 from paddlegen.errors import CheckpointError
-from paddlegen.hub import ADAPTER, ModelFiles
+from paddlegen.hub import ModelFiles
 
 WEIGHTS = "model.safetensors"
 _PDPARAMS = "model_state.pdparams"
@@ -30,9 +30,11 @@ class StoredWeights(NamedTuple):
     paddle_layout: bool  # whether linear weights are stored as [in_features, out_features]
 
 
+def open_folder(name_or_folder: str | os.PathLike[str], gguf_file: str | None = None, **hub_options: Any) -> ModelFiles:
+    return ModelFiles(name_or_folder, **hub_options)
+
+
 def read_weights(files: ModelFiles) -> StoredWeights:
-    if files.has(ADAPTER):
-        raise files.adapter_refusal()
     for form in filter(files.has, _FORMS):
         return _read_shards(files, form) if form.endswith(_INDEX) else _read_file(files.path(form))
     for ending, advice in _UNREADABLE.items():

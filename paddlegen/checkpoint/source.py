@@ -9,6 +9,7 @@ from typing import Literal, NamedTuple
 import numpy as np
 
 from paddlegen.backends.dtypes import DTYPES, convert
+from paddlegen.backends.parts import Quantized
 from paddlegen.errors import CheckpointError
 
 # A weight's role. "linear" and "head" (the LM head) are [out_features, in_features], which Paddle may transpose.
@@ -29,11 +30,20 @@ class Entry(NamedTuple):
     shape: tuple[int, ...]
     dtype: str
     read: Callable[[], np.ndarray]
+    # Gives a quantized matrix as it is stored, always as [outputs, inputs]. `read` then dequantizes it to float32, and
+    # `dtype` is that of the model which was quantized.
+    quantized: Callable[[], Quantized] | None = None
 
     @classmethod
     def of(cls, file: str, name: str, array: np.ndarray) -> "Entry":
         dtype = "bfloat16" if array.dtype == np.uint16 else array.dtype.name
         return cls(file, name, array.shape, dtype, lambda: array)
+
+    @classmethod
+    def of_quantized(
+        cls, file: str, name: str, shape: tuple[int, ...], dtype: str, quantized: Callable[[], Quantized]
+    ) -> "Entry":
+        return cls(file, name, shape, dtype, lambda: quantized().dequantized(), quantized)
 
     def transposed(self) -> "Entry":
         return self._replace(shape=self.shape[::-1], read=lambda: self.read().T)
@@ -79,7 +89,7 @@ class StoredSource(Source):
     """
 
     def __init__(self, name: str, entries: dict[str, Entry], prefix: str = "", transposed: Iterable[Kind] = ()) -> None:
-        self._name, self._entries, self._prefix, self._transposed = name, dict(entries), prefix, set(transposed)
+        self.name, self._entries, self._prefix, self._transposed = name, dict(entries), prefix, set(transposed)
         self._used: set[str] = set()
         self._ties: dict[str, str] = {}
 
@@ -98,13 +108,13 @@ class StoredSource(Source):
 
     def entry(self, name: str, shape: tuple[int, ...], kind: Kind) -> Entry:
         if not self.has(name):
-            raise CheckpointError(f"{self._name} has no tensor {name}, which the model's config calls for.")
+            raise CheckpointError(f"{self.name} has no tensor {name}, which the model's config calls for.")
         self._used.add(self._key(name))
         entry = self._entries[self._key(name)]
         if entry.dtype not in (*DTYPES, "float64"):
             raise CheckpointError(
-                f"{entry.name} in {entry.file} has the dtype {entry.dtype}. Quantized checkpoints are not supported: "
-                "use one in bfloat16, float16 or float32."
+                f"{entry.name} in {entry.file} has the dtype {entry.dtype}, but no quantization_config says how to "
+                "read it. Other weights must be bfloat16, float16 or float32."
             )
         stored = shape[::-1] if kind in self._transposed else shape
         if kind == "head" and entry.shape == stored[::-1] and self._transposed:

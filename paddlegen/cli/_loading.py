@@ -17,15 +17,14 @@ from paddlegen.export.files import MANIFEST
 if TYPE_CHECKING:
     from paddlegen.llm import LLM
 
-_WHERE = ("revision", "subfolder", "cache_dir", "local_files_only")
-
 
 def load_tokenizer(name: str, flags: dict[str, Any]) -> Any:
+    from paddlegen.checkpoint.opening import FILE_OPTIONS
     from paddlegen.text.auto import AutoTokenizer
 
     if "subfolder" not in flags:
         _refuse_export(name)
-    return AutoTokenizer.from_pretrained(name, **{flag: flags[flag] for flag in _WHERE if flag in flags})
+    return AutoTokenizer.from_pretrained(name, **{flag: flags[flag] for flag in FILE_OPTIONS if flag in flags})
 
 
 def _refuse_export(name: str) -> None:

@@ -53,6 +53,8 @@ MODEL = [
     ),
     _flag("--device", str, "cpu, gpu or gpu:N. By default Paddle chooses.", metavar="DEVICE"),
     _flag("--threads", click.IntRange(1), "Threads on a CPU. By default one for each core.", metavar="N"),
+    _flag("--adapter", str, "A LoRA adapter's folder or name, which is merged at load.", metavar="NAME"),
+    _flag("--gguf-file", str, "The GGUF file to take from the folder or repository.", metavar="FILE"),
     _flag("--revision", str, "Branch, tag or commit on the hub."),
     _flag("--subfolder", str, "Where the model lies inside the folder or repository."),
     _flag("--cache-dir", click.Path(), "Where downloads are kept."),

@@ -8,9 +8,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from paddlegen.backends.attention import AttentionSpec, CacheShape, CacheSpec
-from paddlegen.backends.base import Backend, Kept, Matrix
+from paddlegen.backends.base import Backend, Matrix
 from paddlegen.backends.dtypes import convert
 from paddlegen.backends.operations import Attention, FusedLinear, Norm
+from paddlegen.backends.parts import Weight
 from paddlegen.checkpoint.source import Entry, Kind, Source
 from paddlegen.errors import OptionError
 from paddlegen.parallel.mesh import SINGLE, Mesh
@@ -32,6 +33,9 @@ class _Unbuilt:
 
     embedding = linear
 
+    def is_quantized(self, index: int) -> bool:
+        return False
+
 
 class Weights:
     """The tensors of a checkpoint whose names share a prefix. `weights / "mlp"` extends the prefix.
@@ -50,9 +54,6 @@ class Weights:
         self.matrices: dict[tuple[str, ...], Matrix] = {}
         self.caches: dict[CacheSpec, CacheShape] = {}
         self.cross_attentions: list[Any] = []
-        # When a quantized model gets some new weights: its old matrices, and the names of the weights that stay.
-        self.previous: dict[tuple[str, ...], Matrix] = {}
-        self.unchanged: set[str] = set()
 
     def __truediv__(self, name: str | int) -> "Weights":
         below = copy.copy(self)
@@ -85,7 +86,7 @@ class Weights:
         """A small tensor, whole, in float32."""
         entry = self._entry(self._prefix + name, shape, kind)
         dtype = self._dtype or entry.dtype
-        values = np.zeros(shape, np.float32) if self.backend is None else np.array(_read(entry, dtype))
+        values = np.zeros(shape, np.float32) if self.backend is None else np.array(_narrowed(entry.read(), dtype))
         self._hold(name, shape, dtype, lambda: values)
         return convert(values, "float32")
 
@@ -117,16 +118,16 @@ class Weights:
             entries = [self._entry(n, (p.outputs, inputs), kind) for n, p in zip(names, parts, strict=True)]
         matrix: Any = _Unbuilt()
         if self.backend is not None:
-            pieces = [
-                _read(entry, self._dtype or entry.dtype, part.runs, columns)
-                for entry, part in zip(entries, parts, strict=True)
-            ]
-            kept = [index for index, name in enumerate(names) if name in self.unchanged and names in self.previous]
-            matrix = self.backend.matrix(pieces, gated, Kept(self.previous[names], kept) if kept else None)
+            wholes = [(entry.quantized or entry.read)() for entry in entries]
+            pieces = [_shard(whole, part.runs, columns) for whole, part in zip(wholes, parts, strict=True)]
+            dtypes = [self._dtype or entry.dtype for entry in entries]
+            matrix = self.backend.matrix(list(map(_narrowed, pieces, dtypes)), gated)
         for index, (entry, part) in enumerate(zip(entries, parts, strict=True)):
             shape = (sum(map(len, part.runs)), len(columns))
             read = functools.partial(_read_back, matrix, index, transposed)
-            self._hold(f"{part.name}.weight", shape[::-1] if transposed else shape, self._dtype or entry.dtype, read)
+            quantized = functools.partial(matrix.held_part, index) if matrix.is_quantized(index) else None
+            dtype = self._dtype or entry.dtype
+            self._hold(f"{part.name}.weight", shape[::-1] if transposed else shape, dtype, read, quantized)
         self.matrices[names] = matrix
         return matrix
 
@@ -168,9 +169,11 @@ class Weights:
         self.whole[name] = self._source.entry(name, shape, kind)
         return self.whole[name]
 
-    def _hold(self, name: str, shape: tuple[int, ...], dtype: str, read: Callable[[], np.ndarray]) -> None:
+    def _hold(
+        self, name: str, shape: tuple[int, ...], dtype: str, read: Callable[[], np.ndarray], quantized: Any = None
+    ) -> None:
         name = self._prefix + name
-        self.held[name] = Entry("the model", name, shape, dtype, lambda: convert(read(), dtype))
+        self.held[name] = Entry("the model", name, shape, dtype, lambda: convert(read(), dtype), quantized)
 
 
 def _rows(array: np.ndarray, runs: Sequence[range]) -> np.ndarray:
@@ -180,12 +183,16 @@ def _rows(array: np.ndarray, runs: Sequence[range]) -> np.ndarray:
     return array if sum(map(len, runs)) == len(array) else np.concatenate(pieces)
 
 
-def _read(entry: Entry, dtype: str, runs: Sequence[range] | None = None, columns: range | None = None) -> np.ndarray:
-    array = entry.read()
-    if runs is not None and columns is not None:
-        array = _rows(array[:, columns.start : columns.stop], runs)
+def _shard(weight: Weight, runs: Sequence[range], columns: range) -> Weight:
+    if isinstance(weight, np.ndarray):
+        return _rows(weight[:, columns.start : columns.stop], runs)
+    rows = slice(runs[0].start, runs[0].stop) if len(runs) == 1 else np.r_[tuple(runs)]
+    return weight.rows(rows).columns(columns)
+
+
+def _narrowed(weight: Any, dtype: str) -> Any:
     # Widening is left to the backend, which may not need it.
-    return array if dtype == "float32" else convert(array, dtype)
+    return convert(weight, dtype) if isinstance(weight, np.ndarray) and dtype != "float32" else weight
 
 
 def _read_back(matrix: Matrix, index: int, transposed: bool) -> np.ndarray:

@@ -3,11 +3,12 @@
 import os
 from typing import Any, ClassVar, TypeVar
 
+from paddlegen.checkpoint.opening import CONFIG, read_config
 from paddlegen.errors import CheckpointError, OptionError
 from paddlegen.hub import ModelFiles
 from paddlegen.modeling.base import Model
 from paddlegen.modeling.causal import CausalLM
-from paddlegen.modeling.config import CONFIG, ModelConfig, open_config, read_config
+from paddlegen.modeling.config import ModelConfig, open_config
 from paddlegen.modeling.load_options import open_files, take_idle
 from paddlegen.modeling.seq2seq import Seq2SeqLM
 from paddlegen.models.bart import BartForConditionalGeneration

@@ -3,7 +3,7 @@
 import copy
 import functools
 import os
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any, ClassVar, TypeVar
 
 import numpy as np
@@ -15,9 +15,10 @@ from paddlegen.backends.arrays import to_tensor
 from paddlegen.backends.attention import CacheShape
 from paddlegen.backends.base import Backend
 from paddlegen.backends.choice import make_backend
+from paddlegen.backends.dtypes import convert
 from paddlegen.backends.precision import Precision
 from paddlegen.checkpoint import folder, safetensors_file
-from paddlegen.checkpoint.paddle_forms import translate_entries, transposed_kinds
+from paddlegen.checkpoint.opening import CONFIG, read_source
 from paddlegen.checkpoint.source import Entry, RandomSource, Source, StoredSource
 from paddlegen.decoding.config import precedence
 from paddlegen.decoding.config.generation_config import GenerationConfig
@@ -27,7 +28,7 @@ from paddlegen.errors import CheckpointError, InputError, OptionError
 from paddlegen.hub import ModelFiles
 from paddlegen.layers import Network, Weights
 from paddlegen.layers.loaded import LoadedNetwork
-from paddlegen.modeling.config import CONFIG, ModelConfig
+from paddlegen.modeling.config import ModelConfig
 from paddlegen.modeling.devices import current_device, dtype_name, is_device, is_dtype, optional_name
 from paddlegen.modeling.generating import NetworkGeneration
 from paddlegen.modeling.load_options import LoadOptions, open_files, together
@@ -96,8 +97,7 @@ class Model(paddle.nn.Layer, QuietStarMixin, NetworkGeneration):
             self._load(source, allow_unused=type(self).__init__ is not Model.__init__)
         self.eval()
 
-    def _load(self, source: Source, allow_unused: bool = False, unchanged: Collection[str] = ()) -> None:
-        """`unchanged` names the weights whose present packed form is kept."""
+    def _load(self, source: Source, allow_unused: bool = False) -> None:
         dtype, precision, backend, mesh = self._load_options
         survey = Weights(source)
         self.build(self.config, survey)
@@ -110,8 +110,6 @@ class Model(paddle.nn.Layer, QuietStarMixin, NetworkGeneration):
         self._head_share = self.config.vocab_size * self.config.hidden_size / max(blocks, 1)
         self._caches = list(survey.caches)
         weights = Weights(source, make_backend(backend, self._dtype, precision), dtype, mesh)
-        if unchanged:
-            weights.previous, weights.unchanged = self._network.matrices, set(unchanged)
         self._network, self._held = self._build(source, weights), weights.held
         # A shard has only slices, so it remembers where to read the whole.
         self._unsharded = survey.whole if mesh.stage.size * mesh.pipeline.size > 1 else self._held
@@ -155,20 +153,17 @@ class Model(paddle.nn.Layer, QuietStarMixin, NetworkGeneration):
     def _read(cls: type[Self], files: ModelFiles, load_options: dict[str, Any]) -> Self:
         given = load_options.pop("config", None)
         config = given or cls.config_class._from_files(files)
+        # It describes the files. The model's own config holds for its weights in any form.
+        vars(config).pop("quantization_config", None)
         generation_config = cls._options_class._of_checkpoint(files, config, replaced=given is not None)
-        stored = folder.read_weights(files)
-        heads = getattr(config, "num_attention_heads", 1)
-        kv_heads = getattr(config, "num_key_value_heads", None) or heads
-        entries = translate_entries(stored.entries, heads, kv_heads, stored.paddle_layout)
-        transposed = transposed_kinds(files.read_json(CONFIG)) if stored.paddle_layout else ()
-        source = StoredSource(stored.name, entries, f"{cls.base_model_prefix}.", transposed)
+        source = read_source(files, config, f"{cls.base_model_prefix}.")
         model = cls.__new__(cls)
         model.__dict__["_checkpoint"] = source
         try:
             model.__init__(config, **load_options)  # type: ignore[misc]
-            model._load_own_state(source, stored.name)
+            model._load_own_state(source)
         except CheckpointError as error:
-            if files.name in str(error) or stored.name in str(error):
+            if files.name in str(error) or source.name in str(error):
                 raise
             raise CheckpointError(f"{'config' if given else files.path(CONFIG)}: {error}") from None
         model.generation_config, model._files = generation_config, files
@@ -181,13 +176,13 @@ class Model(paddle.nn.Layer, QuietStarMixin, NetworkGeneration):
         """The parameters and buffers that a subclass has added as a `paddle.nn.Layer`."""
         return paddle.nn.Layer.state_dict(self)
 
-    def _load_own_state(self, source: StoredSource, name: str) -> None:
+    def _load_own_state(self, source: StoredSource) -> None:
         own = self._own_state()
         for key in filter(source.has, own):
             _assign(own[key], source.any_entry(key, tuple(own[key].shape)).read())
         source.check_all_used()
         if missing := [key for key in own if not source.has(key)]:
-            warn(f"{name} lacks {', '.join(missing)}, which {type(self).__name__} leaves at the initial values.")
+            warn(f"{source.name} lacks {', '.join(missing)}, which {type(self).__name__} leaves at the initial values.")
 
     def save_pretrained(self, save_directory: str | os.PathLike[str]) -> None:
         """Writes the weights and both configs in Hugging Face's layout."""
@@ -252,11 +247,9 @@ class Model(paddle.nn.Layer, QuietStarMixin, NetworkGeneration):
         for name, array in others.items():
             if list(array.shape) != own[name].shape:
                 raise CheckpointError(f"The state dict's {name} has shape {list(array.shape)}, not {own[name].shape}.")
-        # An int8 weight comes back from `state_dict` dequantized, and would suffer from being rounded again.
+        # A quantized weight comes back from `state_dict` dequantized, and would suffer from being rounded again.
         changed = {name: entry for name, entry in entries.items() if not self._holds(name, entry)}
-        self._load(
-            StoredSource("The state dict", self._unsharded | changed), unchanged=self._unsharded.keys() - changed
-        )
+        self._load(StoredSource("The state dict", self._unsharded | changed))
         for name, array in others.items():
             _assign(own[name], array)
         return [name for name in (*self._unsharded, *own) if name not in given], []
@@ -265,8 +258,10 @@ class Model(paddle.nn.Layer, QuietStarMixin, NetworkGeneration):
 
     def _holds(self, name: str, entry: Entry) -> bool:
         """Whether this is the value that `state_dict` gives for a quantized model's weight."""
-        held = self._unsharded.get(name) if self._network.backend.quantize and self._unsharded is self._held else None
-        return held is not None and held.dtype == entry.dtype and np.array_equal(held.read(), entry.read())
+        held = self._unsharded.get(name)
+        if held is None or not (held.quantized or (self._network.backend.quantize and self._unsharded is self._held)):
+            return False
+        return held.dtype == entry.dtype and np.array_equal(convert(held.read(), held.dtype), entry.read())
 
     def to(self: Self, device: Any = None, dtype: Any = None, blocking: Any = None) -> Self:
         """Only accepts where and what the model already is."""

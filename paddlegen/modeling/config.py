@@ -10,13 +10,12 @@ from typing import Any, ClassVar, TypeVar
 from paddlegen._advice import advice
 from paddlegen._warnings import warn
 from paddlegen.checkpoint.folder import staged
-from paddlegen.checkpoint.paddle_forms import translate_config
+from paddlegen.checkpoint.opening import CONFIG, FILE_OPTIONS, open_checkpoint, read_config
 from paddlegen.decoding.config import stored
-from paddlegen.decoding.config.generation_config import HUB_OPTIONS, GenerationConfig
+from paddlegen.decoding.config.generation_config import GenerationConfig
 from paddlegen.errors import CheckpointError, OptionError, UnknownOptionError
 from paddlegen.hub import ModelFiles
 
-CONFIG = "config.json"
 Self = TypeVar("Self", bound="ModelConfig")
 # Every other number is a size or a scale, and must be positive.
 _MAY_BE_ZERO = ("max_window_layers", "initializer_range", "_eps", "_epsilon")
@@ -26,10 +25,10 @@ _RESERVED = ("model_type", "is_encoder_decoder", "aliases")
 
 def open_config(name_or_folder: str | os.PathLike[str], hub_options: dict[str, Any]) -> ModelFiles:
     trusted = hub_options.pop("trust_remote_code", None)
-    for name in hub_options.keys() - HUB_OPTIONS:
-        hint = advice(name, HUB_OPTIONS) or " To change a field, set it on the loaded config."
+    for name in hub_options.keys() - FILE_OPTIONS:
+        hint = advice(name, FILE_OPTIONS) or " To change a field, set it on the loaded config."
         raise UnknownOptionError(f"from_pretrained has no option {name!r}.{hint}")
-    files = ModelFiles(name_or_folder, **hub_options)
+    files = open_checkpoint(name_or_folder, **hub_options)
     if trusted:
         note_remote_code(files, read_config(files))
     return files
@@ -39,10 +38,6 @@ def note_remote_code(files: ModelFiles, fields: dict[str, Any]) -> None:
     """For `trust_remote_code=True`, with which transformers would run the code that `auto_map` names."""
     if fields.get("auto_map"):
         warn(f"{files.name} has code of its own, which paddlegen does not run, even with trust_remote_code=True.")
-
-
-def read_config(files: ModelFiles) -> dict[str, Any]:
-    return translate_config(files.read_json(CONFIG), str(files.path(CONFIG)))
 
 
 class ModelConfig:
@@ -87,11 +82,6 @@ class ModelConfig:
         return {name: hint for name, hint in hints.items() if typing.get_origin(hint) is not ClassVar}
 
     def validate(self) -> None:
-        if getattr(self, "quantization_config", None):
-            raise CheckpointError(
-                "quantization_config describes a quantized checkpoint, which is not supported. "
-                "Load the model's bfloat16, float16 or float32 release."
-            )
         for name, hint in self.declared().items():
             _check_field(name, hint, getattr(self, name))
         try:

@@ -8,11 +8,11 @@ from typing import Any, NamedTuple
 from paddlegen._advice import advice
 from paddlegen.backends.precision import Precision
 from paddlegen.checkpoint import folder
+from paddlegen.checkpoint.opening import FILE_OPTIONS, open_checkpoint, read_config
 from paddlegen.decoding.config import checks
-from paddlegen.decoding.config.generation_config import HUB_OPTIONS
 from paddlegen.errors import OptionError, UnknownOptionError
 from paddlegen.hub import ModelFiles
-from paddlegen.modeling.config import ModelConfig, note_remote_code, read_config
+from paddlegen.modeling.config import ModelConfig, note_remote_code
 from paddlegen.modeling.devices import check_device_map
 from paddlegen.parallel.mesh import SINGLE, Mesh
 
@@ -51,7 +51,7 @@ def take_idle(load_options: dict[str, Any]) -> dict[str, Any]:
 def open_files(name_or_folder: str | os.PathLike[str], load_options: dict[str, Any]) -> ModelFiles:
     """Leaves in `load_options` only the keywords of a model's constructor."""
     with together(load_options):
-        idle, known = take_idle(load_options), (*_OWN, *_IDLE, *HUB_OPTIONS)
+        idle, known = take_idle(load_options), (*_OWN, *_IDLE, *FILE_OPTIONS)
         for name in load_options.keys() - known:
             hint = advice(name, known) or " To change a field of the model's config, pass the edited config as config=."
             raise UnknownOptionError(f"from_pretrained has no option {name!r}.{hint}")
@@ -59,8 +59,8 @@ def open_files(name_or_folder: str | os.PathLike[str], load_options: dict[str, A
             if not isinstance(config, ModelConfig):
                 raise OptionError(f"config must be what AutoConfig.from_pretrained returns, not {config!r:.60}.")
             load_options["config"] = copy.deepcopy(config)
-        hub_options = {name: load_options.pop(name) for name in HUB_OPTIONS if name in load_options}
-        files = ModelFiles(name_or_folder, **hub_options)
+        hub_options = {name: load_options.pop(name) for name in FILE_OPTIONS if name in load_options}
+        files = open_checkpoint(name_or_folder, **hub_options)
         fields = read_config(files) if config is None else config.to_dict()
         if idle.get("trust_remote_code"):
             note_remote_code(files, fields)

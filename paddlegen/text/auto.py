@@ -5,6 +5,7 @@ import os
 from pathlib import Path
 from typing import Any
 
+from paddlegen.checkpoint.opening import open_checkpoint
 from paddlegen.errors import CheckpointError, PaddlegenError
 from paddlegen.hub import ModelFiles
 from paddlegen.text import _byte_level
@@ -31,6 +32,8 @@ class AutoTokenizer:
         local_files_only: bool = False,
         token: str | bool | None = None,
         subfolder: str | None = None,
+        gguf_file: str | None = None,
+        adapter: str | os.PathLike[str] | None = None,
         use_fast: bool | None = None,
         trust_remote_code: bool | None = None,
         **overrides: Any,
@@ -40,13 +43,15 @@ class AutoTokenizer:
         `use_fast` and `trust_remote_code` change nothing: there is one kind of tokenizer, and no code is run.
         """
         check_overrides(overrides)
-        files = ModelFiles(
+        files = open_checkpoint(
             name_or_folder,
             revision=revision,
             cache_dir=cache_dir,
             local_files_only=local_files_only,
             token=token,
             subfolder=subfolder,
+            gguf_file=gguf_file,
+            adapter=adapter,
         )
         source = _main_file(files)
         stated = read_settings(files)

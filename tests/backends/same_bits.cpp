@@ -42,7 +42,7 @@ struct Weights {
   Matrix matrix;
 
   Weights(Format format, Int inputs, Int columns) : matrix{nullptr, format, inputs, nullptr} {
-    bytes.resize(matrix.panel_bytes() * columns / kPanel), moments.resize(2 * matrix.depth());
+    bytes.resize(matrix.panel_bytes() * columns / kPanel), moments.resize(2 * matrix.depth);
     matrix.data = bytes.data(), matrix.moments = moments.data();
   }
 };

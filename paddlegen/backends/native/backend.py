@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from paddlegen.backends.attention import CacheShape, CacheStorage
-from paddlegen.backends.base import CompilingBackend, Executable, Kept, Matrix
+from paddlegen.backends.base import CompilingBackend, Executable, Matrix
 from paddlegen.backends.dtypes import convert
 from paddlegen.backends.native import runtime, sampler
 from paddlegen.backends.native.cache import NativeStorage
@@ -14,6 +14,7 @@ from paddlegen.backends.native.executor import NativeExecutable
 from paddlegen.backends.native.kernels import PAIRS, checked
 from paddlegen.backends.native.matrix import NativeMatrix
 from paddlegen.backends.native.memory import Arena, keep_freed_memory
+from paddlegen.backends.parts import Weight
 from paddlegen.backends.program import Program
 from paddlegen.errors import OptionError
 
@@ -38,14 +39,15 @@ class NativeBackend(CompilingBackend):
         runtime.settings()
         keep_freed_memory()
         self._arena = Arena()
-        self._successor: np.ndarray | None = None  # the `successor` field of the newest matrix
+        self._successor: np.ndarray | None = None  # the `successor` field of the newest panels
 
-    def matrix(self, parts: Sequence[np.ndarray], gated: bool = False, kept: Kept | None = None) -> Matrix:
-        matrix = NativeMatrix(self, self._arena, parts, gated, kept, self._in_pairs)
+    def matrix(self, parts: Sequence[Weight], gated: bool = False) -> Matrix:
+        matrix = NativeMatrix(self, self._arena, parts, gated, self._in_pairs)
         # Models create their matrices in about the order of use, so each one is told to prefetch the next.
-        if self._successor is not None:
-            self._successor[:] = matrix.panels.arguments["data"], matrix.nbytes
-        self._successor = matrix.successor
+        for panels in matrix.sections:
+            if self._successor is not None:
+                self._successor[:] = panels.arguments["data"], panels.nbytes
+            self._successor = panels.successor
         return matrix
 
     def cache_storage(self, shape: CacheShape, block_size: int) -> CacheStorage:

@@ -167,21 +167,16 @@ def _encode(instruction: Instruction, slots: dict[Hashable, int]) -> array:
     matrix = operation.matrix
     if isinstance(operation, Embed):
         ids = {"columns": matrix.outputs, "first_id": operation.first_id, "id_count": operation.id_count}
-        return encode("embed", matrix=matrix.panels.arguments, **ids, ids=x, **result)
+        return encode("embed", matrix=matrix.sections[0].arguments, **ids, ids=x, **result)
     assert isinstance(operation, FusedLinear)
-    return encode(
-        "linear",
-        matrix=matrix.panels.arguments,
-        outputs=matrix.outputs,
-        bias=address(operation.bias),
-        gated=matrix.gated,
-        activation=ACTIVATIONS.index(operation.activation),
-        norm=_norm_arguments(operation.norm),
-        next=address(matrix.successor),
-        x=x,
-        residual=second,
-        **result,
-    )
+    shared = {"gated": matrix.gated, "pitch": matrix.outputs, "x": x, "residual": second, **result}
+    shared |= {"activation": ACTIVATIONS.index(operation.activation), "norm": _norm_arguments(operation.norm)}
+    code, first_output = array("q"), 0
+    for panels, bias in itertools.zip_longest(matrix.sections, operation.bias or ()):
+        own = {"outputs": panels.outputs, "first_output": first_output, "next": address(panels.successor)}
+        code += encode("linear", matrix=panels.arguments, bias=address(bias), **own, **shared)
+        first_output += panels.outputs
+    return code
 
 
 def _norm_arguments(norm: Norm | None) -> dict[str, Any]:

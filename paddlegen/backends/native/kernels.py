@@ -17,8 +17,9 @@ from paddlegen.errors import InputError
 
 LANES = 16
 PAIRS = "bfloat16 pairs"  # the layout for bf16 arithmetic
+GROUPED = "grouped"  # the layout of a GroupedWeight, whose elements have no one size
 # The bytes of an element in each format of weights and caches, in the order of the kernels' enum.
-FORMATS = {"float32": 4, "float16": 2, "bfloat16": 2, "int8": 1, PAIRS: 2}
+FORMATS = {"float32": 4, "float16": 2, "bfloat16": 2, "int8": 1, PAIRS: 2, GROUPED: 0}
 _CPU = paddle.CPUPlace()
 
 

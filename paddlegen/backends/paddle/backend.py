@@ -12,11 +12,12 @@ from paddle import Tensor
 
 from paddlegen.backends.arrays import cast, free_gpu_memory, integers, to_tensor
 from paddlegen.backends.attention import CacheShape, CacheStorage, ForwardBatch
-from paddlegen.backends.base import Backend, Executable, Kept, Matrix
+from paddlegen.backends.base import Backend, Executable, Matrix
 from paddlegen.backends.dtypes import convert
 from paddlegen.backends.operations import Attention, Embed, FusedLinear, Norm
 from paddlegen.backends.paddle import sampler
 from paddlegen.backends.paddle.cache import PaddleStorage
+from paddlegen.backends.parts import Weight, as_floats
 from paddlegen.backends.program import Add, Operation, Program, Scale, SelectRows
 
 _LARGEST_FUSED_EPSILON = 1e-3  # `layer_norm` refuses more
@@ -30,10 +31,10 @@ _ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
 
 
 class PaddleMatrix(Matrix):
-    def __init__(self, backend: Backend, parts: Sequence[np.ndarray], gated: bool) -> None:
+    def __init__(self, backend: Backend, parts: Sequence[Weight], gated: bool) -> None:
         super().__init__(backend, parts, gated)
         # Paddle's matmul is a third faster with weights stored as [inputs, outputs] than with their transpose.
-        tensors = [to_tensor(convert(part, backend.dtype)).T.contiguous() for part in parts]
+        tensors = [to_tensor(convert(as_floats(part), backend.dtype)).T.contiguous() for part in parts]
         self._hold(paddle.concat(tensors, axis=1) if len(tensors) > 1 else tensors[0])
 
     def multiply(self, x: Tensor) -> Tensor:
@@ -42,7 +43,7 @@ class PaddleMatrix(Matrix):
     def rows(self, ids: Tensor) -> Tensor:
         return cast(paddle.gather(self._weight, ids, axis=1).transpose([1, 0]), self.backend.dtype)
 
-    def part(self, index: int) -> np.ndarray:
+    def _part(self, index: int) -> np.ndarray:
         return self._plain()[:, self.starts[index] : self.starts[index + 1]].T.contiguous().numpy()
 
     def _hold(self, weight: Tensor) -> None:
@@ -69,7 +70,7 @@ class PaddleBackend(Backend):
         if paddle.get_device() != "cpu":
             self.chunk = self.step_tokens = 2048
 
-    def matrix(self, parts: Sequence[np.ndarray], gated: bool = False, kept: Kept | None = None) -> Matrix:
+    def matrix(self, parts: Sequence[Weight], gated: bool = False) -> Matrix:
         return PaddleMatrix(self, parts, gated)
 
     def cache_storage(self, shape: CacheShape, block_size: int) -> CacheStorage:

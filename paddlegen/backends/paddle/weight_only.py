@@ -2,14 +2,14 @@
 
 from collections.abc import Sequence
 
-import numpy as np
 import paddle
 import paddle.nn.functional as F
 from paddle import Tensor
 from paddle.nn import quant
 
-from paddlegen.backends.base import Kept, Matrix
+from paddlegen.backends.base import Matrix
 from paddlegen.backends.paddle.backend import PaddleBackend, PaddleMatrix
+from paddlegen.backends.parts import Weight
 from paddlegen.errors import OptionError
 
 # The compute capabilities that both `weight_quantize` and `weight_only_linear` accept.
@@ -67,6 +67,6 @@ class WeightOnlyBackend(PaddleBackend):
             )
         super().__init__(dtype)
 
-    def matrix(self, parts: Sequence[np.ndarray], gated: bool = False, kept: Kept | None = None) -> Matrix:
-        # `kept` is not needed: with a scale for each output, dequantized weights round to the same integers again.
+    def matrix(self, parts: Sequence[Weight], gated: bool = False) -> Matrix:
+        # With a scale for each output, weights from `state_dict` round to the same integers again.
         return WeightOnlyMatrix(self, parts, gated)

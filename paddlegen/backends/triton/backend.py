@@ -7,8 +7,9 @@ from typing import Any
 import numpy as np
 
 from paddlegen.backends.attention import CacheShape, CacheStorage, DistanceBias, Rope
-from paddlegen.backends.base import CompilingBackend, Executable, Kept, Matrix
+from paddlegen.backends.base import CompilingBackend, Executable, Matrix
 from paddlegen.backends.dtypes import convert
+from paddlegen.backends.parts import Weight
 from paddlegen.backends.program import AllReduce, Program
 from paddlegen.backends.sampling import Sampled, SamplerRow
 from paddlegen.backends.triton.cache import TritonStorage
@@ -34,8 +35,8 @@ class TritonBackend(CompilingBackend):
         self.cache_base = device.pointer(self._anchor)
         self._tables: weakref.WeakKeyDictionary[Rope | DistanceBias, Any] = weakref.WeakKeyDictionary()
 
-    def matrix(self, parts: Sequence[np.ndarray], gated: bool = False, kept: Kept | None = None) -> Matrix:
-        return TritonMatrix(self, self.device, parts, gated, kept)
+    def matrix(self, parts: Sequence[Weight], gated: bool = False) -> Matrix:
+        return TritonMatrix(self, self.device, parts, gated)
 
     def cache_storage(self, shape: CacheShape, block_size: int) -> CacheStorage:
         return TritonStorage(self.device, self.cache_base, shape, block_size)

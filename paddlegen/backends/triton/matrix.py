@@ -5,25 +5,20 @@ from typing import Any
 
 import numpy as np
 
-from paddlegen.backends.base import Backend, Kept, Matrix
+from paddlegen.backends.base import Backend, Matrix
 from paddlegen.backends.dtypes import convert
 from paddlegen.backends.triton.device import Device
 from paddlegen.backends.triton.kernels.linear import TILE_DEPTH, Weight
 
 
 class TritonMatrix(Matrix):
-    def __init__(
-        self, backend: Backend, device: Device, parts: Sequence[np.ndarray], gated: bool, kept: Kept | None
-    ) -> None:
+    def __init__(self, backend: Backend, device: Device, parts: Sequence[np.ndarray], gated: bool) -> None:
         super().__init__(backend, parts, gated)
         self._device, self._scales = device, None
         padding = ((0, 0), (0, -self.inputs % TILE_DEPTH))
         parts = [np.pad(part, padding) if self.inputs % TILE_DEPTH else part for part in parts]
         if backend.quantize:
-            pairs = [
-                kept.matrix._stored(index) if kept and index in kept.parts else _quantize(part)  # type: ignore[attr-defined]
-                for index, part in enumerate(parts)
-            ]
+            pairs = [_quantize(part) for part in parts]
             values, scales = (np.concatenate(each) for each in zip(*pairs, strict=True))
             self._scales, self.nbytes = device.upload(scales.T), values.nbytes + scales.nbytes
         else:
@@ -34,7 +29,7 @@ class TritonMatrix(Matrix):
         pointers = device.pointer(self._values), device.optional(self._scales)
         self.weight = Weight(*pointers, self.inputs, self.outputs, gated)
 
-    def part(self, index: int) -> np.ndarray:
+    def _part(self, index: int) -> np.ndarray:
         values, scales = self._stored(index)
         return (values if scales is None else values * scales.repeat(TILE_DEPTH, axis=1))[:, : self.inputs]
 

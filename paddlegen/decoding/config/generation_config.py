@@ -9,13 +9,13 @@ from typing import Any, Generic, TypeVar
 
 from paddlegen._advice import advice
 from paddlegen.checkpoint.folder import staged
+from paddlegen.checkpoint.opening import FILE_OPTIONS, open_checkpoint
 from paddlegen.decoding.config import checks, stored
 from paddlegen.errors import CheckpointError, OptionError, UnknownOptionError
 from paddlegen.hub import ModelFiles
 
 T = TypeVar("T")
 FILE = "generation_config.json"
-HUB_OPTIONS = ("revision", "cache_dir", "local_files_only", "token", "subfolder")
 ALIASES = {"diversity_penalty": "diversity_rate"}
 # The options that choose the strategy. When several are set at once, the later one in this list wins.
 STRATEGY = ("do_sample", "num_beams", "decode_strategy")
@@ -212,12 +212,12 @@ class GenerationConfig:
     def from_pretrained(cls, name_or_folder: str | os.PathLike[str], **options: Any) -> "GenerationConfig":
         """Reads a model's generation_config.json, or a JSON file by its path. Options given here override it."""
         options.pop("trust_remote_code", None)  # transformers' keyword; this file names no code
-        hub = {name: options.pop(name) for name in HUB_OPTIONS if name in options}
+        hub = {name: options.pop(name) for name in FILE_OPTIONS if name in options}
         path = Path(name_or_folder)
-        if path.is_file():
+        if path.is_file() and path.suffix != ".gguf":
             config = cls._from_file(ModelFiles(path.parent), path.name, cls.from_dict)
         else:
-            config = cls._from_file(ModelFiles(name_or_folder, **hub), FILE, cls.from_dict)
+            config = cls._from_file(open_checkpoint(name_or_folder, **hub), FILE, cls.from_dict)
         config.update(**dict(_checked(name, value) for name, value in options.items()))
         return config
 

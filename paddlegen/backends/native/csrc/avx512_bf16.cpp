@@ -3,7 +3,6 @@
 #define AVX512
 #define BF16
 #define BASE kAvx512Vnni
-#define OWN_FORMAT kBfloat16Pairs
 #define KERNELS kAvx512Bf16
 #define TARGET "avx2,fma,f16c,avx512f,avx512dq,avx512bw,avx512vl,avx512bf16"
 #include "kernels.h"

@@ -3,7 +3,6 @@
 #define AVX512
 #define VNNI
 #define BASE kAvx512
-#define OWN_FORMAT kInt8
 #define KERNELS kAvx512Vnni
 #define TARGET "avx2,fma,f16c,avx512f,avx512dq,avx512bw,avx512vl,avx512vnni"
 #include "kernels.h"

@@ -22,7 +22,7 @@ constexpr Int kLanes = 16;
 constexpr Int kBlock = 64;
 
 // kBfloat16Pairs is for bfloat16 arithmetic: two neighbours in a sum share a 32-bit lane, and are multiplied at once.
-enum Format : Int { kFloat32, kFloat16, kBfloat16, kInt8, kBfloat16Pairs };
+enum Format : Int { kFloat32, kFloat16, kBfloat16, kInt8, kBfloat16Pairs, kGrouped };
 enum Activation : Int { kIdentity, kRelu, kGelu, kGeluTanh, kSilu };
 // EditKind in backends/sampling.py explains these.
 enum EditKind : Int { kAdd, kPenalize, kForce, kAllow, kLimit, kMakeFinite, kLogSoftmax };
@@ -48,16 +48,32 @@ inline void check_indices(const Int* indices, Int size, Int count) {
   }
 }
 
+// The rest of a matrix in kGrouped. GroupedWeight in backends/grouped.py explains the fields. Like the words, each array
+// with a row for each output is held as [panel][the rest of its axes][32 columns].
+struct Groups {
+  FIELDS(
+    Int bits, group, span;
+    Int halves;  // scales and offsets are float16, not float32
+    const char* scales;
+    const char* offsets;  // this and the rest may be null
+    const int8_t* scale_factors;
+    const int8_t* offset_factors;
+    const int32_t* order;
+    const float* gains;  // the input scales
+  )
+};
+
 struct Matrix {
   FIELDS(
     char* data;
     Format format;
     Int inputs;
+    Int depth;       // the inputs with their padding
     float* moments;  // in int8, [2][depth]: the mean of each input's weights, and their standard deviation
+    Groups groups;
   )
 
-  Int depth() const { return round_up(inputs, format == kInt8 ? kBlock : kLanes * per_lane(format)); }
-  Int panel_bytes() const { return depth() * row_bytes(format); }
+  Int panel_bytes() const { return depth * row_bytes(format); }
 
   // Where a column's first element lies. In bfloat16, columns j and j + 16 share a 32-bit word,
   // so that one shift and one mask widen a whole panel row.
@@ -121,6 +137,7 @@ struct LinearCall {
   FIELDS(
     Matrix matrix;
     Int outputs;
+    Int first_output, pitch;  // where its outputs start in a row of `out` and `residual`, and such a row's length
     const float* bias;  // in packed order; may be null
     Int gated;          // a panel holds 16 gate columns, then the 16 matching up columns
     Activation activation;
@@ -246,7 +263,7 @@ struct SampleCall {
   X(sample, SampleCall)
 
 // The other structs that Python fills.
-#define FOR_EACH_STRUCT(X) X(Matrix) X(Norm) X(LogitEdit) X(SamplerRow)
+#define FOR_EACH_STRUCT(X) X(Groups) X(Matrix) X(Norm) X(LogitEdit) X(SamplerRow)
 
 struct Kernels {
 #define X(name, Call) void (*name)(const Call&);

@@ -20,7 +20,7 @@ void widen_column(const Matrix& matrix, Int index, float* out) {
 void embed(const EmbedCall& call) {
   constexpr decltype(&dequantize_column) by_format[] = {widen_column<kFloat32>, widen_column<kFloat16>,
                                                         widen_column<kBfloat16>, dequantize_column,
-                                                        widen_column<kBfloat16Pairs>};
+                                                        widen_column<kBfloat16Pairs>, read_grouped_column};
   const auto read = by_format[call.matrix.format];
   check_indices(call.ids, call.rows, call.id_count);
   parallel_runs(call.rows, 8, [&](Int begin, Int end) {

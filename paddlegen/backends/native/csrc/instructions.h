@@ -83,7 +83,7 @@ INLINE Words for_products(Words weights) { return weights; }
 #endif
 
 // Adds to each lane the dot product of its four bytes of w and of x. Without a dot-product instruction, each pair of
-// products is first summed in 16 bits; quantize_row leaves room for that. Most forms are assembly, because with
+// products is first summed in 16 bits; size_with_room leaves room for that. Most forms are assembly, because with
 // intrinsics GCC copies and spills the sums.
 INLINE Ints dot_bytes(Ints sums, Words w, Words x) {
 #if defined(VNNI)

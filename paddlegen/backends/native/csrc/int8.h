@@ -39,6 +39,10 @@ INLINE void hadamard(BlockValues& values) {
 // The smallest scale, which keeps its reciprocal finite.
 constexpr float kLeastScale = 1e-30f;
 
+// The magnitudes from which a scale of activations is made, so that `dot_bytes` cannot overflow: two neighbours whose
+// sum is under 128 still add up to at most 128 once rounded, and 128 * 255 fits in 16 bits.
+INLINE Floats size_with_room(Floats x) { return larger(magnitude(x + swapped<1>(x)) * (127 / 127.9f), magnitude(x)); }
+
 struct Int8Block {
   int8_t values[kBlock];
   float scale;
@@ -48,7 +52,7 @@ struct Int8Block {
 // Quantizes a row of activations into blocks `pitch` apart. Returns the row's dot product with the weights' means,
 // which is NaN if the row holds a NaN.
 inline float quantize_row(const Matrix& matrix, const float* x, Int8Block* out, Int pitch) {
-  const Int depth = matrix.depth();
+  const Int depth = matrix.depth;
   const float *means = matrix.moments, *spreads = means + depth;
   for (Int at = 0; at < depth; at += kBlock, out += pitch) {
     BlockValues values;
@@ -57,11 +61,7 @@ inline float quantize_row(const Matrix& matrix, const float* x, Int8Block* out, 
     }
     hadamard(values);
     Floats top = splat(kLeastScale * 127);
-    UNROLL for (Floats value : values) {
-      // Two neighbours whose sum is under 128 still add up to at most 128 once rounded, and 128 * 255 fits in 16 bits.
-      const Floats pairs = magnitude(value + swapped<1>(value)) * (127 / 127.9f);
-      top = larger(larger(pairs, magnitude(value)), top);
-    }
+    UNROLL for (Floats value : values) top = larger(size_with_room(value), top);
     out->scale = lane_max(top) * (1.f / 127);
     const float inverse = 1 / out->scale;
     Words total = {};
@@ -147,12 +147,12 @@ inline void measure_inputs(const QuantizeCall& call, Int begin, Int end) {
     }
     mean /= call.columns, square /= call.columns;
     call.target.moments[input] = mean;
-    call.target.moments[call.target.depth() + input] = std::sqrt(std::fmax(square - mean * mean, 1e-12 * square));
+    call.target.moments[call.target.depth + input] = std::sqrt(std::fmax(square - mean * mean, 1e-12 * square));
   }
 }
 
 inline void quantize_block(const QuantizeCall& call, Int column, Int first) {
-  const float *means = call.target.moments + first, *spreads = means + call.target.depth();
+  const float *means = call.target.moments + first, *spreads = means + call.target.depth;
   Floats values[kBlock] = {};
   for (Int k = 0; k < least(kBlock, call.source.inputs - first); ++k) {
     const float factor = spreads[k] > kLeastScale ? 1.f / kBlock / spreads[k] : 0;
@@ -190,7 +190,7 @@ inline void quantize(const QuantizeCall& call) {
 }
 
 inline void dequantize_column(const Matrix& matrix, Int column, float* out) {
-  const float *means = matrix.moments, *spreads = means + matrix.depth();
+  const float *means = matrix.moments, *spreads = means + matrix.depth;
   for (Int first = 0; first < matrix.inputs; first += kBlock) {
     const char* bytes = matrix.column(column) + first * row_bytes(kInt8);
     const uint32_t half = load<uint16_t>(bytes + kBlock * kPanel + (column & kLanes ? 2 - 4 * kLanes : 0));

@@ -1,6 +1,6 @@
 // All kernels for one instruction set. The including file defines WIDTH, KERNELS, the macros that instructions.h asks
-// for and, for the compiler, TARGET. A set that adds one instruction to the set BASE compiles only the kernels for
-// OWN_FORMAT, which keeps the build short.
+// for and, for the compiler, TARGET. A set that adds one instruction to the set BASE compiles only the kernels that
+// use it, which keeps the build short.
 #include <algorithm>
 #include <atomic>
 #include <cmath>
@@ -33,6 +33,7 @@ namespace {
 #include "norm.h"
 #include "tile.h"
 #include "int8.h"
+#include "grouped.h"
 #include "linear.h"
 #include "cache.h"
 #include "attention_tile.h"
@@ -45,9 +46,16 @@ bool run_own(const Call&) {
   return false;
 }
 
-bool run_own(const LinearCall& call) { return call.matrix.format == OWN_FORMAT && (linear_in<OWN_FORMAT>(call), true); }
+template <Format kFormat>
+bool run_linear(const LinearCall& call) {
+  return call.matrix.format == kFormat && (linear_in<kFormat>(call), true);
+}
+
 #ifdef BF16
-bool run_own(const AttendCall& call) { return call.format == OWN_FORMAT && (attend_in<OWN_FORMAT>(call), true); }
+bool run_own(const LinearCall& call) { return run_linear<kBfloat16Pairs>(call); }
+bool run_own(const AttendCall& call) { return call.format == kBfloat16Pairs && (attend_in<kBfloat16Pairs>(call), true); }
+#else
+bool run_own(const LinearCall& call) { return run_linear<kInt8>(call) || run_linear<kGrouped>(call); }
 #endif
 
 #define X(name, Call)                    \

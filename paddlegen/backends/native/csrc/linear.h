@@ -4,13 +4,14 @@
 constexpr Int kDepthBlock = 768;
 // A block of rows stays in the L2 cache while the weights stream past, and has enough rows to amortize reading them.
 constexpr Int kLeastBlockRows = 48, kMostBlockRows = 192, kBlockBytes = 400 << 10;
-// The prefetch distance. With AVX2, a longer one was measured to be slower.
-constexpr Int kLeadBytes = 256 * kWidth;
 
-constexpr int tile_rows(Format format) { return format == kInt8 ? kInt8Rows : kAccumulators / 2; }
+constexpr int tile_rows(Format format) {
+  return format == kInt8 ? kInt8Rows : format == kGrouped ? kGroupedRows : kAccumulators / 2;
+}
 
 // The bytes that this many inputs of a row take in the inner loop's layout.
 constexpr Int staged_bytes(Format format, Int inputs) {
+  if (format == kGrouped) return inputs / kWord * Int(sizeof(GroupedBlock));
   return format == kInt8 ? inputs / kBlock * Int(sizeof(Int8Block)) : inputs * 4 / per_lane(format);
 }
 
@@ -33,24 +34,17 @@ struct MultiplyPanel {
   }
 };
 
-// Rows are cut into tiles of nearly equal size.
-struct Tiles {
-  Int rows, count;
-  Int start(Int tile) const { return tile * rows / count; }
-  Int size(Int tile) const { return start(tile + 1) - start(tile); }
-};
-
 // The epilogue for some rows' sums: adds the bias, applies the activation and gate, adds the residual, and stores.
 template <Activation kActivation>
 void finish_rows(const LinearCall& call, const float* sums, Int first_row, Int rows, Int first_panel, Int panels) {
   const bool gated = call.gated;
-  const Int outputs = call.outputs, per_panel = gated ? kLanes : kPanel, first = first_panel * per_panel;
-  const Int count = least(panels * per_panel, outputs - first);
+  const Int per_panel = gated ? kLanes : kPanel, first = first_panel * per_panel;
+  const Int count = least(panels * per_panel, call.outputs - first);
   const float *bias = call.bias ? call.bias + first_panel * kPanel : nullptr, *residual = call.residual;
   float* out = call.out;
   const auto biased = [&](Int at) { return bias ? load(sums + at) + load(bias + at) : load(sums + at); };
   for (Int row = first_row; row < first_row + rows; ++row, sums += kSumPitch) {
-    const Int offset = row * outputs + first;
+    const Int offset = row * call.pitch + call.first_output + first;
     for (Int column = 0; column < count; column += kWidth) {
       const Int at = gated ? column + (column & -kLanes) : column;
       Floats value = activate<kActivation>(biased(at));
@@ -76,7 +70,7 @@ inline const Staged& stage(const LinearCall& call, Int number, Tiles tiles, Int 
   thread_local Staged staged;
   if (staged.call == number && staged.first_tile == begin) return staged;
   const Format format = call.matrix.format;
-  const Int inputs = call.matrix.inputs, depth = call.matrix.depth(), bytes = staged_bytes(format, depth);
+  const Int inputs = call.matrix.inputs, depth = call.matrix.depth, bytes = staged_bytes(format, depth);
   const Int first_row = tiles.start(begin), rows = tiles.start(end) - first_row;
   staged.call = 0;
   staged = {number, begin, scratch<char>(kCallScratch, rows * bytes), scratch<float>(kCallIndex, rows)};
@@ -90,6 +84,10 @@ inline const Staged& stage(const LinearCall& call, Int number, Tiles tiles, Int 
       if (format == kInt8) {
         norm_row(call.norm, x, inputs, normed, kLanes, false);
         staged.starts[start + row] = quantize_row(call.matrix, normed, reinterpret_cast<Int8Block*>(out) + row, size);
+      } else if (format == kGrouped) {
+        norm_row(call.norm, x, inputs, normed, kLanes, false);
+        quantize_for_groups(call.matrix, normed, reinterpret_cast<GroupedBlock*>(out) + row, size);
+        staged.starts[start + row] = 0;
       } else if (format == kBfloat16Pairs) {
         norm_row(call.norm, x, inputs, normed, kLanes, false);
         for (Int at = 0; at < depth; at += kWidth) {
@@ -107,40 +105,47 @@ inline const Staged& stage(const LinearCall& call, Int number, Tiles tiles, Int 
 }
 
 template <Format kFormat>
-void multiply_block(const LinearCall& call, Int number, Tiles tiles, Int first_tile, Int tile_count, Int first_panel,
-                    Int panels) {
+void multiply_panels(const Matrix& matrix, const RowBlock& rows, Int first_panel, Int panels) {
   constexpr Int kRowBytes = row_bytes(kFormat);
-  const Staged staged = stage(call, number, tiles, first_tile, first_tile + tile_count);
-  const Int depth = call.matrix.depth(), panel_bytes = call.matrix.panel_bytes();
-  const Int first_row = tiles.start(first_tile), rows = tiles.start(first_tile + tile_count) - first_row;
-  const char* weights = call.matrix.data + first_panel * panel_bytes;
-  float* sums = scratch<float>(kTaskScratch, most(rows * kSumPitch, panels * kPanel));
-  for (Int row = 0; row < rows; ++row) {
-    const Floats start = splat(staged.starts[row]);
-    for (Int at = 0; at < panels * kPanel; at += kWidth) store(sums + row * kSumPitch + at, start);
-  }
-
+  const Int depth = matrix.depth, panel_bytes = matrix.panel_bytes(), count = rows.start(rows.tile_count);
+  const char* weights = matrix.data + first_panel * panel_bytes;
   // A single row reads several streams of `run` panels side by side. The remaining panels are read one by one.
-  const Int run = rows == 1 ? panels / kLoneStreams : 0, streams = run ? kLoneStreams : 1;
+  const Int run = count == 1 ? panels / kLoneStreams : 0, streams = run ? kLoneStreams : 1;
   // A single pass over a depth block prefetches a little ahead of itself. If there are several passes, each prefetches
   // its part of the next block.
-  const Int lead = in_one_pass(kFormat, rows) ? kLeadBytes / streams : least(kDepthBlock, depth) * kRowBytes;
-  const Int share = ceil_div(kRowBytes, tile_count);
+  const Int lead = in_one_pass(kFormat, count) ? kLeadBytes / streams : least(kDepthBlock, depth) * kRowBytes;
+  const Int share = ceil_div(kRowBytes, rows.tile_count);
   for (Int panel = 0; panel < panels; panel = panel + 1 == run ? streams * run : panel + 1) {
     for (Int k = 0; k < depth; k += kDepthBlock) {
       const Int length = least(kDepthBlock, depth - k);
       const char* block = weights + panel * panel_bytes + k * kRowBytes;
-      for (Int tile = 0, start = 0; tile < tile_count; ++tile) {
-        const Int size = tiles.start(first_tile + tile + 1) - first_row - start;
-        TileMatmul matmul{staged.x + staged_bytes(kFormat, start * depth + k * size), block, 0, length,
+      for (Int tile = 0, start = 0; tile < rows.tile_count; ++tile) {
+        const Int size = rows.start(tile + 1) - start;
+        TileMatmul matmul{rows.x + staged_bytes(kFormat, start * depth + k * size), block, 0, length,
                           block + lead + tile * share * length, share,
-                          sums + start * kSumPitch + panel * kPanel, run, run * panel_bytes};
+                          rows.sums + start * kSumPitch + panel * kPanel, run, run * panel_bytes};
         if (panel < run) MultiplyPanel<kFormat, kLoneStreams>{matmul}.template run<1>();
         else with_count<tile_rows(kFormat)>(size, MultiplyPanel<kFormat, 1>{matmul});
         start += size;
       }
     }
   }
+}
+
+template <Format kFormat>
+void multiply_block(const LinearCall& call, Int number, Tiles tiles, Int first_tile, Int tile_count, Int first_panel,
+                    Int panels) {
+  const Staged staged = stage(call, number, tiles, first_tile, first_tile + tile_count);
+  const Int first_row = tiles.start(first_tile), rows = tiles.start(first_tile + tile_count) - first_row;
+  float* sums = scratch<float>(kTaskScratch, most(rows * kSumPitch, panels * kPanel));
+  for (Int row = 0; row < rows; ++row) {
+    const Floats start = splat(staged.starts[row]);
+    for (Int at = 0; at < panels * kPanel; at += kWidth) store(sums + row * kSumPitch + at, start);
+  }
+
+  const RowBlock block{staged.x, tiles, first_tile, tile_count, sums};
+  if constexpr (kFormat == kGrouped) multiply_groups(call.matrix, block, first_panel, panels);
+  else multiply_panels<kFormat>(call.matrix, block, first_panel, panels);
   constexpr decltype(&finish_rows<kRelu>) by_activation[] = {
       finish_rows<kIdentity>, finish_rows<kRelu>, finish_rows<kGelu>, finish_rows<kGeluTanh>, finish_rows<kSilu>};
   by_activation[call.activation](call, sums, first_row, rows, first_panel, panels);
@@ -148,7 +153,7 @@ void multiply_block(const LinearCall& call, Int number, Tiles tiles, Int first_t
 
 // The number of row blocks. With enough rows each thread gets its own, and so reads rows that it wrote itself.
 inline Int block_count(const LinearCall& call) {
-  const Int fitting = kBlockBytes / staged_bytes(call.matrix.format, call.matrix.depth());
+  const Int fitting = kBlockBytes / staged_bytes(call.matrix.format, call.matrix.depth);
   const Int needed = ceil_div(call.rows, most(kLeastBlockRows, least(kMostBlockRows, fitting)));
   return most(needed, least(round_up(needed, threads()), call.rows / kLeastBlockRows));
 }
@@ -176,5 +181,6 @@ inline void linear(const LinearCall& call) {
     case kBfloat16: return linear_in<kBfloat16>(call);
     case kInt8: return linear_in<kInt8>(call);
     case kBfloat16Pairs: return linear_in<kBfloat16Pairs>(call);
+    case kGrouped: return linear_in<kGrouped>(call);
   }
 }

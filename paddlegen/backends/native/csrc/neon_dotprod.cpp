@@ -3,7 +3,6 @@
 #define NEON
 #define DOTPROD
 #define BASE kNeon
-#define OWN_FORMAT kInt8
 #define KERNELS kNeonDotprod
 #ifdef __clang__
 #define TARGET "dotprod"

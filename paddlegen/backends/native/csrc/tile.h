@@ -7,8 +7,28 @@ constexpr Int kLoneTaskPanels = 24;
 // How many streams are prefetched. With AVX2, the hardware prefetcher was measured to do better on several.
 template <int kStreams>
 constexpr int kPrefetched = kStreams > 1 && kWidth == 8 ? 0 : kStreams;
+// The prefetch distance. With AVX2, a longer one was measured to be slower.
+constexpr Int kLeadBytes = 256 * kWidth;
 // An odd number of cache lines keeps the rows' sums out of each other's cache sets.
 constexpr Int kSumPitch = kTaskPanels * kPanel + kLanes;
+
+// Rows are cut into tiles of nearly equal size.
+struct Tiles {
+  Int rows, count;
+  Int start(Int tile) const { return tile * rows / count; }
+  Int size(Int tile) const { return start(tile + 1) - start(tile); }
+};
+
+// Some consecutive tiles, as a task sees them.
+struct RowBlock {
+  const char* x;  // the staged rows, tile after tile
+  Tiles tiles;
+  Int first_tile, tile_count;
+  float* sums;  // [rows][kSumPitch]
+
+  // The first row of one of its tiles, counted from its own first.
+  Int start(Int tile) const { return tiles.start(first_tile + tile) - tiles.start(first_tile); }
+};
 
 // A strip is kWidth columns from a panel's first half, and the matching columns from its second.
 template <Format kFormat>
