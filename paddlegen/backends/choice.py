@@ -74,6 +74,11 @@ def make_backend(name: str, dtype: str, precision: Precision = _DEFAULTS) -> Bac
         raise OptionError(f"backend='native' runs on a CPU, but Paddle's current device is {paddle.get_device()}.")
     if name == "native" and runtime.kernels is None:
         raise OptionError(f"backend='native' is not available: {_NOT_BUILT}.")
+    if precision.quantize == "int4":
+        if runtime.kernels is None:
+            raise OptionError(f"quantize='int4' is not available: {_NOT_BUILT}.")
+        # Its weights are rounded before they reach a backend, and so are the same on all of them.
+        precision = precision._replace(quantize=None)
     dtype, own = precision.compute_dtype or dtype, (precision.quantize, precision.cache_dtype)
     if name == "triton" or (name == "auto" and capability() and _triton_works(_usable(dtype), *own)):
         return _triton(dtype, *own)

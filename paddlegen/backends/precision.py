@@ -5,7 +5,7 @@ from typing import NamedTuple
 from paddlegen.errors import OptionError
 
 _CHOICES = {
-    "quantize": ("int8",),
+    "quantize": ("int8", "int4"),
     "compute_dtype": ("float32", "bfloat16", "float16"),
     "cache_dtype": ("float32", "bfloat16", "float16", "int8"),
 }

@@ -9,14 +9,22 @@ from typing import NoReturn
 import click
 
 import paddlegen
-from paddlegen.cli import _chat, _export, _generate, _info, _perplexity, _serve
+from paddlegen.cli import _chat, _export, _generate, _info, _perplexity, _quantize, _serve
 from paddlegen.cli._console import INTERRUPTED, note
 from paddlegen.cli._options import in_flags
 from paddlegen.errors import InputError, OptionError, PaddlegenError
 
 
 @click.group(
-    commands=[_chat.chat, _export.export, _generate.generate, _info.info, _perplexity.perplexity, _serve.serve],
+    commands=[
+        _chat.chat,
+        _export.export,
+        _generate.generate,
+        _info.info,
+        _perplexity.perplexity,
+        _quantize.quantize,
+        _serve.serve,
+    ],
     invoke_without_command=True,
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 120},
 )

@@ -40,7 +40,9 @@ MODEL = [
         "C++ (CPU), Paddle's operators, or Triton (GPU).",
     ),
     _flag("--dtype", click.Choice(["float32", "bfloat16", "float16"]), "Convert the weights. By default none is lost."),
-    _flag("--quantize", click.Choice(["int8"]), "Convert the weights to 8-bit integers: smaller and faster."),
+    _flag(
+        "--quantize", click.Choice(["int8", "int4"]), "Convert the weights to 8 or about 5 bits: smaller and faster."
+    ),
     _flag(
         "--compute-dtype",
         click.Choice(["float32", "bfloat16", "float16"]),

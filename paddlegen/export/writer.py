@@ -83,6 +83,8 @@ def _decoder(model: Any, probe: intake.GenerateCall, context: int | None, dtype:
         return HookedDecoder(model, probe, context)
     for choice in model._load_options.precision.roundings():
         raise OptionError(f"A model with {choice} cannot be exported. Load it without.")
+    if any(entry.quantized for entry in model._held.values()):
+        raise OptionError("Quantized weights cannot be exported. Load them with backend='paddle', which dequantizes.")
     for name in (name for name in model._plugin_keywords if getattr(model, name) is not None):
         raise OptionError(f"A model with {name} cannot be exported. To export it without, set model.{name} = None.")
     if model._has_own_hooks():

@@ -44,7 +44,7 @@ class MLP:
         norm: Norm | None = None,
     ) -> None:
         check_activation(activation)
-        share = weights.mesh.tensor.share(inner)
+        weights, share = weights._for_mlp(), weights.mesh.tensor.share(inner)
         parts = [Part(name, inner, [share]) for name in (gate, up) if name]
         self._up = weights.column_parallel(
             parts,

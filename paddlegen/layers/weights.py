@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from paddlegen.backends import int4
 from paddlegen.backends.attention import AttentionSpec, CacheShape, CacheSpec
 from paddlegen.backends.base import Backend, Matrix
 from paddlegen.backends.dtypes import convert
@@ -49,9 +50,12 @@ class Weights:
         self._source, self.backend, self._dtype, self._prefix = source, backend, dtype, ""
         self.mesh = mesh
         self.head_share = 0.0  # the size of the LM head divided by that of all blocks
+        self._int4 = False  # whether matrices are rounded, which is done before they are sharded
+        self._bits = int4.USUAL_BITS
         self.held: dict[str, Entry] = {}  # this rank's slices, by name
         self.whole: dict[str, Entry] = {}  # the source's tensors, unsharded
         self.matrices: dict[tuple[str, ...], Matrix] = {}
+        self._transposed: set[str] = set()  # the matrices that the family stores as [inputs, outputs]
         self.caches: dict[CacheSpec, CacheShape] = {}
         self.cross_attentions: list[Any] = []
 
@@ -59,6 +63,11 @@ class Weights:
         below = copy.copy(self)
         below._prefix = f"{self._prefix}{name}."
         return below
+
+    def _for_mlp(self) -> "Weights":
+        own = copy.copy(self)
+        own._bits = int4.MLP_BITS
+        return own
 
     def optional(self, name: str, shape: tuple[int, ...], kind: Kind) -> np.ndarray | None:
         """`array`, for a tensor that a checkpoint may lack."""
@@ -119,6 +128,8 @@ class Weights:
         matrix: Any = _Unbuilt()
         if self.backend is not None:
             wholes = [(entry.quantized or entry.read)() for entry in entries]
+            if self._int4:
+                wholes = int4.quantize(wholes, self._bits if kind == "linear" else int4.TABLE_BITS)
             pieces = [_shard(whole, part.runs, columns) for whole, part in zip(wholes, parts, strict=True)]
             dtypes = [self._dtype or entry.dtype for entry in entries]
             matrix = self.backend.matrix(list(map(_narrowed, pieces, dtypes)), gated)
@@ -126,9 +137,16 @@ class Weights:
             shape = (sum(map(len, part.runs)), len(columns))
             read = functools.partial(_read_back, matrix, index, transposed)
             quantized = functools.partial(matrix.held_part, index) if matrix.is_quantized(index) else None
-            dtype = self._dtype or entry.dtype
+            # A backend that has dequantized a part holds it more exactly than the checkpoint's dtype could.
+            dtype = (
+                self.backend.dtype
+                if self.backend and (entry.quantized or self._int4) and not quantized
+                else entry.dtype
+            )
+            dtype = self._dtype or dtype
             self._hold(f"{part.name}.weight", shape[::-1] if transposed else shape, dtype, read, quantized)
         self.matrices[names] = matrix
+        self._transposed.update(names if transposed else ())
         return matrix
 
     def bias(self, parts: Sequence[Part]) -> np.ndarray:

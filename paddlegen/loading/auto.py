@@ -88,10 +88,12 @@ class _AutoModel:
 
     @classmethod
     def from_pretrained(cls, name_or_folder: str | os.PathLike[str], **options: Any) -> Any:
-        """Loads a folder or a model on the Hugging Face hub, in eval mode, on Paddle's current device.
+        """Loads a folder, a GGUF file or a model on the Hugging Face hub, in eval mode, on Paddle's current device.
 
         dtype: None keeps the weights as stored; "float32", "bfloat16" or "float16" converts them.
-        quantize: None or "int8".
+        quantize: None, "int8" or "int4". Weights that the checkpoint has in as few bits stay as they are.
+        adapter: the folder or name of a LoRA adapter, which is merged before any quantizing.
+        gguf_file: the GGUF file to take from the folder or repository.
         compute_dtype: what activations are rounded to before a product. On a CPU, "float32" (default) or "bfloat16".
         cache_dtype: "float16" or "int8" stores keys and values in less memory.
         backend: "auto", "native" (C++ kernels, CPU), "triton" (GPU) or "paddle" (Paddle's operators, any device).

@@ -19,8 +19,9 @@ from paddlegen.backends.dtypes import convert
 from paddlegen.backends.precision import Precision
 from paddlegen.checkpoint import folder, safetensors_file
 from paddlegen.checkpoint.opening import CONFIG, read_source
+from paddlegen.checkpoint.quantized import own as own_format
 from paddlegen.checkpoint.source import Entry, RandomSource, Source, StoredSource
-from paddlegen.decoding.config import precedence
+from paddlegen.decoding.config import checks, precedence
 from paddlegen.decoding.config.generation_config import GenerationConfig
 from paddlegen.decoding.ids import as_array, check_ids
 from paddlegen.decoding.quiet_star.mixin import QuietStarMixin
@@ -108,8 +109,9 @@ class Model(paddle.nn.Layer, QuietStarMixin, NetworkGeneration):
         self._dtype = dtype or max(sizes, key=sizes.__getitem__).dtype
         blocks = sum(size for entry, size in sizes.items() if self.config.vocab_size not in entry.shape)
         self._head_share = self.config.vocab_size * self.config.hidden_size / max(blocks, 1)
-        self._caches = list(survey.caches)
+        self._caches, self._transposed = list(survey.caches), survey._transposed
         weights = Weights(source, make_backend(backend, self._dtype, precision), dtype, mesh)
+        weights._int4 = precision.quantize == "int4"
         self._network, self._held = self._build(source, weights), weights.held
         # A shard has only slices, so it remembers where to read the whole.
         self._unsharded = survey.whole if mesh.stage.size * mesh.pipeline.size > 1 else self._held
@@ -184,19 +186,29 @@ class Model(paddle.nn.Layer, QuietStarMixin, NetworkGeneration):
         if missing := [key for key in own if not source.has(key)]:
             warn(f"{source.name} lacks {', '.join(missing)}, which {type(self).__name__} leaves at the initial values.")
 
-    def save_pretrained(self, save_directory: str | os.PathLike[str]) -> None:
-        """Writes the weights and both configs in Hugging Face's layout."""
+    def save_pretrained(self, save_directory: str | os.PathLike[str], *, keep_quantized: bool = False) -> None:
+        """Writes the weights and both configs in Hugging Face's layout.
+
+        Quantized weights are dequantized. With `keep_quantized` they are stored as they are, for paddlegen alone.
+        """
         if self._network.mesh.world.size > 1:
             raise OptionError("A sharded model cannot be saved: load it in one process for that.")
         config = copy.deepcopy(self.config)
         config.architectures, config.dtype, config.torch_dtype = [self._family().__name__], self._dtype, self._dtype
         if config.tie_word_embeddings is None:
             config.tie_word_embeddings = "lm_head.weight" not in self._held
+        weights = self._held
+        if checks.flag("keep_quantized", keep_quantized):
+            if not any(entry.quantized for entry in weights.values()):
+                raise OptionError(
+                    "keep_quantized needs a model that is quantized, and held so by the native or the Triton backend."
+                )
+            weights, config.quantization_config = own_format.stored_form(weights, self._transposed), own_format.SETTINGS
         with folder.staged(save_directory) as stage:
             config.save_pretrained(stage)
             precedence.as_config(self.generation_config).save_pretrained(stage)
             own = {name: Entry.of("the model", name, x.numpy()) for name, x in self._own_state().items()}
-            safetensors_file.write(stage / folder.WEIGHTS, self._held | own)
+            safetensors_file.write(stage / folder.WEIGHTS, weights | own)
         folder.remove_shards(save_directory)
 
     @classmethod
@@ -259,7 +271,9 @@ class Model(paddle.nn.Layer, QuietStarMixin, NetworkGeneration):
     def _holds(self, name: str, entry: Entry) -> bool:
         """Whether this is the value that `state_dict` gives for a quantized model's weight."""
         held = self._unsharded.get(name)
-        if held is None or not (held.quantized or (self._network.backend.quantize and self._unsharded is self._held)):
+        if held is None or not (
+            held.quantized or (self._load_options.precision.quantize and self._unsharded is self._held)
+        ):
             return False
         return held.dtype == entry.dtype and np.array_equal(convert(held.read(), held.dtype), entry.read())
 

@@ -41,14 +41,34 @@ struct Weights {
   Floats moments;
   Matrix matrix;
 
-  Weights(Format format, Int inputs, Int columns) : matrix{nullptr, format, inputs, nullptr} {
+  Weights(Format format, Int inputs, Int columns) : matrix{nullptr, format, inputs, round_up(inputs, kBlock), nullptr, {}} {
     bytes.resize(matrix.panel_bytes() * columns / kPanel), moments.resize(2 * matrix.depth);
     matrix.data = bytes.data(), matrix.moments = moments.data();
   }
 };
 
+constexpr Int kInputs = 801, kColumns = 7 * kPanel;
+
+void check_products(const Kernels& kernels, const std::string& name, const Matrix& matrix) {
+  std::vector<Int> columns(kColumns);
+  for (Int at = 0; at < kColumns; ++at) columns[at] = at;
+  Floats embedded(kColumns * kInputs);
+  kernels.embed({matrix, kColumns, 0, kColumns, columns.data(), kColumns, embedded.data()});
+  report("embed-" + name, embedded);
+  for (Int rows : {1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 29}) {
+    const bool gated = rows % 2;
+    const Int outputs = (gated ? kColumns / 2 : kColumns) - 3;
+    const Floats x = noise(rows * kInputs), bias = noise(kColumns), scale = noise(kInputs);
+    const Floats added = noise(rows * outputs);
+    Floats out(rows * outputs);
+    const Span next{};
+    kernels.linear({matrix, outputs, 0, outputs, bias.data(), gated, Activation(rows % 5),
+                    {scale.data(), nullptr, rows % 3, 1e-5}, &next, x.data(), rows, added.data(), out.data()});
+    report("linear-" + name + "-" + std::to_string(rows), out);
+  }
+}
+
 void check_linear(const Kernels& kernels, Format format) {
-  constexpr Int kInputs = 801, kColumns = 7 * kPanel;
   Weights plain(format == kInt8 ? kFloat32 : format, kInputs, kColumns), quantized(kInt8, kInputs, kColumns);
   // A 16-bit format reads each float's high half, which is finite in float16 too.
   Floats source = noise(kColumns * kInputs);
@@ -57,22 +77,24 @@ void check_linear(const Kernels& kernels, Format format) {
   char* first = reinterpret_cast<char*>(source.data()) + 4 - element_bytes(plain.matrix.format);
   kernels.pack({plain.matrix, first, kColumns, 4 * kInputs, 4, columns.data(), false});
   if (format == kInt8) kernels.quantize({plain.matrix, quantized.matrix, kColumns / kPanel, kColumns, false});
-  const Matrix matrix = format == kInt8 ? quantized.matrix : plain.matrix;
+  check_products(kernels, std::to_string(format), format == kInt8 ? quantized.matrix : plain.matrix);
+}
 
-  Floats embedded(kColumns * kInputs);
-  kernels.embed({matrix, kColumns, 0, kColumns, columns.data(), kColumns, embedded.data()});
-  report("embed-" + std::to_string(format), embedded);
-  for (Int rows : {1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 29}) {
-    const bool gated = rows % 2;
-    const Int outputs = (gated ? kColumns / 2 : kColumns) - 3;
-    const Floats x = noise(rows * kInputs), bias = noise(kColumns), scale = noise(kInputs);
-    const Floats added = noise(rows * outputs);
-    Floats out(rows * outputs);
-    const Span next{};
-    kernels.linear({matrix, outputs, bias.data(), gated, Activation(rows % 5), {scale.data(), nullptr, rows % 3, 1e-5},
-                    &next, x.data(), rows, added.data(), out.data()});
-    report("linear-" + std::to_string(format) + "-" + std::to_string(rows), out);
-  }
+// The rounded arrays are taken for panels as they are, which makes a shuffled matrix that is just as good a test.
+void check_groups(const Kernels& kernels, Int bits) {
+  constexpr Int kGroups = ceil_div(kInputs, 32), kSpans = ceil_div(kInputs, 512);
+  const Floats source = noise(kColumns * kInputs), ones(kInputs, 1);
+  std::vector<uint32_t> words(kColumns * kGroups * bits);
+  std::vector<uint16_t> scales(kColumns * kSpans), offsets(scales);
+  std::vector<int8_t> factors(2 * kColumns * kGroups);
+  kernels.round_groups({reinterpret_cast<const char*>(source.data()), kFloat32, kColumns, kInputs, nullptr,
+                        least(bits, 6), ones.data(), ones.data(), words.data(), scales.data(), offsets.data(),
+                        factors.data(), factors.data() + kColumns * kGroups});
+  report("round-" + std::to_string(bits), words);
+  const Groups groups{bits, bits == 6 ? 16 : 32, 512, true, reinterpret_cast<char*>(scales.data()),
+                      reinterpret_cast<char*>(offsets.data()), factors.data(), factors.data(), nullptr, source.data()};
+  const Matrix matrix{reinterpret_cast<char*>(words.data()), kGrouped, kInputs, 32 * kGroups, nullptr, groups};
+  check_products(kernels, "groups-" + std::to_string(bits), matrix);
 }
 
 void check_attention(const Kernels& kernels, Format format, Int head_dim) {
@@ -120,6 +142,7 @@ int main() {
         if (format != kBfloat16) check_attention(*kernels, format, head_dim);
       }
     }
+    for (Int bits : {4, 5, 6, 8}) check_groups(*kernels, bits);
     check_sampler(*kernels);
   }
 }

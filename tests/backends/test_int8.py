@@ -91,7 +91,7 @@ def test_smollm_keeps_its_predictions(load, smollm_on, smollm_tokenizer):
     assert 0 < (exact.exp() * (exact - rounded)).sum(-1).mean() < 0.005
 
 
-@pytest.mark.parametrize(("backend", "quantize", "message"), [("paddle", "int8", "native"), ("auto", "int4", "int4")])
+@pytest.mark.parametrize(("backend", "quantize", "message"), [("paddle", "int8", "native"), ("auto", "int3", "int3")])
 def test_refusals(backend, quantize, message):
     with pytest.raises(OptionError, match=message):
         make_backend(backend, "float32", Precision(quantize))

@@ -61,8 +61,8 @@ class Bench:
         if way in ("export", "engine"):
             return ways.attempt(self._exported if way == "export" else self._engine, options), options, plain
         model = self.model(folder)
-        if way == "int8":
-            model = plain = self.model(folder, quantize="int8")
+        if way in ("int8", "int4"):
+            model = plain = self.model(folder, quantize=way)
         model = ways.OwnLayer(model) if way == "own Layer" else model
         return ways.attempt(ways.generate, model, ways.PROMPTS, options), options, plain
 

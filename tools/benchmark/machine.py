@@ -18,6 +18,11 @@ def proc_fields(path: str) -> dict[str, str]:
     return {name.strip(): value.strip() for name, _, value in (line.partition(":") for line in lines)}
 
 
+def memory(field: str) -> int:
+    """Bytes of this process, by a field of its status such as VmRSS."""
+    return int(proc_fields("/proc/self/status")[field].removesuffix("kB")) * 1024
+
+
 def cpu_info() -> dict[str, str]:
     return proc_fields("/proc/cpuinfo")
 

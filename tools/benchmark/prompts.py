@@ -9,6 +9,7 @@ from .workloads import Workload
 TEXTS = Path(__file__).with_name("texts")
 # Ids this near either end of a vocabulary are special in one model or another.
 _RESERVED_IDS = 256
+_COMPARED_TOKENS = 512
 
 
 def _tokenizer(folder: Path) -> Any:
@@ -29,6 +30,11 @@ def for_workload(workload: Workload, folder: Path, vocab_size: int) -> list[list
     ids = range(_RESERVED_IDS, vocab_size - _RESERVED_IDS)
     prefix = random.Random(0).choices(ids, k=workload.prefix)
     return [prefix + random.choices(ids, k=length - len(prefix)) for length, _ in workload.shapes]
+
+
+def for_divergence(folder: Path, kind: str) -> list[int]:
+    text = _text("opticks") if kind == "prose" else TEXTS.with_name("limits.c").read_text(encoding="utf-8")
+    return _tokenizer(folder).encode(text)[:_COMPARED_TOKENS]
 
 
 def for_perplexity(folder: Path) -> list[int]:

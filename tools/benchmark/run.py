@@ -118,10 +118,16 @@ class ModelRun:
             self._results.errors.append(f"{system.name} on {self._model.name}: {failure}")
 
     def _figure(self, system: System, worker: Worker, name: str) -> None:
-        arguments = {}
+        arguments: dict[str, Any] = {}
         if name == "perplexity":
             scored = _QUICK_SCORED_TOKENS if self._results.quick else None
             arguments["ids"] = prompts.for_perplexity(self._source)[:scored]
+        elif name.startswith("divergence_on_"):
+            ids = prompts.for_divergence(self._source, name.removeprefix("divergence_on_"))
+            arguments = {
+                "ids": ids[: _QUICK_SCORED_TOKENS if self._results.quick else None],
+                "exact": str(self._source),
+            }
         value = worker.ask("figure", name=name, **arguments)["value"]
         self._results.figures.append(Figure(system.name, self._model.name, name, value))
         say(f"  {name}, {system.name}: {value:.5g}")
@@ -211,7 +217,8 @@ class ModelRun:
     @contextmanager
     def _start(self, system: System, setting: Setting, purpose: str = "") -> Iterator[tuple[Worker, dict[str, Any]]]:
         python, threads = self._environments.python(system.environment), system.threads or self._results.threads
-        folder = checkpoints.convert(self._model, self._source, setting.conversion, self._cache, python)
+        converter = self._environments.python(system.converts_in or system.environment)
+        folder = checkpoints.convert(self._model, self._source, setting.conversion, self._cache, converter)
         log = "-".join(re.findall(r"[\w.]+", f"{self._model.name} {system.name} {setting.label} {purpose}")) + ".log"
         variables = {**dict.fromkeys(system.thread_variables, str(threads)), **setting.variables}
         worker = Worker(python, variables, self._cache / "logs" / log)

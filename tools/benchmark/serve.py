@@ -11,11 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from .engines import Clock, Engine, Job
-from .machine import proc_fields
-
-
-def _memory(field: str) -> int:
-    return int(proc_fields("/proc/self/status")[field].removesuffix("kB")) * 1024
+from .machine import memory
 
 
 class Server:
@@ -23,13 +19,13 @@ class Server:
 
     def load(self, module: str, folder: str, config: dict[str, Any], threads: int, options: dict[str, Any]) -> Any:
         engine_class = importlib.import_module(module, f"{__package__}.engines").Engine
-        library_bytes = _memory("VmRSS")
+        library_bytes = memory("VmRSS")
         start = time.perf_counter()
         self._engine = engine_class(Path(folder), config, threads, **options)
         return {
             "seconds": time.perf_counter() - start,
             "library_bytes": library_bytes,
-            "loaded_bytes": _memory("VmRSS"),
+            "loaded_bytes": memory("VmRSS"),
             "versions": self._engine.versions(),
         }
 
@@ -48,7 +44,7 @@ class Server:
                 raise RuntimeError(f"the clock saw {len(clock.times)} steps of {new}")
             # Counted from the end, because a streamer may be handed the prompt first.
             start = clock.times[-new]
-        return {"seconds": end - start, "call_seconds": whole, "rows": rows, "peak_bytes": _memory("VmHWM")}
+        return {"seconds": end - start, "call_seconds": whole, "rows": rows, "peak_bytes": memory("VmHWM")}
 
 
 def main() -> None:

@@ -60,6 +60,7 @@ class Suite:
 # CTranslate2 has no 16-bit weights on a CPU, so it runs in float32.
 PEERS_16_BIT = ("ctranslate2", "openvino", "llama.cpp")
 INT8_PEERS = ("ctranslate2-int8", "openvino-int8", "llama.cpp-q8")
+_INT4_PEERS = ("llama.cpp-q4_0", "openvino-int4")
 HEADLINE = ("decode", "prefill", "batch16", "beam4")
 _OURS, _ONE_THREAD = ("paddlegen",), ("paddlegen-1-thread",)
 _CACHES = ("paddlegen-float16-cache", "paddlegen-int8-cache")
@@ -120,6 +121,28 @@ def suites_for(has_bf16: bool) -> dict[str, Suite]:
 _ON_ANY_PROCESSOR = {
     "precision": _precision(SMOLLM),
     "scale-precision": _precision(LARGE),
+    "scale-int4": Suite(
+        (
+            Ratio("paddlegen-int4-stored", _INT4_PEERS, ("large-decode",), 1.5),
+            Ratio("paddlegen-int4-stored", _INT4_PEERS, ("large-prefill",), 1.25),
+            Ratio("paddlegen-q4_k_m", ("llama.cpp-q4_k_m",), ("large-decode",), 1.5),
+            Ratio("paddlegen-q4_k_m", ("llama.cpp-q4_k_m",), ("large-prefill",), 2.0),
+        ),
+        (
+            Bound("paddlegen-int4", LARGE, "seconds_to_load", 60),
+            Bound("paddlegen-int4-stored", LARGE, "seconds_to_load", 2),
+            Bound("paddlegen-int4-stored", LARGE, "peak_memory_over_file", 1.2),
+        ),
+    ),
+    "int4": Suite(
+        bounds=(
+            Bound("paddlegen-int4", LARGE, "bits_a_weight", 5.0),
+            *(
+                Bound("paddlegen-int4", LARGE, f"divergence_on_{text}", 1.0, peer="paddlegen-q4_k_m")
+                for text in ("prose", "code")
+            ),
+        )
+    ),
     "caches": Suite(tuple(Ratio(system, _OURS, ("decode", "long-decode", "prefill4k")) for system in _CACHES)),
     "long": Suite(
         (

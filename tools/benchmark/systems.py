@@ -36,6 +36,8 @@ class System:
     finalists: int | None = None
     # False for one that answers with text.
     shows_ids: bool = True
+    # Where its files are converted, if not in its own environment.
+    converts_in: str | None = None
 
 
 _OUR_THREADS = ("PADDLEGEN_NUM_THREADS",)
@@ -48,6 +50,12 @@ _TORCH_TYPES = tuple(Setting(dtype, {"dtype": dtype}) for dtype in ("float32", "
 
 def _native(name: str, engine: str = ".paddlegen", **options: Any) -> System:
     return System(name, engine, None, (Setting(options={"backend": "native", **options}),), _OUR_THREADS)
+
+
+def _four_bits(name: str, *conversion: str, **options: Any) -> System:
+    """Attention is in bf16 where that is faster."""
+    options |= {"backend": "native", "compute_dtype": "bfloat16" if BF16 in cpu_flags() else None}
+    return System(name, ".paddlegen", None, (Setting("", options, {}, conversion),), _OUR_THREADS)
 
 
 def _one_thread(system: System) -> System:
@@ -81,7 +89,7 @@ def _openvino(name: str, weights: str) -> System:
     if BF16 in cpu_flags():
         # It multiplies in bf16 where it can, unless told otherwise.
         arithmetic[", float32"] = {"INFERENCE_PRECISION_HINT": "f32"}
-    if weights == "int8" and {"avx512_vnni", "avx_vnni"} & set(cpu_flags()):
+    if weights != "fp16" and {"avx512_vnni", "avx_vnni"} & set(cpu_flags()):
         # Only with VNNI does it quantize activations, by default in groups of 32. 64 still divides SmolLM2's widths.
         arithmetic[", groups of 64"] = {"INFERENCE_PRECISION_HINT": "f32", "DYNAMIC_QUANTIZATION_GROUP_SIZE": 64}
     settings = tuple(
@@ -110,6 +118,9 @@ SYSTEMS = {
         replace(_native("paddlegen-int8", quantize="int8"), weight_bytes=1),
         replace(_native("paddlegen-bf16", compute_dtype="bfloat16"), weight_bytes=2),
         replace(_native("paddlegen-int8-bf16", quantize="int8", compute_dtype="bfloat16"), weight_bytes=1),
+        _four_bits("paddlegen-int4", quantize="int4"),
+        _four_bits("paddlegen-int4-stored", "paddlegen", "int4"),
+        replace(_four_bits("paddlegen-q4_k_m", "gguf", "Q4_K_M"), converts_in="peers"),
         _native("paddlegen-float16-cache", cache_dtype="float16"),
         _native("paddlegen-int8-cache", cache_dtype="int8"),
         replace(_native("release", ".release"), environment="release"),
@@ -133,8 +144,11 @@ SYSTEMS = {
         _ctranslate2("ctranslate2-batches", "float32", _SCHEDULES),
         _llama_cpp("llama.cpp", "F16", "BF16"),
         _llama_cpp("llama.cpp-q8", "Q8_0"),
+        _llama_cpp("llama.cpp-q4_0", "Q4_0"),
+        _llama_cpp("llama.cpp-q4_k_m", "Q4_K_M"),
         _openvino("openvino", "fp16"),
         _openvino("openvino-int8", "int8"),
+        _openvino("openvino-int4", "int4"),
     )
 }
 

@@ -1,4 +1,4 @@
-"""An OpenVINO model and its tokenizer, with weights of the given format (fp16, int8)."""
+"""An OpenVINO model and its tokenizer, with weights of the given format (fp16, int8, int4)."""
 
 import subprocess
 import sys

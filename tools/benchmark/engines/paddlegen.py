@@ -2,11 +2,13 @@
 
 import gc
 import math
+import time
 from pathlib import Path
 from typing import Any
 
 import paddle
 
+from ..machine import memory
 from . import Call, Job
 
 _WINDOW = 1024
@@ -26,7 +28,7 @@ def keywords_for(job: Job, new: int) -> dict[str, Any]:
 
 
 def count_parameters(model: Any) -> int:
-    return sum(math.prod(weight.shape) for _, weight in model.named_parameters())
+    return sum(math.prod(entry.shape) for entry in model._held.values())
 
 
 class Engine:
@@ -42,10 +44,12 @@ class Engine:
         batch_size: int | None = None,
         **options: Any,
     ) -> None:
+        self._folder, self._paddle_bytes, start = folder, memory("VmRSS"), time.perf_counter()
         # Imported late because our own import counts as loading.
         from paddlegen.loading.auto import load_model
 
         self._model, self._batch_size = load_model(str(folder), **options), batch_size
+        self._load_seconds = time.perf_counter() - start
         self._keywords = dict(keywords or {})
         if assistant:
             self._keywords["assistant_model"] = load_model(assistant, **options)
@@ -69,6 +73,27 @@ class Engine:
             window = paddle.to_tensor([ids[start : start + _WINDOW]])
             total += float(self._model(window, labels=window, output_logits=False).loss) * (window.shape[1] - 1)
         return math.exp(total / (len(ids) - 1))
+
+    @paddle.no_grad()
+    def divergence_on_prose(self, ids: list[int], exact: str) -> float:
+        """The mean KL divergence of the next token's distribution from that of the model in the folder `exact`."""
+        from paddlegen.loading.auto import load_model
+
+        logits = (model(paddle.to_tensor([ids])).logits[0] for model in (load_model(exact), self._model))
+        wanted, found = (paddle.nn.functional.log_softmax(each.astype("float64")) for each in logits)
+        return float((wanted.exp() * (wanted - found)).sum(-1).mean())
+
+    divergence_on_code = divergence_on_prose
+
+    def seconds_to_load(self) -> float:
+        return self._load_seconds
+
+    def peak_memory_over_file(self) -> float:
+        """Beyond Paddle's own memory."""
+        return (memory("VmHWM") - self._paddle_bytes) / (self._folder / "model.safetensors").stat().st_size
+
+    def bits_a_weight(self) -> float:
+        return 16 * self.weights_over_bf16()
 
     def cache_bytes_per_token(self) -> float:
         from paddlegen.engine.kv_cache import KVCache

@@ -122,6 +122,23 @@ struct QuantizeCall {
   )
 };
 
+struct RoundCall {
+  FIELDS(
+    const char* plain;  // [rows, inputs]
+    Format format;
+    Int rows, inputs;
+    float* squares;  // [inputs]. If it is not null, the call only sums each input's squared weights.
+    Int bits;
+    const float* importance;    // [inputs]: the weight of each one's squared error
+    const float* input_scales;  // [inputs], by which the weights are divided first
+    uint32_t* words;            // this and the rest are the arrays of a GroupedWeight
+    uint16_t* scales;
+    uint16_t* offsets;
+    int8_t* scale_factors;
+    int8_t* offset_factors;
+  )
+};
+
 struct EmbedCall {
   FIELDS(
     Matrix matrix;
@@ -254,6 +271,7 @@ struct SampleCall {
 #define FOR_EACH_KERNEL(X)   \
   X(pack, PackCall)          \
   X(quantize, QuantizeCall)  \
+  X(round_groups, RoundCall) \
   X(embed, EmbedCall)        \
   X(linear, LinearCall)      \
   X(norm, NormCall)          \

@@ -67,6 +67,7 @@ FOR_EACH_KERNEL(X)
 #define X(name, Call) own_##name,
 #else
 #include "embed.h"
+#include "int4.h"
 #include "elementwise.h"
 #include "sampling.h"
 #define X(name, Call) name,
