@@ -18,10 +18,13 @@ _ARRAY_TYPES: dict[str, Any] = {**DTYPES, "float64": np.dtype(np.float64)}
 _CODES = {"float32": "F32", "float16": "F16", "bfloat16": "BF16", "float64": "F64"}
 # PaddleNLP and PaddleFormers save bfloat16 as uint16 bit patterns.
 _DTYPES = {**{code: dtype for dtype, code in _CODES.items()}, "U16": "bfloat16"}
-# Integers and bools occur only in buffers that a user's subclass adds. When read, such a tensor keeps its safetensors
-# code as its dtype, which is what error messages show.
-_INTEGERS = {"int64": "I64", "int32": "I32", "int16": "I16", "int8": "I8", "uint8": "U8", "bool": "BOOL"}
+# The other types occur in quantized checkpoints, and in buffers that a user's subclass adds. When read, such a tensor
+# keeps its safetensors code as its dtype, which is what error messages show.
+_INTEGERS = {"int64": "I64", "int32": "I32", "int16": "I16", "int8": "I8", "bool": "BOOL"}
+_INTEGERS |= {"uint32": "U32", "uint8": "U8"}
 _ARRAY_TYPES |= {key: np.dtype(name) for name, code in _INTEGERS.items() for key in (name, code)}
+# NumPy has no 8-bit floats, so these are read as their bit patterns.
+_ARRAY_TYPES |= dict.fromkeys(("F8_E4M3", "F8_E5M2", "F8_E8M0"), np.dtype(np.uint8))
 _CODES |= _INTEGERS
 
 
