@@ -9,6 +9,7 @@ import numpy as np
 
 WORD = 32  # this many inputs of a row take `bits` words
 BITS = (4, 5, 6, 8)
+_FOUR_WORDS = np.dtype("V16")  # NumPy is slow along a short last axis, so four words move as one element
 
 
 @dataclass(frozen=True, eq=False)
@@ -42,13 +43,13 @@ class GroupedWeight:
         `groups` is the size of a group, or each input's group. No number is rounded.
         """
         inputs, order, stored_bits = integers.shape[1], None, next(each for each in BITS if each >= bits)
-        members = np.arange(inputs) // groups if isinstance(groups, int) else np.asarray(groups, np.int64)
+        members = np.arange(inputs) // groups if np.ndim(groups) == 0 else np.asarray(groups, np.int64)
         scales = scales.astype(np.float32)
         offsets = scales * -(2 ** (bits - 1)) if offsets is None else offsets.astype(np.float32)
         group = _even_group(members)
         if group is None:
             group, order = _gathered(members)
-            integers, owners = integers[:, order], members[order[::group]]
+            integers, owners = integers.take(order, axis=1), members[order[::group]]
             scales, offsets = scales[:, owners], offsets[:, owners]
         count = -(-_depth(integers.shape[1]) // group)
         scales, offsets = (_resized(each, count) for each in (scales, offsets))
@@ -91,7 +92,7 @@ class GroupedWeight:
         scales, offsets = (each.repeat(self.group, axis=1)[:, : self.depth] for each in self._of_each_group())
         values = np.multiply(unpack(self.words), scales, out=np.empty(scales.shape, np.float32))
         values += offsets
-        values = values[:, : self.inputs] if self.order is None else values[:, self._places()]
+        values = values[:, : self.inputs] if self.order is None else values.take(self._places(), axis=1)
         return values if self.input_scales is None else values * self.input_scales
 
     def rows(self, rows: slice | np.ndarray) -> "GroupedWeight":
@@ -105,7 +106,8 @@ class GroupedWeight:
         input_scales = None if self.input_scales is None else self.input_scales[start:stop]
         if self.order is not None or start % WORD:
             places = self._places()[start:stop]
-            taken = self.of(unpack(self.words)[:, places], self.bits, places // self.group, *self._of_each_group())
+            integers = unpack(self.words).take(places, axis=1)
+            taken = self.of(integers, self.bits, places // self.group, *self._of_each_group())
             return dataclasses.replace(taken, input_scales=input_scales)
         end = start + _depth(len(columns))
         group, span = math.gcd(self.group, start), math.gcd(self.span, start)
@@ -160,11 +162,18 @@ def pack(integers: np.ndarray, bits: int) -> np.ndarray:
     """uint8 [outputs, inputs] as words. The inputs are padded to a multiple of 32."""
     padded = _resized(integers, _depth(integers.shape[1]))
     # Four integers to a word, so that each operation below handles four at once.
-    quads = np.ascontiguousarray(padded).view(np.uint32).reshape(len(integers), -1, 8)
+    quads = np.ascontiguousarray(padded).view(np.uint32).reshape(len(padded), padded.shape[1] // WORD, 8)
     if bits == 8:
         return quads
-    words = np.zeros((*quads.shape[:2], bits), np.uint32)
-    words[..., :4] = quads[..., :4] & 0x0F0F0F0F | (quads[..., 4:] & 0x0F0F0F0F) << 4
+    low, high = _four_words(quads, 0), _four_words(quads, 4)
+    low &= 0x0F0F0F0F
+    high &= 0x0F0F0F0F
+    high <<= 4
+    low |= high
+    if bits == 4:
+        return low
+    words = np.empty((*quads.shape[:2], bits), np.uint32)
+    words[..., :4].view(_FOUR_WORDS)[...] = low.view(_FOUR_WORDS)
     for bit in range(4, bits):
         plane = (quads >> bit & 0x01010101) << np.arange(8, dtype=np.uint32)
         words[..., bit] = np.bitwise_or.reduce(plane, axis=2)
@@ -175,10 +184,20 @@ def unpack(words: np.ndarray) -> np.ndarray:
     """The inverse of `pack`: uint8 [outputs, depth]."""
     quads = words
     if words.shape[2] < 8:
-        quads = np.concatenate([words[..., :4], words[..., :4] >> 4], axis=2) & 0x0F0F0F0F
+        low = _four_words(np.ascontiguousarray(words), 0)
+        quads = np.empty((*words.shape[:2], 8), np.uint32)
+        quads.view(_FOUR_WORDS)[..., :1] = low.view(_FOUR_WORDS)
+        low >>= 4
+        quads.view(_FOUR_WORDS)[..., 1:] = low.view(_FOUR_WORDS)
+        quads &= 0x0F0F0F0F
         for bit in range(4, words.shape[2]):
             quads |= (words[..., bit, None] >> np.arange(8, dtype=np.uint32) & 0x01010101) << bit
-    return np.ascontiguousarray(quads).view(np.uint8).reshape(len(words), -1)
+    return np.ascontiguousarray(quads).view(np.uint8).reshape(len(words), words.shape[1] * WORD)
+
+
+def _four_words(words: np.ndarray, start: int) -> np.ndarray:
+    """A contiguous copy of `words[..., start : start + 4]`."""
+    return words[..., start : start + 4].view(_FOUR_WORDS).copy().view(np.uint32)
 
 
 def _depth(inputs: int) -> int:
