@@ -126,24 +126,21 @@ class Weights:
         else:
             entries = [self._entry(n, (p.outputs, inputs), kind) for n, p in zip(names, parts, strict=True)]
         matrix: Any = _Unbuilt()
+        dtypes = [self._dtype or entry.dtype for entry in entries]
         if self.backend is not None:
-            wholes = [(entry.quantized or entry.read)() for entry in entries]
+            wholes: list[Weight] = [(entry.quantized or entry.read)() for entry in entries]
             if self._int4:
                 wholes = int4.quantize(wholes, self._bits if kind == "linear" else int4.TABLE_BITS)
             pieces = [_shard(whole, part.runs, columns) for whole, part in zip(wholes, parts, strict=True)]
-            dtypes = [self._dtype or entry.dtype for entry in entries]
             matrix = self.backend.matrix(list(map(_narrowed, pieces, dtypes)), gated)
-        for index, (entry, part) in enumerate(zip(entries, parts, strict=True)):
+            for index, whole in enumerate(wholes):
+                # A backend that has dequantized a part holds it more exactly than the checkpoint's dtype could.
+                if not isinstance(whole, np.ndarray) and not matrix.is_quantized(index):
+                    dtypes[index] = self._dtype or self.backend.dtype
+        for index, (dtype, part) in enumerate(zip(dtypes, parts, strict=True)):
             shape = (sum(map(len, part.runs)), len(columns))
             read = functools.partial(_read_back, matrix, index, transposed)
             quantized = functools.partial(matrix.held_part, index) if matrix.is_quantized(index) else None
-            # A backend that has dequantized a part holds it more exactly than the checkpoint's dtype could.
-            dtype = (
-                self.backend.dtype
-                if self.backend and (entry.quantized or self._int4) and not quantized
-                else entry.dtype
-            )
-            dtype = self._dtype or dtype
             self._hold(f"{part.name}.weight", shape[::-1] if transposed else shape, dtype, read, quantized)
         self.matrices[names] = matrix
         self._transposed.update(names if transposed else ())

@@ -41,7 +41,8 @@ struct Weights {
   Floats moments;
   Matrix matrix;
 
-  Weights(Format format, Int inputs, Int columns) : matrix{nullptr, format, inputs, round_up(inputs, kBlock), nullptr, {}} {
+  Weights(Format format, Int inputs, Int columns)
+      : matrix{nullptr, format, inputs, round_up(inputs, kBlock), nullptr, {}} {
     bytes.resize(matrix.panel_bytes() * columns / kPanel), moments.resize(2 * matrix.depth);
     matrix.data = bytes.data(), matrix.moments = moments.data();
   }

@@ -26,13 +26,15 @@ def stored(tiny, load, tmp_path):
 
 
 @pytest.mark.parametrize("quantize", ["int4", "int8"])
-@pytest.mark.parametrize("name", ["llama-bfloat16", "llama-tied", "qwen2", "gpt2", "t5", "bart"])
+@pytest.mark.parametrize("name", ["llama", "llama-tied", "qwen2", "gpt2", "t5", "bart"])
 def test_a_stored_model_is_the_same_model(tiny, load, tmp_path, name, quantize):
     seq2seq = "is_encoder_decoder" in TINY[name]
-    model = load(tiny(name), "native", seq2seq, quantize=quantize)
+    model = load(
+        tiny(name, dtype="bfloat16" if name == "llama" else "float32"), "native", seq2seq=seq2seq, quantize=quantize
+    )
     model.save_pretrained(tmp_path / "first", keep_quantized=True)
     for options in ({}, {"quantize": quantize}):
-        again = load(tmp_path / "first", "native", seq2seq, **options)
+        again = load(tmp_path / "first", "native", seq2seq=seq2seq, **options)
         assert_array_equal(logits(again, seq2seq), logits(model, seq2seq))
     again.save_pretrained(tmp_path / "second", keep_quantized=True)
     for file in ("model.safetensors", "config.json"):
@@ -40,9 +42,8 @@ def test_a_stored_model_is_the_same_model(tiny, load, tmp_path, name, quantize):
 
     again.save_pretrained(tmp_path / "plain")
     assert "quantization_config" not in json.loads((tmp_path / "plain/config.json").read_text())
-    if name != "llama-bfloat16":
-        plain, dequantized = (load(tmp_path / folder, "paddle", seq2seq) for folder in ("plain", "first"))
-        assert_allclose(logits(dequantized, seq2seq), logits(plain, seq2seq), atol=1e-4)
+    plain, dequantized = (load(tmp_path / folder, "paddle", seq2seq=seq2seq) for folder in ("plain", "first"))
+    assert_allclose(logits(dequantized, seq2seq), logits(plain, seq2seq), atol=1e-4)
 
 
 @pytest.mark.parametrize(
@@ -83,6 +84,7 @@ def test_without_integers_nothing_can_be_kept(tiny, load, tmp_path, options):
     assert not (tmp_path / "out").exists()
 
 
+@pytest.mark.slow
 def test_only_dequantized_weights_are_exported(stored, load, tmp_path):
     with pytest.raises(OptionError, match="backend='paddle'"):
         load(stored, "native").to_static(tmp_path / "export", {})

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
+from paddlegen.checkpoint.quantized import own
 from paddlegen.checkpoint.quantized.compressed_tensors import read_compressed_tensors
 from paddlegen.checkpoint.quantized.fp8 import read_fp8
 from paddlegen.checkpoint.quantized.gptq import read_awq, read_gptq
@@ -18,6 +19,7 @@ _READERS: dict[str, Reader] = {
     "compressed-tensors": read_compressed_tensors,
     "fp8": read_fp8,
     "fbgemm_fp8": read_fp8,
+    "paddlegen": own.read,
 }
 
 

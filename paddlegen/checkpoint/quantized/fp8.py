@@ -29,7 +29,9 @@ def read_fp8(entries: dict[str, Entry], fields: dict[str, Any], where: str) -> d
         outputs, inputs = weight.shape
         blocks = [stated] if stated else [(outputs, inputs), (1, inputs), (128, 128)]
         block = next((each for each in blocks if fits(scales, grid(weight.shape, each))), blocks[0])
-        scales = layer.shaped(scales, grid(weight.shape, block), f"weight_block_size={settings.fields.get('weight_block_size')}")
+        scales = layer.shaped(
+            scales, grid(weight.shape, block), f"weight_block_size={settings.fields.get('weight_block_size')}"
+        )
         return widened(layer, weight, block, lambda: (read_scales(scales), block[1]))
 
     found = read_layers(entries, _SCALES, read, where)

@@ -48,8 +48,8 @@ inline void check_indices(const Int* indices, Int size, Int count) {
   }
 }
 
-// The rest of a matrix in kGrouped. GroupedWeight in backends/grouped.py explains the fields. Like the words, each array
-// with a row for each output is held as [panel][the rest of its axes][32 columns].
+// The rest of a matrix in kGrouped. GroupedWeight in backends/grouped.py explains the fields. Like the words, each
+// array with a row for each output is held as [panel][the rest of its axes][32 columns].
 struct Groups {
   FIELDS(
     Int bits, group, span;

@@ -21,7 +21,9 @@ inline void quantize_for_groups(const Matrix& matrix, float* x, GroupedBlock* ou
   }
   for (Int at = 0; at < matrix.depth; at += kWord, out += pitch) {
     float gathered[kWord];
-    for (Int k = 0; groups.order && k < kWord; ++k) gathered[k] = groups.order[at + k] < 0 ? 0 : x[groups.order[at + k]];
+    for (Int k = 0; groups.order && k < kWord; ++k) {
+      gathered[k] = groups.order[at + k] < 0 ? 0 : x[groups.order[at + k]];
+    }
     const float* values = groups.order ? gathered : x + at;
     Floats top = splat(kLeastScale * 127), nans = {};
     UNROLL for (Int k = 0; k < kWord; k += kWidth) {
@@ -132,13 +134,14 @@ struct MultiplyChunk {
   NOINLINE void run() const {
     const bool halves = chunk.halves;
     const char* fetch = ahead;
+    const Int lines = kBits < 8 ? 2 * kBits : ahead_lines;
     for (Int column = 0; column < kLanes; column += kWidth) {
       Floats totals[kRows][2] = {};
       Ints dots[kRows][2];
       const char* words = chunk.words + 4 * column;
       const float *scales = chunk.scales[0] + column, *offsets = chunk.offsets[0] + column;
       for (const GroupedBlock *row = x, *end = x + chunk.blocks * kRows; row < end; row += kRows) {
-        for (Int line = 0; column == 0 && line < (kBits < 8 ? 2 * kBits : ahead_lines); ++line, fetch += 64) prefetch(fetch);
+        for (Int line = 0; column == 0 && line < lines; ++line, fetch += 64) prefetch(fetch);
         UNROLL for (int half = 0; half < 2; ++half) {
           if (half == 0 || halves) {
             UNROLL for (int r = 0; r < kRows; ++r) {
@@ -197,7 +200,9 @@ struct UnpackChunk {
     char* out = chunk.bytes;
     for (Int block = chunk.blocks; block > 0; --block, words += kBits * 4 * kPanel, out += kWord * kPanel) {
       UNROLL for (Int at = 0; at < 4 * kPanel; at += 4 * kWidth) {
-        UNROLL for (int step = 0; step < 8; ++step) store(out + step * 4 * kPanel + at, integers<kBits>(words + at, step));
+        UNROLL for (int step = 0; step < 8; ++step) {
+          store(out + step * 4 * kPanel + at, integers<kBits>(words + at, step));
+        }
       }
     }
     chunk.words = chunk.bytes;
@@ -207,14 +212,14 @@ struct UnpackChunk {
 inline void multiply_groups(const Matrix& matrix, const RowBlock& rows, Int first_panel, Int panels) {
   const Int bits = matrix.groups.bits, blocks = matrix.depth / kWord, count = rows.start(rows.tile_count);
   const GroupedBlock* x = reinterpret_cast<const GroupedBlock*>(rows.x);
-  // Each tile prefetches its share of the next chunk.
+  // Each tile prefetches its share of the chunk after the next.
   const Int lines = ceil_div(2 * bits, rows.tile_count);
   ChunkReader reader(matrix, first_panel);
   Chunk chunk;
   for (Int panel = 0; panel < panels; ++panel) {
     for (Int block = 0; block < blocks; block += kChunk / kWord) {
       reader.read(chunk);
-      const char* ahead = chunk.words + kChunk * bits * 4;
+      const char* ahead = chunk.words + 2 * kChunk * bits * 4;
       float* sums = rows.sums + panel * kPanel;
       if (count == 1) {
         with_bits(bits, MultiplyPacked{{chunk, x + block, sums, ahead, lines}});
@@ -241,7 +246,8 @@ inline void read_grouped_column(const Matrix& matrix, Int column, float* out) {
     reader.read(chunk);
     with_bits(groups.bits, UnpackChunk{chunk});
     for (Int k = 0; k < chunk.blocks * kWord; ++k) {
-      const Int input = groups.order ? groups.order[first + k] : first + k, index = chunk.halves ? k / kLanes : k / kWord;
+      const Int input = groups.order ? groups.order[first + k] : first + k;
+      const Int index = chunk.halves ? k / kLanes : k / kWord;
       if (input < 0 || input >= matrix.inputs) continue;
       const uint8_t integer = chunk.words[(k / 4 * kPanel + lane) * 4 + k % 4];
       const float value = integer * chunk.scales[index][lane] + chunk.offsets[index][lane];

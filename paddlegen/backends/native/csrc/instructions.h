@@ -59,12 +59,21 @@ INLINE Bytes low_bytes(Words x) {
 #endif
 }
 
+// Rounds to the nearest, and on a tie to the even. The instruction flushes subnormal numbers, as the product would.
+INLINE Halves to_bfloat16(Floats x) {
+#ifdef BF16
+  return (Halves)_mm512_cvtneps_pbh(x);
+#else
+  const Words bits = (Words)x;
+  return __builtin_convertvector((x == x ? bits + 0x7fff + (bits >> 16 & 1) : bits | 0x400000) >> 16, Halves);
+#endif
+}
+
 // Adds to each lane the dot product of its two bfloat16 numbers in a and in b. The plain form has the instruction's
 // order and rounding, except that it keeps subnormal numbers.
 INLINE Floats dot_pairs(Floats a, Floats b, Floats sums) {
 #ifdef BF16
-  asm("vdpbf16ps %2, %1, %0" : "+v"(sums) : "v"(a), "v"(b));
-  return sums;
+  return _mm512_dpbf16_ps(sums, (__m512bh)a, (__m512bh)b);
 #else
   sums = fma((Floats)((Words)a & 0xffff0000), (Floats)((Words)b & 0xffff0000), sums);
   return fma((Floats)((Words)a << 16), (Floats)((Words)b << 16), sums);

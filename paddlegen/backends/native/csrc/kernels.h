@@ -53,7 +53,9 @@ bool run_linear(const LinearCall& call) {
 
 #ifdef BF16
 bool run_own(const LinearCall& call) { return run_linear<kBfloat16Pairs>(call); }
-bool run_own(const AttendCall& call) { return call.format == kBfloat16Pairs && (attend_in<kBfloat16Pairs>(call), true); }
+bool run_own(const AttendCall& call) {
+  return call.format == kBfloat16Pairs && (attend_in<kBfloat16Pairs>(call), true);
+}
 #else
 bool run_own(const LinearCall& call) { return run_linear<kInt8>(call) || run_linear<kGrouped>(call); }
 #endif

@@ -65,12 +65,6 @@ INLINE Floats multiply_add(Floats a, Floats b, Floats sums) {
 
 INLINE Floats widen(Bytes signed_bytes) { return __builtin_convertvector(extend(signed_bytes), Floats); }
 
-// Rounds to the nearest, and on a tie to the even.
-INLINE Halves to_bfloat16(Floats x) {
-  const Words bits = (Words)x;
-  return __builtin_convertvector((x == x ? bits + 0x7fff + (bits >> 16 & 1) : bits | 0x400000) >> 16, Halves);
-}
-
 // Numbers that are too large become float16's largest.
 INLINE Halves to_float16(Floats x) { return narrow(x > 65504.f ? splat(65504) : x < -65504.f ? splat(-65504) : x); }
 
@@ -140,7 +134,11 @@ INLINE Floats exp(Floats x) {
   UNROLL for (float term : {1.f / 720, 1.f / 120, 1.f / 24, 1.f / 6, 0.5f, 1.f, 1.f}) {
     series = fma(series, rest, splat(term));
   }
+#ifdef AVX512
+  return _mm512_maskz_scalef_ps(_mm512_cmp_ps_mask(x, splat(-80), _CMP_NLT_UQ), series, whole);
+#else
   return x < -80.f ? Floats{} : series * (Floats)(((Words)shifted + 127) << 23);
+#endif
 }
 
 INLINE Floats times_sigmoid(Floats x, Floats of) { return x / (1.f + exp(of < -80.f ? splat(80.f) : -of)); }
