@@ -1,5 +1,8 @@
-"""A Llama as model.gguf, with matrices of the given type (F16, BF16, Q8_0). Timing needs no vocabulary."""
+"""A SmolLM2 as model.gguf, tokenizer included, of the given kind: F16, BF16, Q8_0, Q4_0 or Q4_K_M."""
 
+import ctypes
+import json
+import os
 import sys
 from pathlib import Path
 
@@ -8,16 +11,48 @@ import numpy as np
 from safetensors import safe_open
 from transformers import AutoConfig
 
+# For these kinds llama.cpp chooses each tensor's type, so its own tool has to write them.
+_MIXED = ("Q4_0", "Q4_K_M")
+
 
 def interleave_rotary_halves(weight: np.ndarray, head_size: int) -> np.ndarray:
     """llama.cpp rotates neighbouring features of a head, where transformers pairs its two halves."""
     return weight.reshape(-1, 2, head_size // 2, weight.shape[1]).swapaxes(1, 2).reshape(weight.shape)
 
 
+def add_tokenizer(writer: gguf.GGUFWriter, source: Path) -> None:
+    spec = json.loads((source / "tokenizer.json").read_bytes())
+    added = {token["content"]: token for token in spec["added_tokens"]}
+    ids = spec["model"]["vocab"] | {text: token["id"] for text, token in added.items()}
+    tokens = sorted(ids, key=ids.__getitem__)
+    kinds = {text: "CONTROL" if token["special"] else "USER_DEFINED" for text, token in added.items()}
+    writer.add_tokenizer_model("gpt2")
+    writer.add_tokenizer_pre("smollm")
+    writer.add_token_list(tokens)
+    writer.add_token_types([gguf.TokenType[kinds.get(text, "NORMAL")] for text in tokens])
+    gguf.SpecialVocab(source, load_merges=True).add_to_gguf(writer)
+
+
+def quantize(source: Path, target: Path, kind: str) -> None:
+    import llama_cpp
+
+    params = llama_cpp.llama_model_quantize_default_params()
+    params.ftype = gguf.LlamaFileType[f"MOSTLY_{kind}"]
+    if llama_cpp.llama_model_quantize(os.fsencode(source), os.fsencode(target), ctypes.byref(params)):
+        raise OSError(f"llama.cpp cannot quantize {source} to {kind}")
+
+
 def write(target: Path, source: Path, kind: str) -> None:
+    if kind in _MIXED:
+        write(target, source, "F16")
+        whole = (target / "model.gguf").rename(target / "F16.gguf")
+        quantize(whole, target / "model.gguf", kind)
+        whole.unlink()
+        return
     config = AutoConfig.from_pretrained(source)
     writer = gguf.GGUFWriter(target / "model.gguf", "llama")
-    writer.add_tokenizer_model("none")
+    add_tokenizer(writer, source)
+    writer.add_file_type(gguf.LlamaFileType[f"MOSTLY_{kind}"])
     writer.add_vocab_size(config.vocab_size)
     writer.add_context_length(config.max_position_embeddings)
     writer.add_embedding_length(config.hidden_size)
