@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import glob
 import json
 import logging
 import os
@@ -12,11 +13,11 @@ from typing import Any
 from paddlegen.errors import CheckpointError, ModelNotFoundError, OptionError, PaddlegenError
 
 _HUB_NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
-_LFS_POINTER = b"version https://git-lfs"
+LFS_POINTER = b"version https://git-lfs"
 ADAPTER = "adapter_config.json"
 # How the name of an export's manifest ends, for one process and for several.
 _MANIFESTS = (".rank0.manifest.json", ".manifest.json")
-_GGUF = "a GGUF file, which paddlegen does not read. Use the model's safetensors release"
+GGUF_SPLIT = re.compile(r"-\d{5}-of-(?P<count>\d{5})\.gguf$")
 
 
 def read_bytes(path: str | os.PathLike[str], refusal: type[PaddlegenError] = CheckpointError) -> bytes:
@@ -24,7 +25,7 @@ def read_bytes(path: str | os.PathLike[str], refusal: type[PaddlegenError] = Che
         data = Path(path).read_bytes()
     except OSError as error:
         raise refusal(f"{path} cannot be read: {error.strerror}.") from error
-    if data.startswith(_LFS_POINTER):
+    if data.startswith(LFS_POINTER):
         raise refusal(f"{path} is a Git LFS pointer, not the file itself. Run `git lfs pull` in its folder.")
     return data
 
@@ -77,8 +78,7 @@ class ModelFiles:
             self._folder = folder / self._prefix
             self._names = _files_in(self._folder)
         elif os.path.isfile(folder):
-            advice = "a file. Name the folder that holds the model's config.json"
-            raise ModelNotFoundError(f"{given} is {_GGUF if given.endswith('.gguf') else advice}.")
+            raise ModelNotFoundError(f"{given} is a file. Name the folder that holds the model's config.json.")
         # An export is often named after its model, which is then in the cache.
         elif _is_export(folder) and not _cached_snapshot(given, revision or "main", cache_dir):
             raise ModelNotFoundError(f"{given} is {_export_advice(given)}.")
@@ -87,7 +87,7 @@ class ModelFiles:
             inside = [name[len(self._prefix) :] for name in self._repository.names if name.startswith(self._prefix)]
             self._names = sorted(name for name in inside if "/" not in name)
         else:
-            raise ModelNotFoundError(f"There is no folder {given}.")
+            raise ModelNotFoundError(f"There is no {'file' if given.endswith('.gguf') else 'folder'} {given}.")
         if subfolder and not self._names:
             raise ModelNotFoundError(f"{given} has no files in a subfolder {subfolder!r}.")
 
@@ -111,26 +111,33 @@ class ModelFiles:
     def read_json(self, filename: str) -> dict[str, Any]:
         return read_json(self.path(filename))
 
+    def gguf_models(self) -> list[str]:
+        """The GGUF files here and one folder down. A split model counts once, and an image encoder not at all."""
+        if self._repository is None:
+            nested = glob.glob("*/*.gguf", root_dir=self._folder)
+        else:
+            inside = [name[len(self._prefix) :] for name in self._repository.names if name.startswith(self._prefix)]
+            nested = [name for name in inside if name.count("/") == 1]
+        names = (Path(name).as_posix() for name in (*self._names, *nested) if name.endswith(".gguf"))
+        firsts = {GGUF_SPLIT.sub(r"-00001-of-\g<count>.gguf", name) for name in names}
+        return sorted(name for name in firsts if "mmproj" not in name and not name.startswith("."))
+
     def missing(self, what: str) -> CheckpointError:
         """The error for a model that lacks `what`. It says what the files are instead, or why some may be unseen."""
         if not self.has("config.json"):
-            if self.has(ADAPTER):
-                return self.adapter_refusal()
             for name in self._names:
-                if name.endswith(".gguf"):
-                    return CheckpointError(f"{self.name} has no {what}. Its {name} is {_GGUF}.")
                 for ending in filter(name.endswith, _MANIFESTS):
                     prefix = os.path.join(self.name, name.removesuffix(ending))
                     return CheckpointError(f"{self.name} has no {what}. It holds {_export_advice(prefix)}.")
+        cause = f"{self.name} has no {what}."
         if self._repository is not None and self._repository.why_cached:
-            return CheckpointError(f"The cached copy of {self.name} has no {what}, and {self._repository.why_cached}.")
-        return CheckpointError(f"{self.name} has no {what}.")
+            cause = f"The cached copy of {self.name} has no {what}, and {self._repository.why_cached}."
+        return CheckpointError(cause + self.gguf_advice())
 
-    def adapter_refusal(self) -> CheckpointError:
-        return CheckpointError(
-            f"{self.name} holds a peft adapter such as LoRA ({ADAPTER}), which paddlegen does not apply. Merge it into "
-            "its base model with peft's merge_and_unload, and save that to a folder without the adapter."
-        )
+    def gguf_advice(self) -> str:
+        """A sentence that lists the GGUF models, or nothing where there are none."""
+        models = self.gguf_models()
+        return f" Choose a GGUF file with gguf_file= or --gguf-file: {', '.join(models)}." if models else ""
 
 
 class _Repository:

@@ -8,8 +8,9 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from paddlegen.checkpoint import pdparams_file, safetensors_file
+from paddlegen.checkpoint.gguf.files import GGUFFiles, is_gguf
 from paddlegen.checkpoint.source import Entry
-from paddlegen.errors import CheckpointError
+from paddlegen.errors import CheckpointError, OptionError
 from paddlegen.hub import ModelFiles
 
 WEIGHTS = "model.safetensors"
@@ -17,11 +18,6 @@ _PDPARAMS = "model_state.pdparams"
 _INDEX = ".index.json"
 # Saving can leave a stale file or index behind, so each library's forms are in the order in which it looks for them.
 _FORMS = (WEIGHTS, WEIGHTS + _INDEX, _PDPARAMS + _INDEX, _PDPARAMS)
-_UNREADABLE = {
-    ".bin": "PyTorch pickles ({}). Load it once with transformers and call save_pretrained, which writes safetensors",
-    ".gguf": "GGUF files ({}), which are not supported. Use the model's safetensors release",
-    "adapter_model.safetensors": "an adapter ({}). Merge it into its base model first",
-}
 
 
 class StoredWeights(NamedTuple):
@@ -31,21 +27,43 @@ class StoredWeights(NamedTuple):
 
 
 def open_folder(name_or_folder: str | os.PathLike[str], gguf_file: str | None = None, **hub_options: Any) -> ModelFiles:
-    return ModelFiles(name_or_folder, **hub_options)
+    """The files of a folder or hub name, or of the GGUF model that is named, or that is all their weights."""
+    if not isinstance(gguf_file, str | os.PathLike | None):
+        raise OptionError(f"gguf_file must be a file's name, not {gguf_file!r:.60}.")
+    if isinstance(name_or_folder, str | os.PathLike) and is_gguf(path := os.path.expanduser(name_or_folder)):
+        parent, filename = os.path.split(path)
+        if hub_options.get("subfolder") or gguf_file not in (None, filename):
+            raise OptionError(f"gguf_file and subfolder are for folders and hub names, but {path} is a file.")
+        return GGUFFiles(ModelFiles(parent or ".", **hub_options), filename, os.fspath(name_or_folder))
+    files = ModelFiles(name_or_folder, **hub_options)
+    if gguf_file is not None:
+        return GGUFFiles(files, os.fspath(gguf_file))
+    if not _named(files, ".safetensors", ".pdparams", ".bin", _INDEX):
+        models = files.gguf_models()
+        if len(models) == 1 and "/" not in models[0]:
+            return GGUFFiles(files, models[0])
+    return files
 
 
 def read_weights(files: ModelFiles) -> StoredWeights:
+    if isinstance(files, GGUFFiles):
+        return StoredWeights(files.name, files.entries(), False)
     for form in filter(files.has, _FORMS):
         return _read_shards(files, form) if form.endswith(_INDEX) else _read_file(files.path(form))
-    for ending, advice in _UNREADABLE.items():
-        found = [name for name in files.names() if name.endswith(ending) and name != "training_args.bin"]
-        if found:
-            raise CheckpointError(f"{files.name} has its weights only as {advice.format(found[0])}.")
+    if pickles := _named(files, ".bin"):
+        raise CheckpointError(
+            f"{files.name} has its weights only as PyTorch pickles ({pickles[0]}). Load it once with transformers and "
+            f"call save_pretrained, which writes safetensors.{files.gguf_advice()}"
+        )
     raise files.missing(f"weights: neither {WEIGHTS} nor {_PDPARAMS}, nor an index of their shards")
 
 
 def has_safetensors(files: ModelFiles) -> bool:
     return files.has(WEIGHTS) or files.has(WEIGHTS + _INDEX)
+
+
+def _named(files: ModelFiles, *endings: str) -> list[str]:
+    return [name for name in files.names() if name.endswith(endings) and name != "training_args.bin"]
 
 
 def _read_shards(files: ModelFiles, index: str) -> StoredWeights:

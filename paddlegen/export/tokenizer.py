@@ -8,7 +8,7 @@ from paddlegen._warnings import warn
 from paddlegen.errors import CheckpointError, PaddlegenError
 from paddlegen.export.files import TOKENIZER, file_of
 from paddlegen.hub import ModelFiles, read_bytes
-from paddlegen.text.auto import AutoTokenizer
+from paddlegen.text.auto import AutoTokenizer, tokenizer_of
 from paddlegen.text.tokenizer import Tokenizer
 
 _STARTS = ("tokenizer", "vocab", "merges", "spiece", "sentencepiece", "special_tokens", "added_tokens", "chat_template")
@@ -16,13 +16,10 @@ _STARTS = ("tokenizer", "vocab", "merges", "spiece", "sentencepiece", "special_t
 
 def write_tokenizer(source: ModelFiles | None, draft: Path) -> bool:
     """Saves the model's tokenizer with the export. Returns whether it had one."""
-    names = [name for name in source.names() if name.startswith(_STARTS)] if source else []
-    if source is None or not names:
+    if source is None or not any(name.startswith(_STARTS) for name in source.names()):
         return False
     try:
-        # Asking for a file fetches it, if it is on the hub.
-        (folder,) = {source.path(name).parent for name in names}
-        AutoTokenizer.from_pretrained(folder).save_pretrained(draft.parent)
+        tokenizer_of(source, {}).save_pretrained(draft.parent)
     except PaddlegenError as error:
         warn(f"The export has no tokenizer: {error}")
         return False

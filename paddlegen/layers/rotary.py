@@ -74,12 +74,22 @@ def make_rope(parameters: dict[str, Any], head_dim: int, context: int, interleav
         if parameters.get("mscale") and parameters.get("mscale_all_dim"):
             scale = (1 + growth * number("mscale")) / (1 + growth * number("mscale_all_dim"))
         scale = number("attention_factor", scale)
+    elif kind == "longrope" and parameters.get("short_factor", ()) == parameters.get("long_factor"):
+        frequencies = frequencies / _divisors(parameters["short_factor"], head_dim // 2)
+        scale = number("attention_factor")
     elif kind not in ("default", "dynamic"):
         raise CheckpointError(
-            f"Rope of type {kind!r} is not supported, only default, linear, dynamic, llama3 and yarn."
+            f"Rope of type {kind!r} is not supported, only default, linear, dynamic, llama3 and yarn, and longrope "
+            "with the same long and short factors."
         )
     dynamic_growth = number("factor", 1) / context if kind == "dynamic" else 0.0
     return Rope(frequencies.astype(np.float32), scale, interleaved, dynamic_growth)
+
+
+def _divisors(listed: Any, count: int) -> np.ndarray:
+    if not isinstance(listed, list) or len(listed) != count:
+        raise CheckpointError(f"Rope needs a factor for each of its {count} frequencies, not {listed!r:.60}.")
+    return np.float32([_number({"rope_type": "longrope", "each factor": each}, "each factor") for each in listed])
 
 
 def _stretch(frequencies: np.ndarray, factor: float, measure: np.ndarray, low: float, high: float) -> np.ndarray:

@@ -1,7 +1,7 @@
 """Convert a byte-level BPE vocabulary (vocab.json with merges.txt, or a tiktoken file) to the tokenizer.json format."""
 
 import base64
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -54,14 +54,15 @@ def _letters_of_bytes() -> list[str]:
 
 
 def _spec(model: dict[str, Any], family: Family, add_prefix_space: bool) -> Spec:
+    spec = byte_level_spec(model, [family.word_pattern] if family.word_pattern else [], add_prefix_space)
+    return spec | {"normalizer": {"type": "NFC"} if family.composes_accents else None}
+
+
+def byte_level_spec(model: dict[str, Any], patterns: Sequence[str], add_prefix_space: bool = False) -> Spec:
+    """Text is split into words by each of `patterns` in turn, or without any by GPT-2's."""
     byte_level = {"type": "ByteLevel", "add_prefix_space": add_prefix_space, "trim_offsets": True, "use_regex": True}
     pre_tokenizer: dict[str, Any] = byte_level
-    if family.word_pattern:
-        steps = [split_on(family.word_pattern), byte_level | {"use_regex": False}]
+    if patterns:
+        steps = [*map(split_on, patterns), byte_level | {"use_regex": False}]
         pre_tokenizer = {"type": "Sequence", "pretokenizers": steps}
-    return {
-        "normalizer": {"type": "NFC"} if family.composes_accents else None,
-        "pre_tokenizer": pre_tokenizer,
-        "model": {"type": "BPE", **model},
-        "decoder": byte_level,
-    }
+    return {"pre_tokenizer": pre_tokenizer, "model": {"type": "BPE", **model}, "decoder": byte_level}

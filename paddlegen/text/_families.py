@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 _END_OF_TEXT = "<|endoftext|>"
-_WORDS = (
+WORDS = (
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}%s| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
 )
 
@@ -24,7 +24,7 @@ def _tokens(**tokens: str) -> dict[str, Any]:
 
 FAMILIES = {
     "gpt2": Family(_tokens(bos=_END_OF_TEXT, eos=_END_OF_TEXT, unk=_END_OF_TEXT)),
-    "qwen2": Family(_tokens(eos=_END_OF_TEXT, unk=_END_OF_TEXT, pad=_END_OF_TEXT), _WORDS % "", composes_accents=True),
+    "qwen2": Family(_tokens(eos=_END_OF_TEXT, unk=_END_OF_TEXT, pad=_END_OF_TEXT), WORDS % "", composes_accents=True),
     "bart": Family(
         _tokens(bos="<s>", eos="</s>", unk="<unk>", sep="</s>", pad="<pad>", cls="<s>", mask="<mask>")
         | {"add_bos_token": True, "add_eos_token": True}
@@ -33,7 +33,7 @@ FAMILIES = {
     "llama": Family(_tokens(bos="<s>", eos="</s>", unk="<unk>") | {"add_bos_token": True, "padding_side": "left"}),
     "llama3": Family(
         _tokens(bos="<|begin_of_text|>", eos="<|end_of_text|>") | {"add_bos_token": True, "padding_side": "left"},
-        _WORDS % "{1,3}",
+        WORDS % "{1,3}",
         composes_accents=True,
     ),
     "cohere": Family(

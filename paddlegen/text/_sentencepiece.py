@@ -62,20 +62,15 @@ def from_sentencepiece(path: Path, appended: list[str], add_prefix_space: bool |
 
     normalizers: list[Spec] = []
     pre_tokenizers: list[Spec] = []
-    decoders = [_replace(_SPACE, " ", "String"), {"type": "ByteFallback"}, {"type": "Fuse"}]
     if character_map := rules.precompiled_charsmap:
         normalizers.append({"type": "Precompiled", "precompiled_charsmap": base64.b64encode(character_map).decode()})
     if rules.remove_extra_whitespaces:
         normalizers += [_replace(" {2,}", " "), _replace(r"\A | \z", "")]
-    if prefixed:
-        decoders.append({"type": "Strip", "content": " ", "start": 1, "stop": 0})
-        if prefix_only_first:
-            pre_tokenizers.append(
-                {"type": "Metaspace", "replacement": _SPACE, "prepend_scheme": "first", "split": False}
-            )
-        else:
-            normalizers.append({"type": "Prepend", "prepend": _SPACE})
-    normalizers.append(_replace(" ", _SPACE, "String"))
+    marking, decoder = space_steps(prefixed)
+    if prefixed and prefix_only_first:
+        del marking[0]
+        pre_tokenizers.append({"type": "Metaspace", "replacement": _SPACE, "prepend_scheme": "first", "split": False})
+    normalizers += marking
     # The pre-tokenizer splits off user-defined symbols. As added tokens, each would be followed by a dummy prefix.
     if symbols := sorted((piece.text for piece in pieces if piece.kind == _USER_DEFINED), key=len, reverse=True):
         pre_tokenizers.append(split_on("|".join(re.sub(r"[\\.^$|?*+()\[\]{}]", r"\\\g<0>", text) for text in symbols)))
@@ -87,8 +82,18 @@ def from_sentencepiece(path: Path, appended: list[str], add_prefix_space: bool |
         "normalizer": {"type": "Sequence", "normalizers": normalizers},
         "pre_tokenizer": {"type": "Sequence", "pretokenizers": pre_tokenizers} if pre_tokenizers else None,
         "model": _model(pieces, trainer, has_symbols=bool(symbols)),
-        "decoder": {"type": "Sequence", "decoders": decoders},
+        "decoder": decoder,
     }
+
+
+def space_steps(prefixed: bool) -> tuple[list[Spec], Spec]:
+    """The normalizers that put the dummy prefix, if any, and mark spaces, and the decoder that undoes both."""
+    normalizers = [_replace(" ", _SPACE, "String")]
+    decoders = [_replace(_SPACE, " ", "String"), {"type": "ByteFallback"}, {"type": "Fuse"}]
+    if prefixed:
+        normalizers.insert(0, {"type": "Prepend", "prepend": _SPACE})
+        decoders.append({"type": "Strip", "content": " ", "start": 1, "stop": 0})
+    return normalizers, {"type": "Sequence", "decoders": decoders}
 
 
 def _replace(pattern: str, content: str, kind: str = "Regex") -> Spec:

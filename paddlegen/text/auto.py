@@ -5,12 +5,14 @@ import os
 from pathlib import Path
 from typing import Any
 
+from paddlegen.checkpoint.gguf.files import VOCABULARY
 from paddlegen.checkpoint.opening import open_checkpoint
-from paddlegen.errors import CheckpointError, PaddlegenError
+from paddlegen.errors import CheckpointError, PaddlegenError, PaddlegenWarning
 from paddlegen.hub import ModelFiles
 from paddlegen.text import _byte_level
 from paddlegen.text._chat_template import read_chat_template
 from paddlegen.text._families import FAMILIES, family_name
+from paddlegen.text._gguf import from_gguf
 from paddlegen.text._sentencepiece import from_sentencepiece
 from paddlegen.text._settings import check_overrides, read_settings
 from paddlegen.text._spec import Spec
@@ -21,7 +23,7 @@ _MODEL_FILES = ("tokenizer.model", "spiece.model", "sentencepiece.bpe.model")
 
 
 class AutoTokenizer:
-    """Reads the tokenizer files that transformers and PaddleNLP save. It never runs code from them."""
+    """Reads the tokenizer files that transformers and PaddleNLP save, and GGUF files. It never runs code from them."""
 
     @staticmethod
     def from_pretrained(
@@ -53,50 +55,51 @@ class AutoTokenizer:
             gguf_file=gguf_file,
             adapter=adapter,
         )
-        source = _main_file(files)
-        stated = read_settings(files)
-        if stated.get("split_special_tokens"):
-            raise CheckpointError(f"{files.path('tokenizer_config.json')}: split_special_tokens is not supported.")
-        stated["chat_template"] = read_chat_template(files, stated.get("chat_template"))
-        stated |= overrides
-        try:
-            return _load(files, source, stated, reframe=bool(overrides.keys() & {"add_bos_token", "add_eos_token"}))
-        except PaddlegenError:
-            raise
-        except Exception as error:  # `tokenizers` raises plain Exceptions.
-            cause = f"it has no {error}" if isinstance(error, KeyError) else str(error).partition("\n")[0]
-            raise CheckpointError(f"{source} does not describe a tokenizer: {cause}.") from error
+        return tokenizer_of(files, overrides)
 
 
-def _main_file(files: ModelFiles) -> Path:
-    for name in ("tokenizer.json", *_MODEL_FILES, "vocab.json"):
-        if files.has(name):
-            return files.path(name)
-    raise files.missing("tokenizer (tokenizer.json, vocab.json with merges.txt, or a SentencePiece model)")
+def tokenizer_of(files: ModelFiles, overrides: dict[str, Any]) -> Tokenizer:
+    main = next(filter(files.has, ("tokenizer.json", *_MODEL_FILES, "vocab.json", VOCABULARY)), None)
+    if main is None:
+        raise files.missing("tokenizer (tokenizer.json, vocab.json with merges.txt, or a SentencePiece model)")
+    stated = read_settings(files)
+    if stated.get("split_special_tokens"):
+        raise CheckpointError(f"{files.path('tokenizer_config.json')}: split_special_tokens is not supported.")
+    stated["chat_template"] = read_chat_template(files, stated.get("chat_template"))
+    stated |= overrides
+    try:
+        return _load(files, main, stated, reframe=bool(overrides.keys() & {"add_bos_token", "add_eos_token"}))
+    except (PaddlegenError, PaddlegenWarning):
+        raise
+    except Exception as error:  # `tokenizers` raises plain Exceptions.
+        cause = f"it has no {error}" if isinstance(error, KeyError) else str(error).partition("\n")[0]
+        raise CheckpointError(f"{files.path(main)} does not describe a tokenizer: {cause}.") from error
 
 
-def _load(files: ModelFiles, source: Path, stated: dict[str, Any], reframe: bool) -> Tokenizer:
+def _load(files: ModelFiles, main: str, stated: dict[str, Any], reframe: bool) -> Tokenizer:
     kind = stated.get("tokenizer_class")
     if not kind and files.has("config.json"):
         config = files.read_json("config.json")
         kind = config.get("tokenizer_class") or config.get("model_type")
     name = family_name(str(kind))
-    complete = source.name == "tokenizer.json"
+    source, complete, defaults = files.path(main), main == "tokenizer.json", FAMILIES[name].settings if name else {}
 
     if complete:
-        spec = files.read_json(source.name)
+        spec = files.read_json(main)
         if name == "t5":
             # Flan-T5's tokenizer.json makes a token of trailing spaces, which SentencePiece dropped in training.
             spec["pre_tokenizer"] = _after_whitespace_split(spec["pre_tokenizer"])
+    elif main == VOCABULARY:
+        spec, defaults = from_gguf(files.read_json(main), source)
     elif name:
         spec = _convert(files, source, name, stated)
     else:
         what = f"the rules of {kind!r} are unknown" if kind else "neither a tokenizer_class nor a model_type is given"
         raise CheckpointError(f"{files.name} has no tokenizer.json, and {source.name} is not enough: {what}.")
-    settings = add_tokens(spec, stated, FAMILIES[name].settings if name else {}, files.name)
+    settings = add_tokens(spec, stated, defaults, files.name)
     prepends = '"Prepend"' in json.dumps(spec.get("normalizer"))
     for token in spec["added_tokens"]:
-        if source.name in _MODEL_FILES or (prepends and token["special"]):
+        if main in _MODEL_FILES or (prepends and token["special"]):
             # Normalizing would prepend SentencePiece's dummy prefix, so the token would match only after a space.
             token["normalized"] = False
     if reframe or not complete:
