@@ -14,6 +14,7 @@ from paddlegen.text._spec import Spec, added_token, merges_of
 _GPT2 = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
 _UPPER, _LOWER = r"(?:(?![a-z])[\p{L}\p{M}])", r"(?:(?![A-Z])[\p{L}\p{M}])"
 _CASED = rf"[^\r\n\p{{L}}\p{{N}}]?(?:{_UPPER}*{_LOWER}+|{_UPPER}+{_LOWER}*)"
+_ASIAN = "(?:(?!\\s)[\u0800-\u9fa5\uac00-\ud7ff])+"
 _REST = r"| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+"
 
 
@@ -34,9 +35,7 @@ _PRE_TOKENIZERS = {
         "qwen2 deepseek-r1-qwen stablelm2 megrez": _PreTokenizer([WORDS % ""]),
         "tekken": _PreTokenizer([rf"{_CASED}|\p{{N}}{_REST}"], True, True),
         "gpt-4o llama4": _PreTokenizer([rf"{_CASED}(?i:'s|'t|'re|'ve|'m|'ll|'d)?|\p{{N}}{{1,3}}{_REST}"]),
-        "deepseek-coder": _PreTokenizer(
-            [r"[\r\n]", r"\s?\p{L}+", r"\s?\p{P}+", "[\u0800-\u9fa5\uac00-\ud7ff]+", r"\p{N}"]
-        ),
+        "deepseek-coder": _PreTokenizer([r"[\r\n]", r"\s?\p{L}+", r"\s?\p{P}+", _ASIAN, r"\p{N}"]),
     }.items()
     for name in names.split()
 }
