@@ -89,7 +89,8 @@ def make_rope(parameters: dict[str, Any], head_dim: int, context: int, interleav
 def _divisors(listed: Any, count: int) -> np.ndarray:
     if not isinstance(listed, list) or len(listed) != count:
         raise CheckpointError(f"Rope needs a factor for each of its {count} frequencies, not {listed!r:.60}.")
-    return np.float32([_number({"rope_type": "longrope", "each factor": each}, "each factor") for each in listed])
+    checked = [_number({"rope_type": "longrope", "each factor": each}, "each factor") for each in listed]
+    return np.array(checked, np.float32)
 
 
 def _stretch(frequencies: np.ndarray, factor: float, measure: np.ndarray, low: float, high: float) -> np.ndarray:

@@ -112,6 +112,7 @@ def test_random_bytes_in_the_table_of_tensors(path, attempt):  # noqa: F811
         assert model is None or (logits(model) == expected).all()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["llama-rope-yarn", "llama-rope-llama3", "cohere", "gpt2"])
 def test_random_metadata(tmp_path, attempt, name):  # noqa: F811
     rng, (metadata, tensors), loaded = random.Random(name), tiny_contents(name), []
