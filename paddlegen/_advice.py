@@ -49,8 +49,7 @@ _INSTEAD = {
         "tp_plan",
     ),
     "Choose the device with paddle.set_device, or pass parallel= to use several.": ("device", "device_map"),
-    "Pass quantize='int8'.": ("quantization_config", "load_in_8bit", "load_in_4bit"),
-    "GGUF files are not supported. Use the model's safetensors release.": ("gguf_file",),
+    "Pass quantize='int8' or 'int4'.": ("quantization_config", "load_in_8bit", "load_in_4bit"),
 }
 
 

@@ -11,7 +11,7 @@ import numpy as np
 import paddle
 import pytest
 
-from paddlegen import AutoConfig, AutoTokenizer, GenerationConfig, PaddlegenWarning
+from paddlegen import AutoTokenizer, GenerationConfig, PaddlegenWarning
 from paddlegen.decoding.config.generation_config import OPTIONS
 from paddlegen.errors import OptionError, UnknownOptionError
 from tests.conftest import SMOLLM
@@ -305,7 +305,6 @@ def test_another_librarys_option_is_refused_with_what_to_do(one_llama, tiny, loa
         "Leave it out: the checkpoint's form": lambda: load(tiny(), convert_from_torch=True),
         r"init_parallel\(tensor=N\)": lambda: load(tiny(), tensor_parallel_degree=2),
         "Leave it out: a name": lambda: AutoTokenizer.from_pretrained(SMOLLM, from_hf_hub=True),
-        "GGUF files are not supported": lambda: AutoConfig.from_pretrained(tiny(), gguf_file="model.gguf"),
         "pass the edited config as config=": lambda: load(tiny(), rope_scaling={"type": "linear", "factor": 2}),
     }
     for advice, call in calls.items():
