@@ -80,7 +80,7 @@ def test_other_spellings_of_the_same_model(load, tiny, name, omit, fields):
         (["rope_theta"], {"rope_parameters": {"rope_type": "proportional", "rope_theta": 500}}, "proportional"),
         ([], {"rope_scaling": {"rope_type": "linear"}}, "factor"),
         ([], {"hidden_act": "no_such_function"}, "no_such_function"),
-        ([], {"quantization_config": {"quant_method": "gptq", "bits": 4}}, "(gptq|quantization_config).*(use|load) "),
+        ([], {"quantization_config": {"quant_method": "gptq", "bits": 4}}, "quantization_config.*qweight"),
         ([], {"model_type": "mamba"}, "mamba.*llama"),
         (["model_type", "architectures"], {}, "model_type"),
         ([], {"hidden_size": "sixty"}, "hidden_size"),

@@ -6,10 +6,11 @@ from typing import Any
 import numpy as np
 
 from paddlegen.backends.grouped import GroupedWeight
-from paddlegen.checkpoint.quantized.fp8 import FP8, grid, warn_of_memory, widened
+from paddlegen.checkpoint.quantized.fp8 import grid, warn_of_memory, widened
 from paddlegen.checkpoint.quantized.settings import Settings
 from paddlegen.checkpoint.quantized.stored import (
     FLOATS,
+    FP8,
     StoredLayer,
     ceiling,
     damage,
@@ -46,10 +47,8 @@ def read_compressed_tensors(entries: dict[str, Entry], fields: dict[str, Any], w
             raise settings.refusal("config_groups", f"with no scheme for {layer.name}, quantized in {layer.file}")
         return _read_layer(layer, schemes[target])
 
-    marks = ("weight_scale", "weight_packed")
-    # A config may quantize only the cache, and then no layer need be quantized.
-    needed = schemes or any(name.endswith(marks) for name in entries)
-    found = read_layers(entries, marks if needed else (), read, where)
+    # A config without schemes quantizes only the cache.
+    found = read_layers(entries, "weight_packed", read, where, required=bool(schemes))
     warn_of_memory(entries, found, where)
     return found
 
@@ -90,7 +89,8 @@ def _read_layer(layer: StoredLayer, scheme: Settings) -> Entry:
         return points.astype(np.int16)
 
     def scaling() -> tuple[np.ndarray, int | np.ndarray]:
-        zero_points()
+        if floats:
+            zero_points()  # only to check them
         # The indices stay at -1 in a layer whose inputs were never reordered.
         ordered = g_idx and (g_idx.read() != -1).any()
         return read_scales(scales), read_groups(g_idx, block[1]) if g_idx and ordered else block[1]
@@ -101,7 +101,7 @@ def _read_layer(layer: StoredLayer, scheme: Settings) -> Entry:
         return GroupedWeight.of(_integers(weight, bits, inputs), bits, groups, steps[owners], offsets[owners])
 
     if floats:
-        return widened(layer, weight, block, scaling)
+        return widened(layer, weight, block[0], scaling)
     return Entry.of_quantized(layer.file, layer.name, (outputs, inputs), layer.dtype, quantized)
 
 

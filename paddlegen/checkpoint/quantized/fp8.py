@@ -10,11 +10,18 @@ import numpy as np
 from paddlegen._warnings import warn
 from paddlegen.backends.dtypes import DTYPES
 from paddlegen.checkpoint.quantized.settings import Settings
-from paddlegen.checkpoint.quantized.stored import FLOATS, StoredLayer, ceiling, fits, read_layers, read_scales
+from paddlegen.checkpoint.quantized.stored import (
+    EXPONENTS,
+    FLOATS,
+    FP8,
+    StoredLayer,
+    ceiling,
+    fits,
+    read_layers,
+    read_scales,
+)
 from paddlegen.checkpoint.source import Entry
 
-FP8 = ("F8_E4M3", "F8_E5M2")
-_SCALES = ("weight_scale_inv", "weight_scale")  # despite their names, both multiply the weights
 _ROWS = 64  # widened at a time, so that the temporary arrays stay small
 
 
@@ -25,14 +32,15 @@ def read_fp8(entries: dict[str, Entry], fields: dict[str, Any], where: str) -> d
 
     def read(layer: StoredLayer) -> Entry:
         weight = layer.matrix("weight", FP8)
-        scales = layer.take(next(filter(layer.has, _SCALES)), (*FLOATS, "F8_E8M0"))
+        # Under either name, the scales multiply the weights.
+        scales = layer.take("weight_scale" if layer.has("weight_scale") else "weight_scale_inv", FLOATS + EXPONENTS)
         outputs, inputs = weight.shape
         blocks = [stated] if stated else [(outputs, inputs), (1, inputs), (128, 128)]
         block = next((each for each in blocks if fits(scales, grid(weight.shape, each))), blocks[0])
-        scales = layer.shaped(scales, grid(weight.shape, block), f"weight_block_size={settings.fields.get('weight_block_size')}")
-        return widened(layer, weight, block, lambda: (read_scales(scales), block[1]))
+        scales = layer.shaped(scales, grid(weight.shape, block), f"weight_block_size={stated and list(stated)}")
+        return widened(layer, weight, block[0], lambda: (read_scales(scales), block[1]))
 
-    found = read_layers(entries, _SCALES, read, where)
+    found = read_layers(entries, "weight_scale_inv", read, where)
     warn_of_memory(entries, found, where)
     return found
 
@@ -43,15 +51,15 @@ def grid(shape: tuple[int, ...], block: tuple[int, int]) -> tuple[int, int]:
 
 
 def widened(
-    layer: StoredLayer, weight: Entry, block: tuple[int, int], scaling: Callable[[], tuple[np.ndarray, Any]]
+    layer: StoredLayer, weight: Entry, height: int, scaling: Callable[[], tuple[np.ndarray, int | np.ndarray]]
 ) -> Entry:
-    """`scaling` reads the scales, and the groups of the inputs as `GroupedWeight.of` takes them."""
+    """`scaling` reads the scales, a row for each `height` outputs, and the size of a group or each input's group."""
 
     def read() -> np.ndarray:
         (scales, groups), codes, values = scaling(), weight.read(), np.empty(weight.shape, np.float32)
         if scales.shape[1] > 1:
             scales = scales.take(np.arange(weight.shape[1]) // groups if isinstance(groups, int) else groups, axis=1)
-        owners = np.arange(len(codes)) // block[0]
+        owners = np.arange(len(codes)) // height
         for start in range(0, len(codes), _ROWS):
             rows = slice(start, start + _ROWS)
             np.multiply(_values(weight.dtype).take(codes[rows]), scales[owners[rows]], out=values[rows])

@@ -55,7 +55,7 @@ def _read(
         conv1d = fields.get("model_type") == "gpt2" and _CONV1D.search(layer.name)
         return read(layer).transposed() if conv1d else read(layer)
 
-    return read_layers(entries, ["qweight"], weight, settings.where)
+    return read_layers(entries, "qweight", weight, settings.where)
 
 
 def _gptq_layer(layer: StoredLayer, settings: Settings, version: str) -> Entry:
@@ -75,7 +75,9 @@ def _gptq_layer(layer: StoredLayer, settings: Settings, version: str) -> Entry:
     def quantized() -> GroupedWeight:
         points = _gptq_zero_points(zeros.read(), bits, outputs, version)
         if symmetric and any((points == 2 ** (bits - 1) + step).all() for step in (-1, 1)):
-            raise damage(zeros, f"has zero points that are all off by one, so {layer.where} is wrong to say {version!r}")
+            raise damage(
+                zeros, f"has zero points that are all off by one, so {layer.where} is wrong to say {version!r}"
+            )
         groups = read_groups(g_idx, group) if g_idx else group
         return _grouped(unpack_rows(words.read().T, bits, inputs), bits, groups, scales, points)
 
@@ -130,7 +132,9 @@ def _scheme(
     dynamic = settings.within("dynamic")
     # A pattern that starts with "-:" names layers that are not quantized.
     patterns = [each for each in dynamic.fields if not each.startswith("-:")]
-    overrides = [dynamic.within(each).fields for each in patterns if dynamic.matches(each.removeprefix("+:"), layer.name)]
+    overrides = [
+        dynamic.within(each).fields for each in patterns if dynamic.matches(each.removeprefix("+:"), layer.name)
+    ]
     schemes = []
     for override in overrides or [{}]:
         own = Settings(settings.fields | override, settings.where)

@@ -1,5 +1,6 @@
 """What the readers share: checks of a quantized layer's tensors, and the unpacking of their bits."""
 
+import math
 import re
 from collections.abc import Callable, Mapping, Sequence
 
@@ -10,6 +11,8 @@ from paddlegen.checkpoint.source import Entry
 from paddlegen.errors import CheckpointError
 
 FLOATS = tuple(DTYPES)
+FP8 = ("F8_E4M3", "F8_E5M2")
+EXPONENTS = ("F8_E8M0", "U8")  # scales that are powers of two, stored as float32's exponent field
 # Activations and the cache are not quantized as a checkpoint's config says, so their scales have no use.
 _ACTIVATION_SCALES = re.compile(
     r"\.((input|output|activation|[qkv]|kv|prob)_(scale|zero_point)|input_scale_ub|input_global_scale)$"
@@ -55,18 +58,22 @@ class StoredLayer:
 
 
 def read_layers(
-    entries: dict[str, Entry], marks: Sequence[str], read: Callable[[StoredLayer], Entry], where: str
+    entries: dict[str, Entry], mark: str, read: Callable[[StoredLayer], Entry], where: str, required: bool = True
 ) -> dict[str, Entry]:
-    """Puts `read(layer)` in the place of the tensors of each layer that has one of the tensors in `marks`.
+    """Puts `read(layer)` in the place of the tensors of each layer that has the tensor `mark` or an 8-bit `weight`.
 
     So the tensors say which layers are quantized, and a config's lists of the other layers are not needed.
     """
     floats = [entry for name, entry in entries.items() if name.endswith(".weight") and entry.dtype in FLOATS]
-    dtype = max(floats, key=lambda entry: np.prod(entry.shape)).dtype if floats else "float32"
-    files = {name.rpartition(".")[0]: entry.file for name, entry in entries.items() if name.rpartition(".")[2] in marks}
-    if marks and not files:
+    dtype = max(floats, key=lambda entry: math.prod(entry.shape)).dtype if floats else "float32"
+    files = {}
+    for key, entry in entries.items():
+        name, _, part = key.rpartition(".")
+        if part == mark or (part == "weight" and entry.dtype in (*FP8, "I8")):
+            files[name] = entry.file
+    if required and not files:
         raise CheckpointError(
-            f"{where} has a quantization_config, but no layer has the tensor {' or '.join(marks)}. "
+            f"{where} has a quantization_config, but no layer has the tensor {mark} or a weight of 8 bits. "
             "If the weights are not quantized, remove that field."
         )
     found = {name: entry for name, entry in entries.items() if not _ACTIVATION_SCALES.search(name)}
@@ -96,7 +103,7 @@ def ceiling(count: int, size: int) -> int:
 def read_scales(entry: Entry) -> np.ndarray:
     """In float32."""
     stored = entry.read()
-    if entry.dtype == "F8_E8M0":  # an exponent alone, in float32's bias
+    if entry.dtype in EXPONENTS:
         scales = np.where(stored, stored.astype(np.uint32) << 23, np.uint32(1 << 22)).view(np.float32)
     else:
         scales = convert(stored, "float32")
