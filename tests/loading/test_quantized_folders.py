@@ -55,6 +55,7 @@ def test_fp8_takes_the_models_dtype_with_one_warning(load, tmp_path, name):
     assert recorded.divergence(recorded.logits_of(model)) < 0.01
 
 
+@pytest.mark.filterwarnings("ignore:invalid value")  # some codes are NaN
 @pytest.mark.parametrize(("code", "dtype"), [("F8_E4M3", "float8_e4m3fn"), ("F8_E5M2", "float8_e5m2")])
 def test_every_8_bit_float_is_what_paddle_makes_of_it(load, tmp_path, code, dtype):
     recorded = Recorded("fp8-tensor", tmp_path)

@@ -98,7 +98,8 @@ def _read_layer(layer: StoredLayer, scheme: Settings) -> Entry:
     def quantized() -> GroupedWeight:
         steps, groups = scaling()
         offsets, owners = -steps * (zero_points() + 2 ** (bits - 1)), np.arange(outputs) // block[0]
-        return GroupedWeight.of(_integers(weight, bits, inputs), bits, groups, steps[owners], offsets[owners])
+        integers = _integers(weight, bits, inputs, layer.where)
+        return GroupedWeight.of(integers, bits, groups, steps[owners], offsets[owners])
 
     if floats:
         return widened(layer, weight, block[0], scaling)
@@ -129,11 +130,11 @@ def _block(scheme: Settings, outputs: int, inputs: int) -> tuple[tuple[int, int]
     return (outputs if strategy == "tensor" else 1, inputs), f"strategy={strategy!r}"
 
 
-def _integers(weight: Entry, bits: int, inputs: int) -> np.ndarray:
+def _integers(weight: Entry, bits: int, inputs: int, where: str) -> np.ndarray:
     """uint8, in which `2 ** (bits - 1)` stands for zero."""
     if weight.dtype == "I32":
         return unpack_rows(weight.read(), bits, inputs)
     integers = weight.read().view(np.uint8) + np.uint8(2 ** (bits - 1))
     if bits < 8 and integers.max() >= 2**bits:
-        raise damage(weight, f"holds integers that do not fit num_bits={bits}")
+        raise damage(weight, f"holds integers that do not fit num_bits={bits} of {where}")
     return integers
