@@ -57,7 +57,8 @@ class GroupedWeight:
         with np.errstate(over="ignore"):
             if all(np.array_equal(each.astype(np.float16), each) for each in numbers):
                 numbers = [each.astype(np.float16) for each in numbers]
-        return cls(inputs, group, group, pack(integers, stored_bits), *numbers, order=order)
+        kept = numbers[1] if len(numbers) > 1 else None
+        return cls(inputs, group, group, pack(integers, stored_bits), numbers[0], kept, order=order)
 
     @property
     def shape(self) -> tuple[int, int]:
@@ -149,10 +150,11 @@ def in_one_layout(weights: Sequence[GroupedWeight]) -> list[GroupedWeight] | Non
     bits, group = max(each.bits for each in weights), math.gcd(*(each.group for each in weights))
 
     def widened(weight: GroupedWeight) -> GroupedWeight:
-        numbers = [each[:, np.arange(0, weight.depth, group) // weight.group] for each in weight._of_each_group()]
+        owners = np.arange(0, weight.depth, group) // weight.group
+        scales, offsets = (each[:, owners] for each in weight._of_each_group())
         words = pack(unpack(weight.words), bits)
         return GroupedWeight(
-            first.inputs, group, group, words, *numbers, order=first.order, input_scales=first.input_scales
+            first.inputs, group, group, words, scales, offsets, order=first.order, input_scales=first.input_scales
         )
 
     return [widened(each) for each in weights]

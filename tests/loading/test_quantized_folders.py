@@ -97,6 +97,7 @@ _AUTO_GPTQ = {"damp_percent": 0.01, "true_sequential": True, "model_name_or_path
         ("ct-4-group", {"weights/strategy": None, "weights/actorder": "weight", "weights/observer_kwargs": {}}),
         ("ct-8-channel", {"weights/strategy": None, "weights/group_size": -1}),
         ("ct-fp8-channel", {"format": "naive-quantized", "config_groups/group_0/format": None}),
+        ("ct-fp8-channel", {"weights/symmetric": None, "weights/dynamic": None, "sparsity_config": None}),
         ("fp8-tensor", {"ignored_layers": ["lm_head"], "kv_cache_scheme": "static"}),
     ],
     ids=str,

@@ -32,7 +32,8 @@ def read_compressed_tensors(entries: dict[str, Entry], fields: dict[str, Any], w
     settings.within("sparsity_config").choice("format", ("dense", None))  # "dense" stores the zeros like any weight
     settings.within("transform_config").refuse("config_groups")
     settings.refuse("moe_sparsity_config")
-    groups, schemes = settings.within("config_groups"), {}
+    groups = settings.within("config_groups")
+    schemes: dict[str, Settings] = {}  # by target
     for group in map(groups.within, groups.fields):
         if "weights" in group.fields:
             for each in (settings, group):
