@@ -6,10 +6,11 @@ from typing import Any
 import numpy as np
 
 from paddlegen.backends.grouped import GroupedWeight
-from paddlegen.checkpoint.quantized.fp8 import FP8, grid, warn_of_memory, widened
+from paddlegen.checkpoint.quantized.fp8 import grid, warn_of_memory, widened
 from paddlegen.checkpoint.quantized.settings import Settings
 from paddlegen.checkpoint.quantized.stored import (
     FLOATS,
+    FP8,
     StoredLayer,
     ceiling,
     damage,
@@ -31,7 +32,8 @@ def read_compressed_tensors(entries: dict[str, Entry], fields: dict[str, Any], w
     settings.within("sparsity_config").choice("format", ("dense", None))  # "dense" stores the zeros like any weight
     settings.within("transform_config").refuse("config_groups")
     settings.refuse("moe_sparsity_config")
-    groups, schemes = settings.within("config_groups"), {}
+    groups = settings.within("config_groups")
+    schemes: dict[str, Settings] = {}  # by target
     for group in map(groups.within, groups.fields):
         if "weights" in group.fields:
             for each in (settings, group):
@@ -46,10 +48,8 @@ def read_compressed_tensors(entries: dict[str, Entry], fields: dict[str, Any], w
             raise settings.refusal("config_groups", f"with no scheme for {layer.name}, quantized in {layer.file}")
         return _read_layer(layer, schemes[target])
 
-    marks = ("weight_scale", "weight_packed")
-    # A config may quantize only the cache, and then no layer need be quantized.
-    needed = schemes or any(name.endswith(marks) for name in entries)
-    found = read_layers(entries, marks if needed else (), read, where)
+    # A config without schemes quantizes only the cache.
+    found = read_layers(entries, "weight_packed", read, where, required=bool(schemes))
     warn_of_memory(entries, found, where)
     return found
 
@@ -90,7 +90,8 @@ def _read_layer(layer: StoredLayer, scheme: Settings) -> Entry:
         return points.astype(np.int16)
 
     def scaling() -> tuple[np.ndarray, int | np.ndarray]:
-        zero_points()
+        if floats:
+            zero_points()  # only to check them
         # The indices stay at -1 in a layer whose inputs were never reordered.
         ordered = g_idx and (g_idx.read() != -1).any()
         return read_scales(scales), read_groups(g_idx, block[1]) if g_idx and ordered else block[1]
@@ -98,10 +99,11 @@ def _read_layer(layer: StoredLayer, scheme: Settings) -> Entry:
     def quantized() -> GroupedWeight:
         steps, groups = scaling()
         offsets, owners = -steps * (zero_points() + 2 ** (bits - 1)), np.arange(outputs) // block[0]
-        return GroupedWeight.of(_integers(weight, bits, inputs), bits, groups, steps[owners], offsets[owners])
+        integers = _integers(weight, bits, inputs, layer.where)
+        return GroupedWeight.of(integers, bits, groups, steps[owners], offsets[owners])
 
     if floats:
-        return widened(layer, weight, block, scaling)
+        return widened(layer, weight, block[0], scaling)
     return Entry.of_quantized(layer.file, layer.name, (outputs, inputs), layer.dtype, quantized)
 
 
@@ -129,11 +131,11 @@ def _block(scheme: Settings, outputs: int, inputs: int) -> tuple[tuple[int, int]
     return (outputs if strategy == "tensor" else 1, inputs), f"strategy={strategy!r}"
 
 
-def _integers(weight: Entry, bits: int, inputs: int) -> np.ndarray:
+def _integers(weight: Entry, bits: int, inputs: int, where: str) -> np.ndarray:
     """uint8, in which `2 ** (bits - 1)` stands for zero."""
     if weight.dtype == "I32":
         return unpack_rows(weight.read(), bits, inputs)
     integers = weight.read().view(np.uint8) + np.uint8(2 ** (bits - 1))
     if bits < 8 and integers.max() >= 2**bits:
-        raise damage(weight, f"holds integers that do not fit num_bits={bits}")
+        raise damage(weight, f"holds integers that do not fit num_bits={bits} of {where}")
     return integers

@@ -55,7 +55,7 @@ def _read(
         conv1d = fields.get("model_type") == "gpt2" and _CONV1D.search(layer.name)
         return read(layer).transposed() if conv1d else read(layer)
 
-    return read_layers(entries, ["qweight"], weight, settings.where)
+    return read_layers(entries, "qweight", weight, settings.where)
 
 
 def _gptq_layer(layer: StoredLayer, settings: Settings, version: str) -> Entry:
