@@ -100,6 +100,7 @@ class Matrix(ABC):
 class Backend(ABC):
     name: str
     dtype = "float32"  # of activations
+    keeps_weight_dtypes = True  # otherwise it holds all float weights in `dtype`
     quantize: str | None = None  # or "int8", to which it converts the parts that come in floats
     # The most tokens in one forward pass, which bounds the memory for activations.
     chunk = 512

@@ -155,8 +155,16 @@ class StoredSource(Source):
             for piece in pieces
         )
 
+    def _is_spare(self, key: str) -> bool:
+        # Old GPTQ folders give every quantized layer a bias, of zeros where the model has none.
+        weight = self._entries.get(key.removesuffix("bias") + "weight") if key.endswith(".bias") else None
+        entry = self._entries[key]
+        if weight and weight.quantized and entry.dtype in DTYPES and entry.shape == weight.shape[:1]:
+            return not entry.read().any()
+        return bool(_LEFTOVERS.search(key))
+
     def check_all_used(self) -> None:
-        unused = [entry for key, entry in self._entries.items() if key not in self._used and not _LEFTOVERS.search(key)]
+        unused = [entry for key, entry in self._entries.items() if key not in self._used and not self._is_spare(key)]
         if unused:
             more = f" and {len(unused) - 1} more" if len(unused) > 1 else ""
             raise CheckpointError(

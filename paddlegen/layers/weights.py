@@ -10,7 +10,7 @@ import numpy as np
 from paddlegen.backends import int4
 from paddlegen.backends.attention import AttentionSpec, CacheShape, CacheSpec
 from paddlegen.backends.base import Backend, Matrix
-from paddlegen.backends.dtypes import convert
+from paddlegen.backends.dtypes import convert, dtype_name
 from paddlegen.backends.operations import Attention, FusedLinear, Norm
 from paddlegen.backends.parts import Weight
 from paddlegen.checkpoint.source import Entry, Kind, Source
@@ -131,12 +131,12 @@ class Weights:
             wholes: list[Weight] = [(entry.quantized or entry.read)() for entry in entries]
             if self._int4:
                 wholes = int4.quantize(wholes, self._bits if kind == "linear" else int4.TABLE_BITS)
+            for index, (whole, entry) in enumerate(zip(wholes, entries, strict=True)):
+                # Rounding dequantized weights to the checkpoint's dtype is of use only where it saves memory.
+                if not _is_in(whole, entry.dtype) and not self.backend.keeps_weight_dtypes:
+                    dtypes[index] = self._dtype or self.backend.dtype
             pieces = [_shard(whole, part.runs, columns) for whole, part in zip(wholes, parts, strict=True)]
             matrix = self.backend.matrix(list(map(_narrowed, pieces, dtypes)), gated)
-            for index, whole in enumerate(wholes):
-                # A backend that has dequantized a part holds it more exactly than the checkpoint's dtype could.
-                if not isinstance(whole, np.ndarray) and not matrix.is_quantized(index):
-                    dtypes[index] = self._dtype or self.backend.dtype
         for index, (dtype, part) in enumerate(zip(dtypes, parts, strict=True)):
             shape = (sum(map(len, part.runs)), len(columns))
             read = functools.partial(_read_back, matrix, index, transposed)
@@ -203,6 +203,10 @@ def _shard(weight: Weight, runs: Sequence[range], columns: range) -> Weight:
         return _rows(weight[:, columns.start : columns.stop], runs)
     rows = slice(runs[0].start, runs[0].stop) if len(runs) == 1 else np.r_[tuple(runs)]
     return weight.rows(rows).columns(columns)
+
+
+def _is_in(weight: Weight, dtype: str) -> bool:
+    return isinstance(weight, np.ndarray) and dtype_name(weight) == dtype
 
 
 def _narrowed(weight: Any, dtype: str) -> Any:

@@ -13,7 +13,6 @@ import numpy as np
 from tests.support.references import FOLDER
 
 NAMES = sorted(path.stem for path in (FOLDER / "quantized").glob("*.zip"))
-WITH_FP8 = [name for name in NAMES if "fp8" in name or name == "ct-mixed"]
 WEIGHTS = "model.safetensors"
 _ARRAYS = {"F32": "f4", "F16": "f2", "BF16": "u2", "I64": "i8", "I32": "i4", "I8": "i1"}
 

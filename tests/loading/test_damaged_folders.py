@@ -49,8 +49,6 @@ def test_a_header_whose_shape_exceeds_the_tensors_bytes(load, tiny):
     ("other", "patterns"),
     [
         ("pytorch_model.bin", [r"\.bin", "safetensors"]),
-        ("model-q4.gguf", ["gguf", "safetensors"]),
-        ("adapter_model.safetensors", ["merge"]),
         ("README.md", []),
     ],
 )

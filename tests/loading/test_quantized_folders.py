@@ -10,7 +10,7 @@ import pytest
 from paddlegen import PaddlegenWarning
 from tests.loading import quantized_folders
 from tests.loading.folders import INDEX, contents
-from tests.loading.quantized_folders import NAMES, WEIGHTS, WITH_FP8, Recorded, answers
+from tests.loading.quantized_folders import NAMES, WEIGHTS, Recorded, answers
 from tests.parallel.launching import run
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*FP8 weights")
@@ -26,8 +26,7 @@ def test_every_method_has_recordings(tmp_path):
 def test_logits(load, tmp_path, name, backend):
     recorded = Recorded(name, tmp_path)
     before = contents(recorded.folder)
-    # Widened FP8 weights are rounded to the model's dtype, like any other floats.
-    model = load(recorded.folder, backend, **({"dtype": "float32"} if name in WITH_FP8 else {}))
+    model = load(recorded.folder, backend)
     if backend == "paddle":
         recorded.check(model)
     assert recorded.divergence(recorded.logits_of(model)) < 0.01

@@ -62,6 +62,7 @@ class PaddleMatrix(Matrix):
 
 class PaddleBackend(Backend):
     name = "paddle"
+    keeps_weight_dtypes = False
     sample = staticmethod(sampler.sample)
     edit = staticmethod(sampler.edit)
 
