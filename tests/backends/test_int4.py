@@ -71,6 +71,7 @@ def test_only_weights_with_more_bits_are_rounded_again():
 def test_smollm_keeps_its_predictions(load, smollm_on, smollm_tokenizer):
     ids = smollm_tokenizer([TEXT], return_tensors="pd")["input_ids"]
     models = smollm_on("native"), *(load(SMOLLM, backend, quantize="int4") for backend in ("paddle", "native"))
-    exact, weights_only, native = (paddle.nn.functional.log_softmax(model(ids).logits[0]) for model in models)
+    logits = (model(ids).logits[0] for model in models)
+    exact, weights_only, native = (x - paddle.logsumexp(x, -1, keepdim=True) for x in logits)
     assert 0 < (exact.exp() * (exact - weights_only)).sum(-1).mean() < 0.15
     assert 0 < (weights_only.exp() * (weights_only - native)).sum(-1).mean() < 0.01

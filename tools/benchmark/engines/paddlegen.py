@@ -80,7 +80,7 @@ class Engine:
         from paddlegen.loading.auto import load_model
 
         logits = (model(paddle.to_tensor([ids])).logits[0] for model in (load_model(exact), self._model))
-        wanted, found = (paddle.nn.functional.log_softmax(each.astype("float64")) for each in logits)
+        wanted, found = (x - paddle.logsumexp(x, -1, keepdim=True) for x in logits)
         return float((wanted.exp() * (wanted - found)).sum(-1).mean())
 
     divergence_on_code = divergence_on_prose
