@@ -4,6 +4,9 @@ import os
 from typing import Any
 
 from paddlegen.checkpoint import folder
+from paddlegen.checkpoint.adapters.files import AdaptedFiles, with_adapter
+from paddlegen.checkpoint.adapters.merging import AdaptedSource
+from paddlegen.checkpoint.adapters.reading import check_trained_on, read_adapter
 from paddlegen.checkpoint.paddle_forms import translate_config, translate_entries, transposed_kinds
 from paddlegen.checkpoint.quantized import read_quantized
 from paddlegen.checkpoint.source import StoredSource
@@ -17,21 +20,30 @@ FILE_OPTIONS = ("revision", "cache_dir", "local_files_only", "token", "subfolder
 def open_checkpoint(
     name_or_folder: str | os.PathLike[str], *, adapter: str | os.PathLike[str] | None = None, **options: Any
 ) -> ModelFiles:
-    return folder.open_folder(name_or_folder, **options)
+    return with_adapter(folder.open_folder(name_or_folder, **options), adapter, options)
 
 
 def read_config(files: ModelFiles) -> dict[str, Any]:
-    return translate_config(files.read_json(CONFIG), str(files.path(CONFIG)))
+    fields = translate_config(files.read_json(CONFIG), str(files.path(CONFIG)))
+    if isinstance(files, AdaptedFiles) and files.vocab_size:
+        fields["vocab_size"] = files.vocab_size
+    return fields
 
 
-def read_source(files: ModelFiles, config: Any, prefix: str) -> StoredSource:
-    """Stored names may lack `prefix`."""
+def read_source(files: ModelFiles, config: Any, prefix: str, quantizing: bool = False) -> StoredSource:
+    """Stored names may lack `prefix`. `quantizing` says that the backend will quantize all float matrices."""
+    heads = getattr(config, "num_attention_heads", 1)
+    kv_heads = getattr(config, "num_key_value_heads", None) or heads
+    if isinstance(files, AdaptedFiles):
+        adapter = read_adapter(files.adapter, heads, kv_heads)
+        if files.adapter is not files.base:
+            check_trained_on(files.adapter, config)
+        base_vocabulary = read_config(files.base).get("vocab_size") if files.vocab_size else None
+        return AdaptedSource(read_source(files.base, config, prefix), adapter, base_vocabulary, quantizing)
     stored = folder.read_weights(files)
     entries = stored.entries
     if files.has(CONFIG):
         entries = read_quantized(entries, read_config(files), str(files.path(CONFIG)))
-    heads = getattr(config, "num_attention_heads", 1)
-    kv_heads = getattr(config, "num_key_value_heads", None) or heads
     entries = translate_entries(entries, heads, kv_heads, stored.paddle_layout)
     transposed = transposed_kinds(files.read_json(CONFIG)) if stored.paddle_layout else ()
     return StoredSource(stored.name, entries, prefix, transposed)

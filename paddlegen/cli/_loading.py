@@ -29,10 +29,12 @@ def load_tokenizer(name: str, flags: dict[str, Any]) -> Any:
 
 def _refuse_export(name: str) -> None:
     """Raises if `name` is an export's prefix, folder or file, which would look like a bad checkpoint or hub name."""
+    from paddlegen.checkpoint.adapters.files import CONFIGS
+
     path = os.path.expanduser(name)
     is_folder = os.path.isdir(path)
     folder = path if is_folder else os.path.dirname(path)
-    if is_folder and os.path.exists(os.path.join(path, "config.json")):
+    if is_folder and any(os.path.exists(os.path.join(path, config)) for config in ("config.json", *CONFIGS)):
         return
     for manifest in sorted(glob.glob(os.path.join(glob.escape(folder), f"*.{MANIFEST}"))):
         prefix = manifest.removesuffix(f".{MANIFEST}").removesuffix(".rank0")
