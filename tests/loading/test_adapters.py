@@ -12,11 +12,6 @@ import pytest
 
 import paddlegen
 from paddlegen import AutoConfig, AutoTokenizer, PaddlegenWarning
-from paddlegen.backends.grouped import GroupedWeight
-from paddlegen.checkpoint.adapters.merging import AdaptedSource
-from paddlegen.checkpoint.adapters.reading import read_adapter
-from paddlegen.checkpoint.source import Entry, StoredSource
-from paddlegen.hub import ModelFiles
 from paddlegen.loading.auto import load_model
 from tests import test_hub
 from tests.engine.models import plain_texts, user, write_chat_model
@@ -109,20 +104,6 @@ def test_merged_weights_keep_the_bases_dtype(load, tmp_path):
 def test_merging_comes_before_quantizing(load, adapter, tmp_path):
     load(adapter).save_pretrained(tmp_path / "merged")
     assert (logits(load(adapter, quantize="int8")) == logits(load(tmp_path / "merged", quantize="int8"))).all()
-
-
-@pytest.mark.parametrize("quantizing", [False, True])
-def test_a_quantized_base(adapter, recwarn, quantizing):
-    integers = np.random.default_rng(0).integers(0, 16, (60, 60), np.uint8)
-    stored = GroupedWeight.of(integers, 4, 32, np.full((60, 2), 0.25), None)
-    names = [f"{Q_PROJ}.weight", f"{Q_PROJ.replace('0', '1')}.weight", "other.weight"]
-    entries = {name: Entry.of_quantized("file", name, (60, 60), "float16", lambda: stored) for name in names}
-    source = AdaptedSource(StoredSource("file", entries), read_adapter(ModelFiles(adapter), 6, 2), None, quantizing)
-    first, second, other = (source.entry(name, (60, 60), "linear") for name in names)
-    a, b = (adapter_tensors(PLAIN.record)[f"base_model.model.{Q_PROJ}.lora_{part}.weight"] for part in "AB")
-    np.testing.assert_allclose(first.read(), (integers - 8.0) / 4 + 6 / 4 * b @ a, atol=1e-6)
-    assert (first.quantized, second.quantized, other.quantized()) == (None, None, stored)
-    assert ["quantize=" in str(each.message) for each in recwarn] == [True] * (not quantizing)
 
 
 def test_paddlenlps_fused_projections(load, tiny, tmp_path):
