@@ -42,7 +42,7 @@ def test_a_gguf_base(load, tmp_path):
     reference = Reference("peft/plain")
     path = write_gguf(tmp_path / "model.gguf", num_hidden_layers=2)
     reference.check_forward(load(path, adapter=write_adapter(tmp_path / "lora", reference.record)), "alone")
-    write_gguf(path, metadata=recorded_vocabulary("bpe"))
+    write_gguf(path, metadata=recorded_vocabulary("sentencepiece"))
     (tmp_path / "lora/chat_template.jinja").write_text("own")
     tokenizer = AutoTokenizer.from_pretrained(write_adapter(tmp_path / "lora", reference.record, path))
     assert tokenizer.chat_template == "own"
