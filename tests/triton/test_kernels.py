@@ -7,7 +7,6 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 from paddlegen.backends.arrays import to_tensor
 from paddlegen.backends.attention import AttentionSpec, CacheShape, CacheSpec, DistanceBias, ForwardBatch, Rope
-from paddlegen.backends.base import Kept
 from paddlegen.backends.native.backend import NativeBackend
 from paddlegen.backends.operations import ACTIVATIONS, Attention
 from paddlegen.backends.paddle.backend import PaddleBackend
@@ -77,7 +76,8 @@ def test_int8_computes_with_the_weights_that_it_gives_back(triton_backend):
     assert 0 < np.abs(held - np.concatenate(parts)).max() <= np.abs(held).max() / 254 * 1.001
     assert_allclose(matrix.linear()(to_tensor(x)).numpy(), x @ held.T, atol=2e-5)
     assert_array_equal(matrix.embedding()(np.array([29, 4, 0])).numpy(), held[[29, 4, 0]])
-    renewed = backend.matrix([parts[0] * 2, parts[1] * 2], kept=Kept(matrix, [1]))
+    renewed = backend.matrix([parts[0] * 2, matrix.held_part(1)])
+    assert len(renewed.sections) == 1
     assert_array_equal(np.concatenate([renewed.part(0) / 2, renewed.part(1)]), held)
 
 

@@ -6,13 +6,15 @@ import numpy as np
 
 from paddlegen.backends.attention import AttentionSpec, CacheShape, CacheSpec, ForwardBatch, PagedSequence, Rope
 from paddlegen.backends.base import Backend
+from paddlegen.backends.grouped import GroupedWeight
 from paddlegen.backends.operations import Attention
 from paddlegen.backends.paddle.backend import PaddleBackend
+from paddlegen.backends.parts import Weight
 from paddlegen.backends.program import INDICES, TOKENS, Tracer
 from paddlegen.backends.sampling import EditKind, LogitEdit, SamplerRow, SamplingParams
 from paddlegen.errors import GenerationError
 
-_WIDTH, _HEAD, _VOCABULARY, _BLOCK = 128, 64, 256, 16
+_WIDTH, _HEAD, _VOCABULARY, _BLOCK, _GROUP = 128, 64, 256, 16, 32
 # A prompt, and then decoding steps: the first captures a graph, and the second replays it.
 _COUNTS = (20, 1, 1)
 _WORST_ERROR = 0.05  # of the logits' norm; bfloat16 or int8 cause about 0.01
@@ -34,17 +36,23 @@ def check(backend: Backend) -> None:
 def _logits(backend: Backend) -> list[Any]:
     random = np.random.default_rng(0)
 
-    def matrix(*rows: int, gated: bool = False) -> Any:
-        parts = [random.normal(0, _WIDTH**-0.5, (count, _WIDTH)).astype(np.float32) for count in rows]
-        return backend.matrix(parts, gated)
+    def part(rows: int, bits: int | None) -> Weight:
+        if bits is None:
+            return random.normal(0, _WIDTH**-0.5, (rows, _WIDTH)).astype(np.float32)
+        scales = random.uniform(2, 5, (rows, _WIDTH // _GROUP)) * _WIDTH**-0.5 / 2**bits
+        integers = random.integers(2**bits, size=(rows, _WIDTH), dtype=np.uint8)
+        return GroupedWeight.of(integers, bits, _GROUP, scales.astype(np.float16), None)
+
+    def matrix(*rows: int, gated: bool = False, bits: int | None = None) -> Any:
+        return backend.matrix([part(count, bits) for count in rows], gated)
 
     norm, cache = backend.norm(np.ones(_WIDTH, np.float32), None, False, 1e-6), CacheSpec("decoder", 1, _HEAD)
     rope = Rope(np.geomspace(1, 1e-4, _HEAD // 2, dtype=np.float32))
     attend = Attention(backend, cache, 0, AttentionSpec(_WIDTH // _HEAD, 1, _HEAD, _HEAD**-0.5, rope=rope))
     tracer, table = Tracer(), matrix(_VOCABULARY)
     x = table.embedding()(tracer.input(TOKENS, INDICES))
-    x = matrix(_WIDTH).linear()(attend(matrix(_WIDTH, _HEAD, _HEAD).linear(norm=norm)(x)), x)
-    x = matrix(_WIDTH, _WIDTH, gated=True).linear(norm=norm, activation="silu")(x)
+    x = matrix(_WIDTH, bits=6).linear()(attend(matrix(_WIDTH, _HEAD, _HEAD).linear(norm=norm)(x)), x)
+    x = matrix(_WIDTH, _WIDTH, gated=True, bits=4).linear(norm=norm, activation="silu")(x)
     program = tracer.finish(table.linear(norm=norm, gives_logits=True)(x))
     run, storage = backend.compile(program), backend.cache_storage(CacheShape(1, 1, _HEAD), _BLOCK)
     storage.grow(2)

@@ -217,7 +217,8 @@ class _Pass:
         elif isinstance(operation, SelectRows):
             self.launches.append(elementwise.scale_add(x, out, rows, width, indices=second))
         elif isinstance(operation, Embed):
-            self.launches.append(linear.embed(x, operation.matrix.weight, operation.first_id, out, rows))  # type: ignore[attr-defined]
+            for section in operation.matrix.sections:  # type: ignore[attr-defined]
+                self.launches.append(linear.embed(x, section, operation.first_id, out, rows, output.shape[1]))
         elif isinstance(operation, Norm):
             self._add_norm(operation, x, out, rows, width)
         elif isinstance(operation, FusedLinear):
@@ -230,18 +231,29 @@ class _Pass:
         self.launches.append(elementwise.norm(x, weight, bias, out, rows, width, norm))
 
     def _add_linear(self, operation: Any, x: Pointer, residual: Pointer | None, out: Pointer, rows: int) -> None:
-        device, norm, weight, fused = self._device, operation.norm, operation.matrix.weight, linear.InputNorm()
-        if norm is not None and rows <= linear.FEW_ROWS:
+        device, norm, matrix, fused = self._device, operation.norm, operation.matrix, linear.InputNorm()
+        scratch = []
+
+        def borrow(width: int) -> Pointer:
+            scratch.append(self._take(rows, width, x.dtype))
+            return device.pointer(scratch[-1])
+
+        if norm is not None and rows <= linear.FEW_ROWS and all(each.order is None for each in matrix.sections):
             fused = linear.InputNorm(
                 device.pointer(norm.weight), device.optional(norm.bias), norm.epsilon, bool(norm.centered)
             )
         elif norm is not None:
-            normalized = self._take(rows, weight.inputs, x.dtype)
-            self._add_norm(norm, x, device.pointer(normalized), rows, weight.inputs)
-            self._give_back(normalized)
-            x = device.pointer(normalized)
-        bias = device.optional(operation.bias)
-        self.launches.append(linear.linear(x, weight, bias, fused, operation.activation, residual, out, rows))
+            given, x = x, borrow(matrix.inputs)
+            self._add_norm(norm, given, x, rows, matrix.inputs)
+        common = device.optional(operation.bias), fused, operation.activation, residual, out, rows
+        for section in matrix.sections:
+            placed, inputs = x, matrix.inputs
+            if section.order is not None:  # once, since inside the product every program would gather them again
+                placed, inputs = borrow(section.depth), section.depth
+                self.launches.append(elementwise.reorder(x, section.order, placed, rows, matrix.inputs, inputs))
+            self.launches.append(linear.linear(placed, section, *common, inputs, matrix.outputs))
+        for array in scratch:
+            self._give_back(array)
 
     def _add_attention(self, operation: Attention, x: Pointer, out: Pointer, rows: int) -> None:
         device, spec, name = self._device, operation.spec, operation.cache

@@ -14,13 +14,14 @@ from paddlegen.backends.triton.cuda import current_gpu, show_gpus_to_triton
 
 INTERPRETED = bool(triton.knobs.runtime.interpret)
 ALIGNMENT = 16  # bytes; a kernel is compiled to rely on it for every pointer
-ARRAY_DTYPES = DTYPES | {name: np.dtype(name) for name in ("int8", "int64", "float64")}
+ARRAY_DTYPES = DTYPES | {name: np.dtype(name) for name in ("int8", "int32", "int64", "float64")}
 _SIGNATURES = {
     "float32": "fp32",
     "float16": "fp16",
     "bfloat16": "bf16",
     "float64": "fp64",
     "int8": "i8",
+    "int32": "i32",
     "int64": "i64",
 }
 

@@ -134,6 +134,23 @@ def scale_add(
 
 
 @triton.jit
+def _reorder(x, order, out, rows, WIDTH: tl.constexpr, DEPTH: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr):
+    row = (tl.program_id(0) * ROWS + tl.arange(0, ROWS))[:, None].to(tl.int64)
+    places = (tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS))[None, :]
+    columns = tl.load(order + places, places < DEPTH, -1)
+    y = tl.load(x + row * WIDTH + columns, (row < rows) & (columns >= 0), 0.0)
+    tl.store(out + row * DEPTH + places, y, (row < rows) & (places < DEPTH))
+
+
+def reorder(x: Pointer, order: Pointer, out: Pointer, rows: int, width: int, depth: int) -> Launch:
+    """`x[:, order]`, with zeros where `order` [depth] is -1."""
+    columns = min(power_of_two(depth), _COLUMNS)
+    constants = {"WIDTH": width, "DEPTH": depth, "ROWS": _ROWS, "COLUMNS": columns}
+    grid = ceil_div(rows, _ROWS), ceil_div(depth, columns)
+    return Launch(_reorder, grid, {"x": x, "order": order, "out": out, "rows": rows}, constants)
+
+
+@triton.jit
 def _copy_blocks(cache, pairs, SIZE: tl.constexpr, UNIT: tl.constexpr, COLUMNS: tl.constexpr):
     at = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
     target, source = tl.load(pairs + 2 * tl.program_id(0)), tl.load(pairs + 2 * tl.program_id(0) + 1)

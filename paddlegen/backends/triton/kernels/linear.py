@@ -1,7 +1,6 @@
 """The fused linear layer, and the embedding lookup in the same matrices.
 
-A matrix is [rows, depth], where depth is its inputs rounded up to a whole tile. In int8 it has a float32 scale for
-each row of each tile, as [tiles, rows].
+Integer weights are unpacked a tile at a time, and rounded to the activations' dtype for the product.
 
 Every form of the kernel adds up a row's products in one accumulator, tile after tile. None splits the depth between
 programs, which would make the sum's order depend on the form.
@@ -13,22 +12,10 @@ import triton
 import triton.language as tl
 
 from paddlegen.backends.triton.kernels.elementwise import normalized, statistics, statistics_constants
+from paddlegen.backends.triton.kernels.weights import TILE_DEPTH, Section, read_tile
 from paddlegen.backends.triton.launch import Launch, Pointer, ceil_div
 
-TILE_DEPTH = 64
 FEW_ROWS = 16
-
-
-class Weight(NamedTuple):
-    values: Pointer
-    scales: Pointer | None
-    inputs: int
-    outputs: int
-    gated: bool  # the gate's rows come first, and then as many more
-
-    def constants(self) -> dict[str, int]:
-        depth = ceil_div(self.inputs, TILE_DEPTH) * TILE_DEPTH
-        return {"INPUTS": self.inputs, "OUTPUTS": self.outputs, "DEPTH": depth, "TILE_DEPTH": TILE_DEPTH}
 
 
 class InputNorm(NamedTuple):
@@ -55,8 +42,13 @@ def _activate(x, ACTIVATION: tl.constexpr):
 @triton.jit
 def _linear(
     x,
-    weight,
+    values,
+    high_bits,
     scales,
+    offsets,
+    scale_factors,
+    offset_factors,
+    input_scales,
     bias,
     norm_weight,
     norm_bias,
@@ -65,8 +57,15 @@ def _linear(
     rows,
     epsilon,
     INPUTS: tl.constexpr,
+    WIDTH: tl.constexpr,
+    FIRST: tl.constexpr,
     OUTPUTS: tl.constexpr,
     DEPTH: tl.constexpr,
+    STRIDE: tl.constexpr,
+    BITS: tl.constexpr,
+    GROUP: tl.constexpr,
+    SPAN: tl.constexpr,
+    RUN: tl.constexpr,
     PARTS: tl.constexpr,
     ACTIVATION: tl.constexpr,
     CENTERED: tl.constexpr,
@@ -84,64 +83,72 @@ def _linear(
 
     # With a gate, the tile's columns come in pairs: an output's gate, and then its value.
     lanes, first = tl.arange(0, TILE_COLUMNS), tl.program_id(1) * (TILE_COLUMNS // PARTS)
-    weight_rows = (tl.minimum(first + lanes // PARTS, OUTPUTS - 1) + lanes % PARTS * OUTPUTS)[None, :].to(tl.int64)
+    weight_rows = (tl.minimum(first + lanes // PARTS, OUTPUTS - 1) + lanes % PARTS * OUTPUTS).to(tl.int64)
     total = tl.zeros((TILE_ROWS, TILE_COLUMNS), tl.float32)
-    for tile in range(DEPTH // TILE_DEPTH):
+    for tile in range((DEPTH + TILE_DEPTH - 1) // TILE_DEPTH):
         depths = tile * TILE_DEPTH + tl.arange(0, TILE_DEPTH)
         inside = depths[None, :] < INPUTS
         inputs = tl.load(starts + depths[None, :], real & inside, 0.0)
         if norm_weight is not None:
             inputs = normalized(inputs, mean, scale, norm_weight, norm_bias, depths[None, :], inside)
-        weights = tl.load(weight + weight_rows * DEPTH + depths[:, None])
-        if scales is not None:
-            weights = (weights.to(tl.float32) * tl.load(scales + tile * PARTS * OUTPUTS + weight_rows)).to(inputs.dtype)
-        total = tl.dot(inputs, weights, total, input_precision="ieee")
+        weights = read_tile(
+            values, high_bits, scales, offsets, scale_factors, offset_factors, input_scales,
+            weight_rows[:, None], tile * TILE_DEPTH, DEPTH, STRIDE, BITS, GROUP, SPAN, RUN, TILE_DEPTH,
+        )  # fmt: skip
+        total = tl.dot(inputs, tl.trans(weights.to(inputs.dtype)), total, input_precision="ieee")
 
     if bias is not None:
-        total += tl.load(bias + weight_rows)
+        total += tl.load(bias + FIRST + weight_rows[None, :])
     if PARTS == 2:
         gate, value = tl.split(tl.reshape(total, (TILE_ROWS, TILE_COLUMNS // 2, 2)))
         y = _activate(gate, ACTIVATION) * value
     else:
         y = _activate(total, ACTIVATION)
     columns = (first + tl.arange(0, TILE_COLUMNS // PARTS))[None, :]
-    wanted = real & (columns < OUTPUTS)
+    at, wanted = row * WIDTH + FIRST + columns, real & (columns < OUTPUTS)
     if residual is not None:
-        y += tl.load(residual + row * OUTPUTS + columns, wanted).to(tl.float32)
-    tl.store(out + row * OUTPUTS + columns, y, wanted)
+        y += tl.load(residual + at, wanted).to(tl.float32)
+    tl.store(out + at, y, wanted)
 
 
-def _tiling(rows: int, dtype: str) -> tuple[int, int, int, int]:
-    """A tile's rows and columns, and the warps and pipeline stages."""
+def _tiling(rows: int, dtype: str, bits: int) -> tuple[int, int, int, int, int]:
+    """A tile's rows, columns and depth, and the warps and pipeline stages."""
     if dtype == "float32":  # has no tensor cores, and twice the bytes
-        return (FEW_ROWS, 32, 4, 3) if rows <= FEW_ROWS else (32, 64, 8, 2)
-    # With few rows the time goes into reading weights: narrow tiles occupy every multiprocessor.
+        return (FEW_ROWS, 32, TILE_DEPTH, 4, 3) if rows <= FEW_ROWS else (32, 64, TILE_DEPTH, 8, 2)
+    # With few rows the time goes into reading weights: narrow tiles occupy every multiprocessor, and deeper ones keep
+    # enough bytes of integers on their way.
     if rows <= FEW_ROWS:
-        return FEW_ROWS, 32, 4, 8
-    return (64, 32, 4, 6) if rows <= 128 else (128, 128, 8, 3)
+        return FEW_ROWS, 32, 2 * TILE_DEPTH if bits else TILE_DEPTH, 4, 8
+    return (64, 32, TILE_DEPTH, 4, 6) if rows <= 128 else (128, 128, TILE_DEPTH, 8, 3)
 
 
 def linear(
     x: Pointer,
-    weight: Weight,
+    section: Section,
     bias: Pointer | None,
     norm: InputNorm,
     activation: str,
     residual: Pointer | None,
     out: Pointer,
     rows: int,
+    inputs: int,
+    width: int,
 ) -> Launch:
-    """Every program computes the norm anew, so it is worth fusing only for few rows."""
-    tile_rows, tile_columns, warps, stages = _tiling(rows, x.dtype)
-    parts = 1 + weight.gated
-    arguments = {"x": x, "weight": weight.values, "scales": weight.scales, "bias": bias, "residual": residual}
+    """From `x` [rows, inputs], which is in the section's order, to the section's columns of `out` [rows, width].
+
+    Every program computes the norm anew, so it is worth fusing only for few rows.
+    """
+    tile_rows, tile_columns, tile_depth, warps, stages = _tiling(rows, x.dtype, section.bits)
+    parts = 1 + section.gated
+    arguments = {"x": x, **section.arguments(), "bias": bias, "residual": residual}
     arguments |= {"norm_weight": norm.weight, "norm_bias": norm.bias, "out": out}
     constants = {"PARTS": parts, "ACTIVATION": activation, "CENTERED": norm.centered}
     return Launch(
         _linear,
-        (ceil_div(rows, tile_rows), ceil_div(weight.outputs * parts, tile_columns)),
+        (ceil_div(rows, tile_rows), ceil_div(section.outputs * parts, tile_columns)),
         {**arguments, "rows": rows, "epsilon": float(norm.epsilon)},
-        {**weight.constants(), **statistics_constants(weight.inputs), **constants}
+        {**section.constants(tile_depth), **statistics_constants(inputs), **constants}
+        | {"INPUTS": inputs, "WIDTH": width, "FIRST": section.first}
         | {"TILE_ROWS": tile_rows, "TILE_COLUMNS": tile_columns},
         warps,
         stages,
@@ -151,31 +158,49 @@ def linear(
 @triton.jit
 def _embed(
     ids,
-    weight,
+    values,
+    high_bits,
     scales,
+    offsets,
+    scale_factors,
+    offset_factors,
+    input_scales,
+    order,
     out,
     rows,
     first_id,
     INPUTS: tl.constexpr,
+    FIRST: tl.constexpr,
     OUTPUTS: tl.constexpr,
     DEPTH: tl.constexpr,
+    STRIDE: tl.constexpr,
+    BITS: tl.constexpr,
+    GROUP: tl.constexpr,
+    SPAN: tl.constexpr,
+    RUN: tl.constexpr,
     TILE_ROWS: tl.constexpr,
     TILE_DEPTH: tl.constexpr,
 ):
     row = (tl.program_id(0) * TILE_ROWS + tl.arange(0, TILE_ROWS))[:, None].to(tl.int64)
-    tile = tl.program_id(1)
-    depths = (tile * TILE_DEPTH + tl.arange(0, TILE_DEPTH))[None, :]
-    index = tl.load(ids + row, row < rows, 0) - first_id
-    held = (row < rows) & (index >= 0) & (index < OUTPUTS)
-    values = tl.load(weight + index * DEPTH + depths, held, 0).to(tl.float32)
-    if scales is not None:
-        values *= tl.load(scales + tile * OUTPUTS + index, held, 0.0)
-    tl.store(out + row * INPUTS + depths, values, (row < rows) & (depths < INPUTS))
+    start = tl.program_id(1) * TILE_DEPTH
+    index = tl.load(ids + row, row < rows, 0) - first_id - FIRST
+    held = (index >= 0) & (index < OUTPUTS)
+    weights = read_tile(
+        values, high_bits, scales, offsets, scale_factors, offset_factors, input_scales,
+        tl.where(held, index, 0), start, DEPTH, STRIDE, BITS, GROUP, SPAN, RUN, TILE_DEPTH,
+    )  # fmt: skip
+    columns = start + tl.arange(0, TILE_DEPTH)[None, :]
+    if order is not None:
+        columns = tl.load(order + columns, columns < DEPTH, -1)
+    wanted = (row < rows) & (columns >= 0) & (columns < INPUTS)
+    if FIRST > 0:
+        wanted &= held
+    tl.store(out + row * INPUTS + columns, tl.where(held, weights.to(tl.float32), 0.0), wanted)
 
 
-def embed(ids: Pointer, weight: Weight, first_id: int, out: Pointer, rows: int) -> Launch:
-    """An id outside the matrix gives zeros."""
-    arguments = {"ids": ids, "weight": weight.values, "scales": weight.scales, "out": out}
-    grid = ceil_div(rows, 2 * FEW_ROWS), ceil_div(weight.inputs, TILE_DEPTH)
-    constants = weight.constants() | {"TILE_ROWS": 2 * FEW_ROWS}
+def embed(ids: Pointer, section: Section, first_id: int, out: Pointer, rows: int, inputs: int) -> Launch:
+    """A matrix's first section gives zeros for the ids that it lacks, and the later ones write only their own."""
+    arguments = {"ids": ids, **section.arguments(), "order": section.order, "out": out}
+    grid = ceil_div(rows, 2 * FEW_ROWS), ceil_div(section.depth, TILE_DEPTH)
+    constants = section.constants(TILE_DEPTH) | {"INPUTS": inputs, "FIRST": section.first, "TILE_ROWS": 2 * FEW_ROWS}
     return Launch(_embed, grid, {**arguments, "rows": rows, "first_id": first_id}, constants)
