@@ -17,6 +17,7 @@ from paddlegen.backends.triton.backend import TritonBackend
 from paddlegen.backends.triton.device import Device
 from paddlegen.backends.triton.launch import Pointer
 from tools.gpu_check.llama import SIZES, Llama
+from tools.gpu_check.weights import LAYOUTS, random_weight
 
 
 class Recorder(Device):
@@ -55,8 +56,8 @@ class Recorder(Device):
 
 def launches():
     device = Recorder()
-    for quantize, cache_dtype in [(None, None), ("int8", "int8"), (None, "float16")]:
-        backend = TritonBackend(device, "bfloat16", quantize, cache_dtype)
+    for cache_dtype in (None, "int8", "float16"):
+        backend = TritonBackend(device, "bfloat16", cache_dtype=cache_dtype)
         model = Llama(backend, SIZES["8B"]._replace(layers=1), lambda *shape: np.zeros(shape, DTYPES["bfloat16"]))
         first = model.sequence()
         model.forward([first], [[1] * 1000])
@@ -64,7 +65,21 @@ def launches():
         logits = model.forward([first, first.fork()], [[1], [1]])
         backend.sample(logits, [SamplerRow(0, [LogitEdit(EditKind.LIMIT, [5])])])
         backend.sample(logits, [SamplerRow(0)])
+    for name in ("Q4_0", "Q4_K", "Q6_K", "int8"):
+        launch_quantized(backend, LAYOUTS[name], [2, 60, 1000])
+    launch_quantized(backend, LAYOUTS["GPTQ"], [2])
     return device.launches
+
+
+def launch_quantized(backend, layout, counts):
+    """The layer that needs the most registers, which is the one with a norm and a gate, and the lookup."""
+    size = SIZES["8B"]
+    part = random_weight(np.random.default_rng(0), layout, size.inner, size.width)
+    norm = backend.norm(np.ones(size.width, np.float32), None, False, 1e-5)
+    linear = backend.matrix([part, part], gated=True).linear(norm=norm, activation="silu")
+    for rows in counts:
+        linear(backend.device.empty([rows, size.width], backend.dtype))
+    backend.matrix([part]).embedding()(np.array([1]))
 
 
 def spilled_bytes(kernel, capability):
@@ -91,6 +106,12 @@ def main(capability):
                 "registers": registers,
                 "wide loads": bool(re.search(r"ld\.global\S*\.(v4\.b32|v2\.b64|v8\.b32)|cp\.async\.cg", ptx)),
                 "tensor cores": bool(re.search(r"mma\.sync|wgmma\.mma_async|tcgen05\.mma", ptx)),
+                # How many neighbours along the depth a thread gives the tensor cores, and the loads not fetched ahead.
+                "depths": sorted({int(each) for each in re.findall(r"kWidth = (\d+)", kernel.asm["ttgir"])}),
+                "waiting loads": kernel.asm["ttgir"]
+                .rpartition("scf.for")[2]
+                .partition("scf.yield")[0]
+                .count("tt.load"),
                 "constants": launch.constants,
                 "given": [name for name, value in launch.arguments.items() if value is not None],
             }

@@ -10,7 +10,7 @@ import pytest
 # The most that a block of threads may have, in KiB.
 SHARED_MEMORY = {80: 163, 90: 227, 100: 227}
 KERNELS = {"_embed", "_norm", "_linear", "_rotate_and_store", "_attend", "_merge_segments", "_scale_add"}
-KERNELS |= {"_copy_blocks", "_edit", "_sample"}
+KERNELS |= {"_copy_blocks", "_edit", "_sample", "_reorder"}
 
 
 @pytest.mark.slow
@@ -33,3 +33,7 @@ def test_kernels_fit_and_use_wide_loads_and_tensor_cores(capability, tmp_path, p
         assert report["spilled"] == 0, report
         assert report["wide loads"], report
         assert report["tensor cores"] == (report["kernel"] in ("_linear", "_attend")), report
+        if report["kernel"] == "_linear":
+            assert set(report["depths"]) <= {2}, report  # any other sums in another order than the large tiles do
+            assert report["waiting loads"] == 0, report
+    assert {report["constants"]["BITS"] for report in reports if report["kernel"] == "_linear"} == {0, 4, 6, 8}

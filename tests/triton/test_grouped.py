@@ -36,7 +36,9 @@ def assert_same(found, wanted):
 
 
 @pytest.mark.parametrize("name", ALL_LAYOUTS)
-@pytest.mark.parametrize(("dtype", "gated"), [("float32", False), pytest.param("float16", True, marks=pytest.mark.slow)])
+@pytest.mark.parametrize(
+    ("dtype", "gated"), [("float32", False), pytest.param("float16", True, marks=pytest.mark.slow)]
+)
 def test_linear(triton_backend, name, dtype, gated):
     rng = np.random.default_rng(0)
     parts = [random_weight(rng, ALL_LAYOUTS[name], rows, INPUTS) for rows in (19, 19 if gated else 16)]

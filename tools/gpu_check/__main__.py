@@ -29,9 +29,8 @@ def main() -> int:
     for dtype, quantize in [] if only == "timing" else [(half, None), (half, "int8"), ("float32", None)]:
         backend, size = TritonBackend(device, dtype, quantize), SIZES["tiny" if INTERPRETED else "small"]
         # Attention does not depend on the weights' format, nor the sampler on the dtype.
-        parts = (
-            [checks.linears, checks.model] + [checks.attentions] * (not quantize) + [checks.sampler] * (dtype != half)
-        )
+        parts = [checks.linears, checks.model] + [checks.attentions] * (not quantize)
+        parts += [checks.sampler] if dtype != half else [] if quantize else [checks.quantized]
         for name, error, bound in (outcome for part in parts for outcome in part(backend, size)):
             failures += not error <= bound
             print(

@@ -16,6 +16,7 @@ from paddlegen.cache import BlockPool, BlockTable
 
 from .llama import EPSILON, ROPE_THETA, Llama, Size
 from .torch_device import PLACE, to_numpy
+from .weights import LAYOUTS, random_weight
 
 # Of the error's norm over the result's. One operation rounds a few times, and a model in every layer.
 BOUNDS = {"float32": 1e-5, "float16": 2e-3, "bfloat16": 1.5e-2}
@@ -41,18 +42,35 @@ def _normalized(x: torch.Tensor, centered: bool) -> torch.Tensor:
 
 def linears(backend: TritonBackend, size: Size) -> Iterator[Outcome]:
     inputs, outputs = size.width + 8, size.inner // 8 + 3
-    activations = {"silu": torch.nn.functional.silu, "gelu": torch.nn.functional.gelu}
-    for gated, centered, activation in [(True, False, "silu"), (False, True, "gelu")]:
+    for gated, activation in [(True, "silu"), (False, "gelu")]:
         parts = [to_numpy(_random(backend, outputs, inputs, scale=inputs**-0.5)[0]) for _ in range(1 + gated)]
-        matrix, gain, bias = backend.matrix(parts, gated), *(torch.randn(n) for n in (inputs, outputs * len(parts)))
-        weight = np.concatenate([convert(matrix.part(index), "float32") for index in range(len(parts))])
-        layer = matrix.linear(bias.numpy(), backend.norm(gain.numpy(), None, centered, EPSILON), activation)
-        (x, exact), (residual, exact_residual) = _random(backend, 131, inputs), _random(backend, 131, outputs)
-        y = _normalized(exact, centered) * gain.to(PLACE) @ torch.from_numpy(weight).to(exact).T + bias.to(PLACE)
-        wanted = activations[activation](y[:, :outputs]) * (y[:, outputs:] if gated else 1) + exact_residual
-        found = [layer(x[:rows], residual[:rows]) for rows in (3, 20, 131)]
-        yield f"linear, {activation}", max(_error(y, wanted[: len(y)]) for y in found), BOUNDS[backend.dtype]
-        yield f"linear, {activation}: forms differ by", max(_error(y[:3], found[0].double()) for y in found), 0
+        yield from _linear(backend, f"linear, {activation}", parts, activation, centered=not gated)
+
+
+def quantized(backend: TritonBackend, size: Size) -> Iterator[Outcome]:
+    rng, inputs, outputs = np.random.default_rng(0), size.width + 8, size.inner // 8 + 3
+    for name, layout in LAYOUTS.items():
+        parts = [random_weight(rng, layout, outputs, inputs) for _ in range(2)]
+        yield from _linear(backend, f"linear, {name}", parts, "silu", centered=False)
+        found = backend.matrix(parts[:1]).embedding()(np.arange(outputs))
+        wanted = torch.from_numpy(parts[0].dequantized()).to(PLACE)
+        yield f"embedding, {name}", _error(found, wanted), BOUNDS[backend.dtype]
+
+
+def _linear(backend: TritonBackend, name: str, parts: list[Any], activation: str, centered: bool) -> Iterator[Outcome]:
+    """Two parts are a gate and its values."""
+    (outputs, inputs), gated = parts[0].shape, len(parts) == 2
+    matrix, gain, bias = backend.matrix(parts, gated), *(torch.randn(n) for n in (inputs, outputs * len(parts)))
+    weight = np.concatenate([convert(matrix.part(index), "float32") for index in range(len(parts))])
+    layer = matrix.linear(bias.numpy(), backend.norm(gain.numpy(), None, centered, EPSILON), activation)
+    (x, exact), (residual, exact_residual) = _random(backend, 131, inputs), _random(backend, 131, outputs)
+    y = _normalized(exact, centered) * gain.to(PLACE) @ torch.from_numpy(weight).to(exact).T + bias.to(PLACE)
+    wanted = (
+        getattr(torch.nn.functional, activation)(y[:, :outputs]) * (y[:, outputs:] if gated else 1) + exact_residual
+    )
+    found = [layer(x[:rows], residual[:rows]) for rows in (3, 20, 131)]
+    yield name, max(_error(y, wanted[: len(y)]) for y in found), BOUNDS[backend.dtype]
+    yield f"{name}: forms differ by", max(_error(y[:3], found[0].double()) for y in found), 0
 
 
 def attentions(backend: TritonBackend, size: Size) -> Iterator[Outcome]:

@@ -34,7 +34,7 @@ SIZES = {
 class Llama:
     """`weight(*shape)` gives the weights, in the order of transformers' `named_parameters`."""
 
-    def __init__(self, backend: Backend, size: Size, weight: Callable[..., np.ndarray]) -> None:
+    def __init__(self, backend: Backend, size: Size, weight: Callable[..., Any]) -> None:
         layers, width, inner, heads, kv_heads, vocabulary = size
         head_dim, self.backend = width // heads, backend
         self._cache = CacheSpec("decoder", kv_heads, head_dim)

@@ -1,10 +1,12 @@
 """Greedy decoding on a random-weight Llama, beside transformers and the memory's bandwidth."""
 
+import functools
 import statistics
 import time
 from collections.abc import Callable, Iterator
 from typing import Any
 
+import numpy as np
 import torch
 import transformers
 
@@ -14,6 +16,7 @@ from paddlegen.backends.triton.backend import TritonBackend
 from .checks import peer_model, twin
 from .llama import Llama, Size
 from .torch_device import PLACE
+from .weights import LAYOUTS, Layout, random_weight
 
 _WARM_UP = 3
 
@@ -67,17 +70,29 @@ def _peer_step(peer: Any, rows: int, context: int, room: int, compiled: bool) ->
     return step
 
 
+def _quantized(backend: TritonBackend, size: Size, layout: Layout) -> Llama:
+    @functools.cache  # each layer still gets its own copy on the GPU
+    def weight(*shape: int) -> Any:
+        return random_weight(np.random.default_rng(0), layout, *shape) if shape[1:] else np.ones(shape, np.float32)
+
+    return Llama(backend, size, weight)
+
+
 def rates(
     backend: TritonBackend, size: Size, shapes: list[tuple[int, int]], steps: int, bandwidth: float, deadline: float
 ) -> Iterator[str]:
     """Lines of a report. No peer is started after the deadline, since compiling one takes a minute or more."""
+
+    def our_rates(ours: Llama, weights: str) -> Iterator[str]:
+        for rows, context in shapes:
+            seconds = _seconds(_our_step(ours, rows, context), steps)
+            name, share = f"{rows} x {context}: paddlegen, {weights}", ours.step_bytes / seconds / bandwidth
+            yield f"{name} {rows / seconds:.1f} tokens/s, weights at {share:.0%} of the bandwidth"
+
+    for name in ("Q4_0", "Q4_K"):
+        yield from our_rates(_quantized(backend, size, LAYOUTS[name]), name)
     peer = peer_model(size, getattr(torch, backend.dtype))
-    ours = twin(backend, size, peer)
-    for rows, context in shapes:
-        seconds = _seconds(_our_step(ours, rows, context), steps)
-        share = ours.step_bytes / seconds / bandwidth
-        yield f"{rows} x {context}: paddlegen {rows / seconds:.1f} tokens/s, weights at {share:.0%} of the bandwidth"
-    del ours
+    yield from our_rates(twin(backend, size, peer), backend.dtype)
     for compiled in (False, True):
         for rows, context in shapes:
             name = f"{rows} x {context}: transformers, {'compiled' if compiled else 'eager'}"

@@ -40,6 +40,13 @@ def _activate(x, ACTIVATION: tl.constexpr):
 
 
 @triton.jit
+def _spread(x, COLUMNS: tl.constexpr):
+    """A broadcast of [rows, 1]. A plain one passes on the layout of a sum, in which 16 threads do the same work."""
+    x, rows = tl.broadcast(x, tl.arange(0, x.shape[0])[:, None] + tl.zeros((1, COLUMNS), tl.int32))
+    return tl.gather(x, rows, 0)
+
+
+@triton.jit
 def _linear(
     x,
     values,
@@ -80,6 +87,7 @@ def _linear(
     real, starts = row < rows, x + row * INPUTS
     if norm_weight is not None:
         mean, scale = statistics(starts, real, epsilon, INPUTS, CENTERED, TILE_ROWS, LANES, ROUNDS)
+        mean, scale = _spread(mean, TILE_DEPTH), _spread(scale, TILE_DEPTH)
 
     # With a gate, the tile's columns come in pairs: an output's gate, and then its value.
     lanes, first = tl.arange(0, TILE_COLUMNS), tl.program_id(1) * (TILE_COLUMNS // PARTS)
@@ -201,6 +209,7 @@ def _embed(
 def embed(ids: Pointer, section: Section, first_id: int, out: Pointer, rows: int, inputs: int) -> Launch:
     """A matrix's first section gives zeros for the ids that it lacks, and the later ones write only their own."""
     arguments = {"ids": ids, **section.arguments(), "order": section.order, "out": out}
-    grid = ceil_div(rows, 2 * FEW_ROWS), ceil_div(section.depth, TILE_DEPTH)
-    constants = section.constants(TILE_DEPTH) | {"INPUTS": inputs, "FIRST": section.first, "TILE_ROWS": 2 * FEW_ROWS}
+    tile_rows = 64  # which gives each thread 16 bytes to load, even of 4-bit weights
+    grid = ceil_div(rows, tile_rows), ceil_div(section.depth, TILE_DEPTH)
+    constants = section.constants(TILE_DEPTH) | {"INPUTS": inputs, "FIRST": section.first, "TILE_ROWS": tile_rows}
     return Launch(_embed, grid, {**arguments, "rows": rows, "first_id": first_id}, constants)

@@ -64,7 +64,7 @@ def _look_up(table, rows, lines, inside, STRIDE: tl.constexpr):
 
 @triton.jit
 def _integers(values, high_bits, rows, start, DEPTH, STRIDE, BITS, TILE_DEPTH):
-    """Undoes `grouped.pack`."""
+    """Undoes `grouped.pack`. A join keeps a word's integers in one thread; broadcast shifts would spread them."""
     COUNT: tl.constexpr = rows.shape[0]
     WORDS: tl.constexpr = 8 if BITS == 8 else 4  # in `values`, for a block of 32 places
     BLOCKS: tl.constexpr = TILE_DEPTH // 32
@@ -73,13 +73,16 @@ def _integers(values, high_bits, rows, start, DEPTH, STRIDE, BITS, TILE_DEPTH):
     if BITS == 8:
         quads = tl.reshape(words, (COUNT, BLOCKS, 8))
     else:
-        nibbles = tl.reshape(words, (COUNT, BLOCKS, 1, 4)) >> 4 * tl.arange(0, 2)[None, None, :, None]
-        quads = tl.reshape(nibbles, (COUNT, BLOCKS, 8)) & 0x0F0F0F0F
+        words = tl.reshape(words, (COUNT, BLOCKS, 4))
+        quads = tl.reshape(tl.permute(tl.join(words, words >> 4), (0, 1, 3, 2)), (COUNT, BLOCKS, 8)) & 0x0F0F0F0F
         blocks = start // 32 + tl.arange(0, BLOCKS)[None, :]
         for bit in tl.static_range(4, BITS):
             plane = _look_up(high_bits, rows, blocks * (BITS - 4) + bit - 4, blocks < DEPTH // 32, STRIDE)
             quads |= (plane[:, :, None] >> tl.arange(0, 8)[None, None, :] & 0x01010101) << bit
-    return tl.reshape(quads[:, :, :, None] >> 8 * tl.arange(0, 4)[None, None, None, :] & 255, (COUNT, TILE_DEPTH))
+    integers = tl.join(tl.join(quads, quads >> 16), tl.join(quads >> 8, quads >> 24)) & 255
+    # This sum of one term hides the joins. Where Triton sees one before a product of few rows, it deals the depth out
+    # to the tensor cores in another order, and a row's bits would then depend on its batch.
+    return tl.sum(tl.reshape(integers, (COUNT, TILE_DEPTH, 1)), 2)
 
 
 @triton.jit
