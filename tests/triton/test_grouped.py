@@ -4,7 +4,7 @@ import dataclasses
 
 import numpy as np
 import pytest
-from numpy.testing import assert_allclose, assert_array_equal
+from numpy.testing import assert_array_equal
 
 from paddlegen.backends.dtypes import convert
 from paddlegen.backends.grouped import GroupedWeight
@@ -56,8 +56,7 @@ def test_a_matrix_stays_packed_and_gives_back_its_very_weights(triton_backend, n
     given = sum(array.nbytes for part in parts for array in part.row_arrays().values())
     assert given <= matrix.nbytes < 1.05 * given + 8 * parts[0].depth
     table, ids = np.concatenate([part.dequantized() for part in parts]), np.array([30, 0, 21, 7])
-    # A GPU rounds `integer * scale + offset` once, and NumPy twice.
-    assert_allclose(matrix.embedding()(ids).numpy(), table[ids], rtol=0, atol=1e-7)
+    assert_array_equal(matrix.embedding()(ids).numpy(), table[ids])
 
 
 def test_sections_of_different_layouts_fill_one_output(triton_backend):

@@ -122,7 +122,8 @@ def _linear(
 def _tiling(rows: int, dtype: str, bits: int) -> tuple[int, int, int, int, int]:
     """A tile's rows, columns and depth, and the warps and pipeline stages."""
     if dtype == "float32":  # has no tensor cores, and twice the bytes
-        return (FEW_ROWS, 32, TILE_DEPTH, 4, 3) if rows <= FEW_ROWS else (32, 64, TILE_DEPTH, 8, 2)
+        depth = TILE_DEPTH // 2 if bits else TILE_DEPTH  # more unpacked weights would not fit the registers
+        return (FEW_ROWS, 32, TILE_DEPTH, 4, 3) if rows <= FEW_ROWS else (32, 64, depth, 8, 2)
     # With few rows the time goes into reading weights: narrow tiles occupy every multiprocessor, and deeper ones keep
     # enough bytes of integers on their way.
     if rows <= FEW_ROWS:

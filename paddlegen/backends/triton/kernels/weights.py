@@ -63,7 +63,7 @@ def _look_up(table, rows, lines, inside, STRIDE: tl.constexpr):
 
 
 @triton.jit
-def _integers(values, high_bits, rows, start, DEPTH, STRIDE, BITS, TILE_DEPTH):
+def _integers(values, high_bits, rows, start, DEPTH, STRIDE, BITS: tl.constexpr, TILE_DEPTH: tl.constexpr):
     """Undoes `grouped.pack`. A join keeps a word's integers in one thread; broadcast shifts would spread them."""
     COUNT: tl.constexpr = rows.shape[0]
     WORDS: tl.constexpr = 8 if BITS == 8 else 4  # in `values`, for a block of 32 places
@@ -127,7 +127,10 @@ def read_tile(
         # These are the bits of the float 2 ** 23 + integer, which saves a GPU's slow conversion.
         weights = (integers | 0x4B000000).to(tl.float32, bitcast=True) - 8388608.0
         weights = tl.reshape(weights, (rows.shape[0], TILE_DEPTH // RUN, RUN))
-        weights = tl.fma(weights, tl.broadcast_to(scale, weights.shape), tl.broadcast_to(offset, weights.shape))
+        if scales.dtype.element_ty == tl.float16 and BITS < 8:  # the product is exact, so fusing changes no bit
+            weights = tl.fma(weights, tl.broadcast_to(scale, weights.shape), tl.broadcast_to(offset, weights.shape))
+        else:
+            weights = weights * scale + offset
         weights = tl.reshape(weights, (rows.shape[0], TILE_DEPTH))
         if input_scales is not None:
             weights *= tl.load(input_scales + places, places < DEPTH, 0.0)
