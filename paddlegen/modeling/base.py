@@ -18,6 +18,7 @@ from paddlegen.backends.choice import make_backend
 from paddlegen.backends.dtypes import convert
 from paddlegen.backends.precision import Precision
 from paddlegen.checkpoint import folder, safetensors_file
+from paddlegen.checkpoint.adapters.files import refuse_saving_beside
 from paddlegen.checkpoint.opening import CONFIG, read_source
 from paddlegen.checkpoint.quantized import own as own_format
 from paddlegen.checkpoint.source import Entry, RandomSource, Source, StoredSource
@@ -158,7 +159,7 @@ class Model(paddle.nn.Layer, QuietStarMixin, NetworkGeneration):
         # It describes the files. The model's own config holds for its weights in any form.
         vars(config).pop("quantization_config", None)
         generation_config = cls._options_class._of_checkpoint(files, config, replaced=given is not None)
-        source = read_source(files, config, f"{cls.base_model_prefix}.")
+        source = read_source(files, config, f"{cls.base_model_prefix}.", quantizing=bool(load_options.get("quantize")))
         model = cls.__new__(cls)
         model.__dict__["_checkpoint"] = source
         try:
@@ -193,6 +194,7 @@ class Model(paddle.nn.Layer, QuietStarMixin, NetworkGeneration):
         """
         if self._network.mesh.world.size > 1:
             raise OptionError("A sharded model cannot be saved: load it in one process for that.")
+        refuse_saving_beside(save_directory)
         config = copy.deepcopy(self.config)
         config.architectures, config.dtype, config.torch_dtype = [self._family().__name__], self._dtype, self._dtype
         if config.tie_word_embeddings is None:
