@@ -14,7 +14,6 @@ from paddlegen.errors import CheckpointError, ModelNotFoundError, OptionError, P
 
 _HUB_NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
 LFS_POINTER = b"version https://git-lfs"
-ADAPTER = "adapter_config.json"
 # How the name of an export's manifest ends, for one process and for several.
 _MANIFESTS = (".rank0.manifest.json", ".manifest.json")
 GGUF_SPLIT = re.compile(r"-\d{5}-of-(?P<count>\d{5})\.gguf$")

@@ -21,7 +21,7 @@ def quantize(model: str, out: str, loading: dict[str, Any]) -> None:
     Every command, and from_pretrained, then takes OUT as a model.
     """
     for flag in loading.keys() & {"compute_dtype", "cache_dtype"}:
-        raise OptionError(f"{flag} is not stored with the weights. Give it to the command that runs them.")
+        raise OptionError(f"--{flag.replace('_', '-')} is not stored. Give it to the command that runs the model.")
     folders = [os.path.expanduser(name) for name in (os.path.join(model, loading.get("subfolder", "")), out)]
     if all(map(os.path.exists, folders)) and os.path.samefile(*folders):
         raise OptionError(f"{out} is the model's own folder, whose weights would be lost. Name another.")

@@ -40,7 +40,7 @@ def test_a_stored_model_is_the_same_model(tiny, load, tmp_path, name, quantize):
     for file in ("model.safetensors", "config.json"):
         assert (tmp_path / "second" / file).read_bytes() == (tmp_path / "first" / file).read_bytes()
 
-    again.save_pretrained(tmp_path / "plain")
+    load(tmp_path / "first", "native", seq2seq=seq2seq, dtype="float32").save_pretrained(tmp_path / "plain")
     assert "quantization_config" not in json.loads((tmp_path / "plain/config.json").read_text())
     plain, dequantized = (load(tmp_path / folder, "paddle", seq2seq=seq2seq) for folder in ("plain", "first"))
     assert_allclose(logits(dequantized, seq2seq), logits(plain, seq2seq), atol=1e-4)
