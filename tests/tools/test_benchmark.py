@@ -173,7 +173,7 @@ def test_a_setting_that_loses_the_heat_frees_its_memory_before_the_next_loads(me
     assert alive == [0, 1, 1]
 
 
-@pytest.mark.parametrize(("name", "shape"), [("decode", (4, 8)), ("prefill", (64, 1)), ("prefill4k", (512, 1))])
+@pytest.mark.parametrize(("name", "shape"), [("decode", (4, 8)), ("prefill", (256, 1)), ("prefill4k", (512, 1))])
 def test_a_heat_keeps_the_proportions_of_its_workload(name, shape):
     assert WORKLOADS[name].for_heat().shapes == [shape]
 

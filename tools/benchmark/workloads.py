@@ -22,7 +22,7 @@ SMOLLM_360M = Model("smollm2-360m", "HuggingFaceTB/SmolLM2-360M-Instruct")
 LARGE = Model("smollm2-1.7b", "HuggingFaceTB/SmolLM2-1.7B-Instruct", SMOLLM.probe)
 
 _SMALL_PROMPT, _SMALL_NEW = 64, 8
-_HEAT_DIVISOR = 8
+_HEAT_DIVISOR, _HEAT_PROMPT = 8, 256
 # In a mixed workload, the longest prompt and answer are so many times the shortest.
 _PROMPT_SPREAD, _NEW_SPREAD = 32, 16
 
@@ -81,7 +81,9 @@ class Workload:
         if not self.is_uniform:
             return self.shrunk()
         new = max(self.new // _HEAT_DIVISOR, min(self.new, 2))
-        return replace(self, prompt=max(self.prompt // _HEAT_DIVISOR, 1), new=new)
+        # A very short prompt is bound by reading the weights, and would favour settings that lose on a long one.
+        least = min(self.prompt, _HEAT_PROMPT) if self.counts == "prompt" else 1
+        return replace(self, prompt=max(self.prompt // _HEAT_DIVISOR, least), new=new)
 
 
 # The stop string is searched for at every step, and is too odd to be found.
