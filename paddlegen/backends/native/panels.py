@@ -55,6 +55,12 @@ class Panels(ABC):
         sizes = {"format": [*FORMATS].index(layout), "inputs": self.inputs, "depth": depth}
         self.arguments = {"data": address(memory), **sizes, "moments": 0, "groups": _NO_GROUPS} | others
 
+    def _copy(self, index: int, plain: np.ndarray, unpack: bool = False) -> None:
+        """Between a part's rows and the panels that were last described."""
+        columns, (row_stride, input_stride) = self.columns(index), plain.strides
+        layout = {"plain": address(plain), "rows": len(plain), "row_stride": row_stride, "input_stride": input_stride}
+        run(encode("pack", matrix=self.arguments, **layout, columns=address(columns), unpack=unpack))
+
 
 class FloatPanels(Panels):
     """Weights in their stored dtype, or with `in_pairs` for bf16 arithmetic."""
@@ -68,17 +74,12 @@ class FloatPanels(Panels):
         self._memory = allocate(self.nbytes)
         self._describe(self._memory, PAIRS if in_pairs else self._dtype, depth)
         for index, part in enumerate(parts):
-            self._copy(index, convert(part, self._dtype), unpack=False)
+            self._copy(index, convert(part, self._dtype))
 
     def part(self, index: int) -> np.ndarray:
         plain = np.empty((len(self.columns(index)), self.inputs), DTYPES[self._dtype])
         self._copy(index, plain, unpack=True)
         return plain
-
-    def _copy(self, index: int, plain: np.ndarray, unpack: bool) -> None:
-        columns, (row_stride, input_stride) = self.columns(index), plain.strides
-        layout = {"plain": address(plain), "rows": len(plain), "row_stride": row_stride, "input_stride": input_stride}
-        run(encode("pack", matrix=self.arguments, **layout, columns=address(columns), unpack=unpack))
 
 
 class Int8Panels(Panels):
@@ -143,9 +144,14 @@ class GroupedPanels(Panels):
             size = self.width * array[0].nbytes
             panels = allocate(size)[:size].view(array.dtype).reshape(self.width // _PANEL, -1, 2, LANES)
             self._arrays[name] = panels.transpose(0, 2, 3, 1)
+        # The words lie as a float32 matrix's numbers do, so the kernel that packs those copies them on all threads.
+        count = first.words[0].size
+        self._describe(self._arrays["words"], "float32", count, inputs=count)
         for index, part in enumerate(parts):
-            for name, array in part.row_arrays().items():
-                self._fill(self._arrays[name], index, array.reshape(len(part), -1))
+            tables = part.row_arrays()
+            self._copy(index, tables.pop("words").reshape(len(part), count))
+            for name, table in tables.items():
+                self._fill(self._arrays[name], index, table)
         order, gains = (None if each is None else np.array(each) for each in (first.order, first.input_scales))
         # With no rows of its own, so that it keeps no file mapped.
         self._layout = dataclasses.replace(first.rows(np.arange(0)), order=order, input_scales=gains)
@@ -158,7 +164,7 @@ class GroupedPanels(Panels):
     def part(self, index: int) -> Quantized:
         arrays = {name: array[self._where(index)] for name, array in self._arrays.items()}
         arrays["words"] = arrays["words"].reshape(-1, *self._layout.words.shape[1:])
-        return dataclasses.replace(self._layout, **arrays)  # type: ignore[arg-type]
+        return dataclasses.replace(self._layout, **arrays)
 
     def _fill(self, panels: np.ndarray, index: int, rows: np.ndarray) -> None:
         start = self._starts[index]
