@@ -9,7 +9,6 @@ from .suites import INT8_PEERS, PEERS_16_BIT
 
 _WORKLOADS = ("decode", "prefill", "prefill4k", "batch16", "beam4")
 _MARGIN, _LABELS, _PANEL, _LONGEST_BAR, _ROW = 16, 144, 140, 90, 20
-_WIDTH = 2 * _MARGIN + _LABELS + len(_WORKLOADS) * _PANEL
 # It brings its own background, since an image cannot know that of its page.
 _STYLE = """
 text { font: 13px system-ui, sans-serif; fill: #1f2328 }
@@ -49,15 +48,16 @@ def render(results: Results) -> str:
             rows[system] = y = y + _ROW
             parts.append(_text(_MARGIN + 8, y, system))
         y += _ROW + 8
-    for place, workload in enumerate(_WORKLOADS):
+    workloads = [name for name in _WORKLOADS if any(series.workload == name for series in results.series)]
+    for place, workload in enumerate(workloads):
         x = _MARGIN + _LABELS + place * _PANEL
         parts += [_text(x, header, workload, bold=True), *_panel(results, workload, x, rows)]
-    height = max(rows.values()) + _MARGIN
+    width, height = 2 * _MARGIN + _LABELS + len(workloads) * _PANEL, max(rows.values()) + _MARGIN
     lines = (
-        f'<svg xmlns="http://www.w3.org/2000/svg" width="{_WIDTH}" height="{height}" viewBox="0 0 {_WIDTH} {height}">',
+        f'<svg xmlns="http://www.w3.org/2000/svg" width="{width}" height="{height}" viewBox="0 0 {width} {height}">',
         f"<title>{escape(title)}</title>",
         f"<style>{_STYLE}</style>",
-        f'<rect class="page" width="{_WIDTH}" height="{height}" rx="6"/>',
+        f'<rect class="page" width="{width}" height="{height}" rx="6"/>',
         *parts,
         "</svg>\n",
     )
