@@ -42,7 +42,8 @@ struct Weights {
   Matrix matrix;
 
   Weights(Format format, Int inputs, Int columns)
-      : matrix{nullptr, format, inputs, round_up(inputs, kBlock), nullptr, {}} {
+      : matrix{nullptr, format, inputs, round_up(inputs, format == kInt8 ? kBlock : kLanes * per_lane(format)),
+               nullptr, {}} {
     bytes.resize(matrix.panel_bytes() * columns / kPanel), moments.resize(2 * matrix.depth);
     matrix.data = bytes.data(), matrix.moments = moments.data();
   }

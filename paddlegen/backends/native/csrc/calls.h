@@ -68,7 +68,7 @@ struct Matrix {
     char* data;
     Format format;
     Int inputs;
-    Int depth;       // the inputs with their padding
+    Int depth;       // the inputs, padded: to kLanes lanes in floats, to kBlock in int8, and to 32 in groups
     float* moments;  // in int8, [2][depth]: the mean of each input's weights, and their standard deviation
     Groups groups;
   )
