@@ -17,7 +17,6 @@ _SPAN = LANES * WORD
 _USUAL_DEVIATIONS = 3
 _MOST_IMPORTANCE = 100
 _MOST_SCALING = 64
-_OUTPUTS = ("words", "scales", "offsets", "scale_factors", "offset_factors")
 
 
 def quantize(parts: Sequence[Weight], bits: int) -> list[Weight]:
@@ -39,7 +38,14 @@ def quantize(parts: Sequence[Weight], bits: int) -> list[Weight]:
 def _log_sizes(part: np.ndarray) -> np.ndarray:
     """The logarithm of each input's root mean square weight, less their median."""
     squares = np.empty(part.shape[1], np.float32)
-    _run(part, bits=0, squares=address(squares), importance=0, input_scales=0, **dict.fromkeys(_OUTPUTS, 0))
+    _run(
+        part,
+        bits=0,
+        squares=address(squares),
+        importance=0,
+        input_scales=0,
+        **dict.fromkeys(GroupedWeight.ROW_FIELDS, 0),
+    )
     sizes = np.log(squares.astype(np.float64).clip(1e-30, 1e30)) / 2
     return sizes - np.median(sizes)
 
@@ -55,7 +61,7 @@ def _round(part: np.ndarray, bits: int, importance: np.ndarray, input_scales: np
     rows, inputs = part.shape
     groups, spans = (rows, -(-inputs // WORD)), (rows, -(-inputs // _SPAN))
     forms: list[Any] = [((*groups, bits), np.uint32), *[(spans, np.float16)] * 2, *[(groups, np.int8)] * 2]
-    arrays = {name: np.empty(*form) for name, form in zip(_OUTPUTS, forms, strict=True)}
+    arrays = {name: np.empty(*form) for name, form in zip(GroupedWeight.ROW_FIELDS, forms, strict=True)}
     divisors = np.ones(inputs, np.float32) if input_scales is None else input_scales
     given = {"importance": importance, "input_scales": divisors, **arrays}
     _run(part, bits=bits, squares=0, **{name: address(array) for name, array in given.items()})

@@ -11,7 +11,7 @@ from paddlegen.checkpoint import pdparams_file, safetensors_file
 from paddlegen.checkpoint.gguf.files import GGUFFiles, is_gguf
 from paddlegen.checkpoint.source import Entry
 from paddlegen.errors import CheckpointError, OptionError
-from paddlegen.hub import ModelFiles
+from paddlegen.hub import LFS_POINTER, ModelFiles
 
 WEIGHTS = "model.safetensors"
 _PDPARAMS = "model_state.pdparams"
@@ -88,7 +88,7 @@ def _read_file(path: Path) -> StoredWeights:
             start = file.read(32)
     except OSError as error:
         raise CheckpointError(f"{path} cannot be read: {error.strerror}.") from error
-    if start.startswith(b"version https://git-lfs"):
+    if start.startswith(LFS_POINTER):
         raise CheckpointError(f"{path} is a Git LFS pointer, not the weights. Run `git lfs pull` in its folder.")
     if path.suffix == ".pdparams":
         return StoredWeights(str(path), pdparams_file.read(path), True)
