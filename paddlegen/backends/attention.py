@@ -7,6 +7,8 @@ from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
+from paddlegen.backends.recurrent import StateSpec
+
 # In a batch's positions, the bits from here up hold a token's `excess` for dynamic rope scaling.
 EXCESS_SHIFT = 32
 
@@ -15,23 +17,30 @@ EXCESS_SHIFT = 32
 class Rope:
     """Rotary position embedding: pair i of a head is rotated by the angle `position * frequencies[i]`.
 
-    Dynamic scaling multiplies that by `(1 + growth * excess) ** exponents[i]`. A token's `excess` is the length of its
-    sequence beyond the trained context, at the time when the token joins it.
+    The pairs are a head's first `2 * len(frequencies)` columns. Any later ones are neither rotated nor scaled.
+
+    A token's `excess` is the length of its sequence beyond the trained context, at the time when the token is computed.
+    Dynamic scaling multiplies the angle by `(1 + growth * excess) ** exponents[i]`. With longrope, a token that has any
+    excess uses `long_frequencies`.
     """
 
-    frequencies: np.ndarray  # float32 [head_dim / 2]
+    frequencies: np.ndarray  # float32 [pairs]
     scale: float = 1.0
     interleaved: bool = False  # pairs are neighbours, not the two halves
     growth: float = 0.0
+    long_frequencies: np.ndarray | None = None
 
     @property
     def exponents(self) -> np.ndarray:
         return np.linspace(0, -1, len(self.frequencies))
 
     def angles(self, positions: np.ndarray) -> np.ndarray:
-        """float32 [tokens, head_dim / 2], for positions that may hold an excess."""
-        stretch = (1 + self.growth * (positions[:, None] >> EXCESS_SHIFT).clip(0)) ** self.exponents
-        return positions.astype(np.int32).astype(np.float32)[:, None] * (self.frequencies * stretch).astype(np.float32)
+        """float32 [tokens, pairs], for positions that may hold an excess."""
+        excess = (positions[:, None] >> EXCESS_SHIFT).clip(0)
+        frequencies = self.frequencies * (1 + self.growth * excess) ** self.exponents
+        if self.long_frequencies is not None:
+            frequencies = np.where(excess > 0, self.long_frequencies, frequencies)
+        return positions.astype(np.int32).astype(np.float32)[:, None] * frequencies.astype(np.float32)
 
 
 def has_excess(positions: Any) -> bool:
@@ -60,6 +69,7 @@ class AttentionSpec(NamedTuple):
     window: int = 0  # how many keys a query sees, its own included; 0 for all
     rope: Rope | None = None
     bias: DistanceBias | None = None
+    softcap: float = 0.0  # unless it is 0, each scaled score becomes `softcap * tanh(score / softcap)`
 
 
 class CacheSpec(NamedTuple):
@@ -69,6 +79,7 @@ class CacheSpec(NamedTuple):
     kv_heads: int  # of the whole model
     head_dim: int
     window: int = 0
+    latent: bool = False  # the rotated keys also serve as the values, and are stored once
 
 
 class CacheShape(NamedTuple):
@@ -77,6 +88,7 @@ class CacheShape(NamedTuple):
     layers: int
     kv_heads: int
     head_dim: int
+    latent: bool = False
 
 
 class PagedSequence(NamedTuple):
@@ -113,6 +125,6 @@ class ForwardBatch(NamedTuple):
     """The attention metadata of one forward pass. The sequences' tokens are packed end to end, without padding."""
 
     tokens: Any  # the number of tokens in the pass; None in an exported graph
-    caches: dict[CacheSpec, Any]  # from `CacheStorage.batch`
+    caches: dict[CacheSpec | StateSpec, Any]  # from `CacheStorage.batch` and `StateStorage.batch`
     # If it is a list, each attention appends its weights as [tokens, heads, longest sequence].
     attentions: list[Any] | None = None

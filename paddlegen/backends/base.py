@@ -11,7 +11,7 @@ import numpy as np
 from paddlegen._warnings import warn
 from paddlegen.backends.attention import CacheShape, CacheStorage, ForwardBatch
 from paddlegen.backends.dtypes import DTYPES
-from paddlegen.backends.operations import Embed, FusedLinear, Norm
+from paddlegen.backends.operations import Embed, Experts, FusedLinear, HeadLinear, LinearAttention, Norm, Route, Routing
 from paddlegen.backends.parts import Weight, as_floats
 from paddlegen.backends.program import (
     INDICES,
@@ -24,6 +24,7 @@ from paddlegen.backends.program import (
     PythonLayer,
     Tracer,
 )
+from paddlegen.backends.recurrent import StateShape, StateSpec, StateStorage
 from paddlegen.backends.sampling import Sampled, SamplerRow
 from paddlegen.errors import InputError
 
@@ -113,8 +114,38 @@ class Backend(ABC):
     _fused_host_operations: tuple[type[HostOperation], ...] = ()
 
     @abstractmethod
-    def matrix(self, parts: Sequence[Weight], gated: bool = False) -> Matrix:
-        """Parts that come quantized keep their integers, where the backend has kernels for them."""
+    def matrix(self, parts: Sequence[Weight], gated: bool = False, exact: bool = False) -> Matrix:
+        """Parts that come quantized keep their integers, where the backend has kernels for them.
+
+        The parts of an `exact` matrix, such as a router's, are floats, which `quantize` does not apply to.
+        """
+
+    def route(self, routing: Routing, bias: np.ndarray | None) -> Route:
+        return Route(self, routing, None if bias is None else self._hold_float32(bias))
+
+    def experts(
+        self, up: Sequence[Matrix], down: Sequence[Matrix], activation: str, top_k: int, first_id: int = 0
+    ) -> Experts:
+        """The matrices are this backend's, and serve nothing else."""
+        shapes = {(a.gated, a.inputs, a.outputs, b.gated, b.inputs, b.outputs) for a, b in zip(up, down, strict=True)}
+        if not up or shapes != {(True, up[0].inputs, up[0].outputs, False, up[0].outputs, down[0].outputs)}:
+            raise InputError("Each expert needs a gated matrix and a plain one that fit, of the same sizes for all.")
+        return Experts(self, up, down, activation, top_k, first_id)
+
+    def for_own_caches(self, layers: str) -> "Backend":
+        """The backend that runs latent and linear attention, and makes their caches. `layers` is for a warning."""
+        return self
+
+    def head_linear(self, weight: np.ndarray) -> HeadLinear:
+        """`weight` is [heads, outputs, inputs]."""
+        return HeadLinear(self, weight.shape, self._hold_floats(weight))
+
+    def linear_attention(self, cache: StateSpec, layer: int, spec: StateSpec, *weights: np.ndarray) -> LinearAttention:
+        """`weights` are the convolution, the rates and the step biases."""
+        shapes = [(spec.taps, spec.channels), (spec.value_heads,), (spec.value_heads,)]
+        if [each.shape for each in weights] != shapes or spec.value_heads % spec.key_heads:
+            raise InputError(f"Weights of the shapes {[each.shape for each in weights]} do not fit {spec}.")
+        return LinearAttention(self, cache, layer, spec, *map(self._hold_float32, weights))
 
     def norm(self, weight: np.ndarray, bias: np.ndarray | None, centered: bool, epsilon: float) -> Norm:
         if weight.ndim not in (1, 2) or not weight.size or (bias is not None and bias.shape != weight.shape):
@@ -124,6 +155,9 @@ class Backend(ABC):
 
     @abstractmethod
     def cache_storage(self, shape: CacheShape, block_size: int) -> CacheStorage: ...
+
+    def state_storage(self, shape: StateShape) -> StateStorage:
+        raise InputError(f"The {self.name} backend cannot hold a recurrent state.")
 
     def cache_budget(self) -> int:
         """The bytes that a long-lived engine's cache may take, unless the user says."""
@@ -139,7 +173,7 @@ class Backend(ABC):
         """Runs one operation at once, outside any program."""
 
     def compile(self, program: Program) -> Executable:
-        parts = _split(program, self._fuse, self._fused_host_operations)
+        parts = _split(program, self._fuse, self._runs_apart)
 
         def execute(batch: Any, inputs: Sequence[Any]) -> list[Any]:
             values = dict(zip(program.inputs, inputs, strict=True))
@@ -150,6 +184,12 @@ class Backend(ABC):
             return [values[buffer] for buffer in program.outputs]
 
         return execute
+
+    def _runs_apart(self, operation: Operation) -> bool:
+        """Whether Python must run it, between this backend's compiled parts."""
+        if isinstance(operation, HostOperation):
+            return not isinstance(operation, self._fused_host_operations)
+        return getattr(operation, "backend", self) is not self
 
     @abstractmethod
     def sample(self, logits: Any, rows: Sequence[SamplerRow], first_id: int = 0) -> list[Sampled]:
@@ -162,6 +202,10 @@ class Backend(ABC):
     @abstractmethod
     def _hold_floats(self, array: np.ndarray) -> Any:
         """Stores a small weight, such as a norm's, in the backend's own form."""
+
+    def _hold_float32(self, array: np.ndarray) -> Any:
+        """As `_hold_floats`, for a weight that must not be rounded to the activations' dtype."""
+        return self._hold_floats(array)
 
     @abstractmethod
     def _fuse(self, program: Program) -> Executable:
@@ -205,21 +249,19 @@ class _ProgramPart(NamedTuple):
     dead: Sequence[Buffer]  # buffers that no later part reads, and that are freed after this one
 
 
-def _split(program: Program, fuse: Callable[[Program], Executable], fused: tuple[type, ...]) -> list[_ProgramPart]:
-    """Splits a program into parts: one for each host operation, and one for each run of instructions between them."""
-
-    def splits(instruction: Instruction) -> bool:
-        return isinstance(instruction.operation, HostOperation) and not isinstance(instruction.operation, fused)
-
+def _split(
+    program: Program, fuse: Callable[[Program], Executable], runs_apart: Callable[[Operation], bool]
+) -> list[_ProgramPart]:
+    """Splits a program into parts: one for each operation that runs apart, and one for each run between them."""
     runs: list[tuple[Instruction, ...]] = []
-    for on_host, run in itertools.groupby(program.instructions, splits):
+    for on_host, run in itertools.groupby(program.instructions, lambda each: runs_apart(each.operation)):
         group = tuple(run)
         runs += zip(group) if on_host else [group]
     parts, needed = [], set(program.outputs)
     for instructions in reversed(runs):
         made, first = [each.output for each in instructions], instructions[0].operation
-        if isinstance(first, HostOperation) and splits(instructions[0]):
-            reads, writes, execute = instructions[0].inputs, tuple(made), _calling(first.function)
+        if runs_apart(first):
+            reads, writes, execute = instructions[0].inputs, tuple(made), _calling(first)
         else:
             reads = tuple(dict.fromkeys(x for each in instructions for x in each.inputs if x not in made))
             writes = tuple(x for x in made if x in needed)
@@ -229,5 +271,5 @@ def _split(program: Program, fuse: Callable[[Program], Executable], fused: tuple
     return parts[::-1]
 
 
-def _calling(function: Callable[..., Any]) -> Executable:
-    return lambda batch, inputs: [function(batch, *inputs)]
+def _calling(operation: Operation) -> Executable:
+    return lambda batch, inputs: [operation._run(batch, inputs)]

@@ -6,7 +6,8 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from paddlegen.backends.attention import CacheShape, CacheSpec
-from paddlegen.backends.base import Backend, Matrix
+from paddlegen.backends.base import Backend
+from paddlegen.backends.recurrent import StateShape, StateSpec
 from paddlegen.layers.stack import Stack
 from paddlegen.parallel.mesh import Mesh
 
@@ -22,12 +23,13 @@ class LoadedNetwork:
     backend: Backend
     mesh: Mesh
     caches: dict[CacheSpec, CacheShape]  # all the model's caches, even those with no layer on this pipeline stage
+    states: dict[StateSpec, StateShape]  # likewise, the recurrent states
     cross_attentions: Sequence[Any]  # the layers that write the cross-attention cache
     vocab_size: int
     width: int
     extras: Any  # what a plug-in, such as Quiet-STaR, has loaded beside the family's layers
-    matrices: dict[tuple[str, ...], Matrix]  # by the names of their parts
     dynamic_after: int | None = None  # the length beyond which dynamic rope scaling acts
+    long_after: int | None = None  # the length beyond which all of a sequence's tokens use longrope's long factors
     version: int = field(default_factory=lambda: next(_VERSIONS))  # keeps cached prefixes of other weights apart
 
     def __deepcopy__(self, memo: object) -> "LoadedNetwork":

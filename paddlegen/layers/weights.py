@@ -13,6 +13,7 @@ from paddlegen.backends.base import Backend, Matrix
 from paddlegen.backends.dtypes import convert, dtype_name
 from paddlegen.backends.operations import Attention, FusedLinear, Norm
 from paddlegen.backends.parts import Weight
+from paddlegen.backends.recurrent import StateShape, StateSpec
 from paddlegen.checkpoint.source import Entry, Kind, Source
 from paddlegen.errors import OptionError
 from paddlegen.parallel.mesh import SINGLE, Mesh
@@ -57,6 +58,7 @@ class Weights:
         self.matrices: dict[tuple[str, ...], Matrix] = {}
         self._transposed: set[str] = set()  # the matrices that the family stores as [inputs, outputs]
         self.caches: dict[CacheSpec, CacheShape] = {}
+        self.states: dict[StateSpec, StateShape] = {}
         self.cross_attentions: list[Any] = []
 
     def __truediv__(self, name: str | int) -> "Weights":

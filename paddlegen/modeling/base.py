@@ -17,6 +17,7 @@ from paddlegen.backends.base import Backend
 from paddlegen.backends.choice import make_backend
 from paddlegen.backends.dtypes import convert
 from paddlegen.backends.precision import Precision
+from paddlegen.backends.recurrent import StateShape
 from paddlegen.checkpoint import folder, safetensors_file
 from paddlegen.checkpoint.adapters.files import refuse_saving_beside
 from paddlegen.checkpoint.opening import CONFIG, read_source
@@ -110,7 +111,7 @@ class Model(paddle.nn.Layer, QuietStarMixin, NetworkGeneration):
         self._dtype = dtype or max(sizes, key=sizes.__getitem__).dtype
         blocks = sum(size for entry, size in sizes.items() if self.config.vocab_size not in entry.shape)
         self._head_share = self.config.vocab_size * self.config.hidden_size / max(blocks, 1)
-        self._caches, self._transposed = list(survey.caches), survey._transposed
+        self._caches, self._states, self._transposed = list(survey.caches), list(survey.states), survey._transposed
         weights = Weights(source, make_backend(backend, self._dtype, precision), dtype, mesh)
         weights._int4 = precision.quantize == "int4"
         self._network, self._held = self._build(source, weights), weights.held
@@ -127,6 +128,7 @@ class Model(paddle.nn.Layer, QuietStarMixin, NetworkGeneration):
         decoder, encoder = self.build(self.config, weights)
         # A stage keeps the books even of a cache in which it has no layer, so that all stages schedule alike.
         caches = {spec: weights.caches.get(spec, CacheShape(0, 1, 1)) for spec in self._caches}
+        states = {spec: weights.states.get(spec, StateShape(0, spec)) for spec in self._states}
         sizes, extras = (self.config.vocab_size, self.config.hidden_size), self._load_extras(source, weights)
         assert weights.backend is not None
         return LoadedNetwork(
@@ -135,11 +137,12 @@ class Model(paddle.nn.Layer, QuietStarMixin, NetworkGeneration):
             weights.backend,
             self._mesh,
             caches,
+            states,
             weights.cross_attentions,
             *sizes,
             extras,
-            weights.matrices,
             self.config._dynamic_after(),
+            self.config._long_after(),
         )
 
     @classmethod

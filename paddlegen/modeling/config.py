@@ -104,6 +104,10 @@ class ModelConfig:
         """The length beyond which dynamic rope scaling acts, if the model has it."""
         return None
 
+    def _long_after(self) -> int | None:
+        """The length beyond which longrope's long factors apply, if the model has two sets."""
+        return None
+
     def to_dict(self) -> dict[str, Any]:
         defaults = {name: getattr(self, name) for name in self.declared()}
         # A null that nobody wrote would override the reader's own default.

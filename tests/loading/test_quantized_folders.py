@@ -37,10 +37,9 @@ def test_logits(load, tmp_path, name, backend):
 @pytest.mark.parametrize("backend", ["native"])
 def test_the_kernels_get_the_stored_integers(load, tmp_path, name, backend):
     recorded = Recorded(name, tmp_path)
-    matrices = load(recorded.folder, backend)._network.matrices
-    held = {key: matrix.held_part(index) for keys, matrix in matrices.items() for index, key in enumerate(keys)}
+    held = load(recorded.folder, backend)._held
     quantized = {key.rpartition(".")[0] for key in recorded.tensors if key.endswith((".scales", ".weight_scale"))}
-    assert {held[f"{layer}.weight"].bits for layer in quantized} == {8 if "8" in name else 4}
+    assert {held[f"{layer}.weight"].quantized().bits for layer in quantized} == {8 if "8" in name else 4}
 
 
 @pytest.mark.parametrize("name", ["fp8-block", "fbgemm-fp8", "ct-fp8-channel"])

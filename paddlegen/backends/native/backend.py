@@ -41,8 +41,8 @@ class NativeBackend(CompilingBackend):
         self._arena = Arena()
         self._successor: np.ndarray | None = None  # the `successor` field of the newest panels
 
-    def matrix(self, parts: Sequence[Weight], gated: bool = False) -> Matrix:
-        matrix = NativeMatrix(self, self._arena, parts, gated, self._in_pairs)
+    def matrix(self, parts: Sequence[Weight], gated: bool = False, exact: bool = False) -> Matrix:
+        matrix = NativeMatrix(self, self._arena, parts, gated, self._in_pairs, exact)
         # Models create their matrices in about the order of use, so each one is told to prefetch the next.
         for panels in matrix.sections:
             if self._successor is not None:

@@ -36,7 +36,7 @@ class _CacheUse:
         shape = batch.storage.shape
         if (
             self.layers > shape.layers
-            or self.shapes != {shape[1:]}
+            or self.shapes != {shape[1:3]}
             or rows != batch.tokens
             or self.writes > batch.writable
         ):

@@ -14,15 +14,17 @@ from paddlegen.backends.parts import Weight, sections
 
 
 class NativeMatrix(Matrix):
-    def __init__(self, backend: Backend, arena: Arena, parts: Sequence[Weight], gated: bool, in_pairs: bool) -> None:
+    def __init__(
+        self, backend: Backend, arena: Arena, parts: Sequence[Weight], gated: bool, in_pairs: bool, exact: bool
+    ) -> None:
         super().__init__(backend, parts, gated)
 
         def packed(run: list[Any]) -> Panels:
             if isinstance(run[0], GroupedWeight):
                 return GroupedPanels(arena.take, run, gated)
-            if backend.quantize or not all(isinstance(part, np.ndarray) for part in run):
+            if (backend.quantize and not exact) or not all(isinstance(part, np.ndarray) for part in run):
                 return Int8Panels(arena.take, run, gated)
-            return FloatPanels(arena.take, run, gated, in_pairs)
+            return FloatPanels(arena.take, run, gated, in_pairs and not exact)
 
         self.sections = [packed(run) for run in sections(parts, gated)]
         self.nbytes = sum(panels.nbytes for panels in self.sections)

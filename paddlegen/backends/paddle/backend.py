@@ -71,7 +71,7 @@ class PaddleBackend(Backend):
         if paddle.get_device() != "cpu":
             self.chunk = self.step_tokens = 2048
 
-    def matrix(self, parts: Sequence[Weight], gated: bool = False) -> Matrix:
+    def matrix(self, parts: Sequence[Weight], gated: bool = False, exact: bool = False) -> Matrix:
         return PaddleMatrix(self, parts, gated)
 
     def cache_storage(self, shape: CacheShape, block_size: int) -> CacheStorage:

@@ -21,7 +21,7 @@ class PaddleStorage(CacheStorage):
     def __init__(self, shape: CacheShape, block_size: int, dtype: str) -> None:
         super().__init__(shape, block_size)
         self.dtype = dtype
-        self.block_bytes = 2 * int(np.prod(shape)) * block_size * DTYPES[dtype].itemsize
+        self.block_bytes = 2 * int(np.prod(shape[:3])) * block_size * DTYPES[dtype].itemsize
         # For each layer, [blocks * block_size * 2 * kv_heads, head_dim]: a token's keys, and then its values.
         self.tensors = [paddle.zeros([0, shape.head_dim], dtype) for _ in range(shape.layers)]
         self._block_lines = block_size * 2 * shape.kv_heads

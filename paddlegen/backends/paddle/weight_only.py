@@ -67,6 +67,6 @@ class WeightOnlyBackend(PaddleBackend):
             )
         super().__init__(dtype)
 
-    def matrix(self, parts: Sequence[Weight], gated: bool = False) -> Matrix:
+    def matrix(self, parts: Sequence[Weight], gated: bool = False, exact: bool = False) -> Matrix:
         # With a scale for each output, weights from `state_dict` round to the same integers again.
-        return WeightOnlyMatrix(self, parts, gated)
+        return (PaddleMatrix if exact else WeightOnlyMatrix)(self, parts, gated)

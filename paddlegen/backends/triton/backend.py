@@ -35,8 +35,8 @@ class TritonBackend(CompilingBackend):
         self.cache_base = device.pointer(self._anchor)
         self._tables: weakref.WeakKeyDictionary[Rope | DistanceBias, Any] = weakref.WeakKeyDictionary()
 
-    def matrix(self, parts: Sequence[Weight], gated: bool = False) -> Matrix:
-        return TritonMatrix(self, self.device, parts, gated)
+    def matrix(self, parts: Sequence[Weight], gated: bool = False, exact: bool = False) -> Matrix:
+        return TritonMatrix(self, self.device, parts, gated, exact)
 
     def cache_storage(self, shape: CacheShape, block_size: int) -> CacheStorage:
         return TritonStorage(self.device, self.cache_base, shape, block_size)

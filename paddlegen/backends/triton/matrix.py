@@ -19,11 +19,11 @@ _INT8_GROUP = 64
 
 
 class TritonMatrix(Matrix):
-    def __init__(self, backend: Backend, device: Device, parts: Sequence[Weight], gated: bool) -> None:
+    def __init__(self, backend: Backend, device: Device, parts: Sequence[Weight], gated: bool, exact: bool) -> None:
         super().__init__(backend, parts, gated)
 
         def rounded(run: Sequence[Weight]) -> list[Any]:
-            kinds = (RotatedWeight, np.ndarray) if backend.quantize else RotatedWeight
+            kinds = (RotatedWeight, np.ndarray) if backend.quantize and not exact else RotatedWeight
             return [_int8(part) if isinstance(part, kinds) else part for part in run]
 
         self._device, self.nbytes = device, 0
