@@ -27,7 +27,11 @@ def repeat_rows(x: paddle.Tensor, times: int) -> paddle.Tensor:
 
 
 def loop(condition: Callable[[T], paddle.Tensor], body: Callable[[T], T], state: T) -> T:
-    """A `while` in a graph. The state is nested tuples and lists of tensors; an axis that changes must be dynamic."""
+    """A `while`. In a graph, the state is nested tuples and lists of tensors, whose changing axes must be dynamic."""
+    if paddle.in_dynamic_mode():
+        while condition(state):
+            state = body(state)
+        return state
     return paddle.static.nn.while_loop(condition, lambda state: [body(state)], [state])[0]
 
 

@@ -43,8 +43,8 @@ class PaddedBatch(ABC):
         self._rotations: dict[Rope, tuple[Tensor, Tensor]] = {}
 
     @abstractmethod
-    def _write(self, layer: int, keys: Tensor, values: Tensor) -> None:
-        """Writes new keys and values, each [tokens, kv_heads, head_dim], to the cache."""
+    def _write(self, layer: int, *new: Tensor) -> None:
+        """Writes keys and, unless the cache is latent, values. Each is [tokens, kv_heads, head_dim]."""
 
     @abstractmethod
     def _gather(self, layer: int, heads_first: bool) -> tuple[Tensor, Tensor]:
@@ -59,17 +59,19 @@ class PaddedBatch(ABC):
 
     def attend(self, operation: Attention, x: Tensor, attentions: list[Tensor] | None) -> Tensor:
         layer, spec = operation.layer, operation.spec
-        x = x.reshape([-1, operation.reads * spec.heads + operation.stores * 2 * spec.kv_heads, spec.head_dim])
+        latent = operation.cache.latent
+        stored = operation.stores * (1 if latent else 2) * spec.kv_heads
+        x = x.reshape([-1, operation.reads * spec.heads + stored, spec.head_dim])
         if not operation.stores:
-            return self._mix(layer, self._rotate(x, spec.rope), spec, attentions)
-        rotated, values = x.split([-1, spec.kv_heads], 1)
+            return self._mix(operation, self._rotate(x, spec.rope), attentions)
+        rotated, *values = [x] if latent else x.split([-1, spec.kv_heads], 1)
         rotated = self._rotate(rotated, spec.rope)
         if not operation.reads:
-            self._write(layer, rotated, values)
+            self._write(layer, rotated, *values)
             return x
         queries, keys = rotated.split([spec.heads, spec.kv_heads], 1)
-        self._write(layer, keys, values)
-        return self._mix(layer, queries, spec, attentions)
+        self._write(layer, keys, *values)
+        return self._mix(operation, queries, attentions)
 
     def _by_row(self, x: Tensor) -> Tensor:
         """[rows * queries, ...] to [rows, queries, ...]."""
@@ -77,7 +79,7 @@ class PaddedBatch(ABC):
         return x.reshape([*([-1, known] if known >= 0 else [size(self._query_places, 0), -1]), *x.shape[1:]])
 
     def _angles(self, rope: Rope) -> Tensor:
-        """[tokens, 1, head_dim / 2]"""
+        """[tokens, 1, pairs]"""
         if has_excess(self._positions):
             return to_tensor(rope.angles(self._positions)[:, None])
         return integers(self._positions).astype("float32").reshape([-1, 1, 1]) * _table(rope)
@@ -86,6 +88,9 @@ class PaddedBatch(ABC):
         if rope is None:
             return x
         half = len(rope.frequencies)
+        if 2 * half < x.shape[2]:
+            rotary, rest = x.split([2 * half, -1], 2)
+            return paddle.concat([self._rotate(rotary, rope), rest], 2)
         if rope not in self._rotations:
             angles = self._angles(rope)
             cos, sin = paddle.cos(angles) * rope.scale, paddle.sin(angles) * rope.scale
@@ -117,10 +122,12 @@ class PaddedBatch(ABC):
             self._masks[spec] = cast(mask, self._dtype)
         return self._masks[spec]
 
-    def _mix(self, layer: int, queries: Tensor, spec: AttentionSpec, attentions: list[Tensor] | None) -> Tensor:
-        # Paddle has fused attention only in half precision, and it does not give the weights.
-        fused = self._dtype != "float32" and attentions is None
-        keys, values = self._gather(layer, heads_first=not fused)
+    def _mix(self, operation: Attention, queries: Tensor, attentions: list[Tensor] | None) -> Tensor:
+        spec = operation.spec
+        # Paddle has fused attention only in half precision. It gives no weights and caps no scores, and a latent is
+        # wider than the heads that flash attention takes.
+        fused = self._dtype != "float32" and attentions is None and not spec.softcap and not operation.cache.latent
+        keys, values = self._gather(operation.layer, heads_first=not fused)
         if self._single and self._dtype == "float32" and attentions is None:
             return single_attention(queries, keys, values, self._mask(spec), spec)
         queries = self._by_row(self._pad(queries))
@@ -132,6 +139,18 @@ class PaddedBatch(ABC):
                 weights = weights.masked_fill(self._mask(spec) < -3e4, 0.0)
                 attentions.append(self._unpad(weights.transpose([0, 2, 1, 3]).flatten(0, 1)))
         return self._unpad(mixed.reshape([-1, spec.heads * spec.head_dim]))
+
+
+def soft_cap(x: Tensor, cap: float) -> Tensor:
+    return paddle.tanh(x / cap) * cap
+
+
+def _weights(scores: Tensor, mask: Tensor, spec: AttentionSpec) -> Tensor:
+    if not spec.softcap:
+        return F.softmax(scores + mask)
+    # In float32, since the cap would magnify the rounding of a half-precision tanh.
+    weights = F.softmax(soft_cap(cast(scores, "float32"), spec.softcap) + cast(mask, "float32"))
+    return weights if weights.dtype == scores.dtype else weights.astype(scores.dtype)
 
 
 def fused_attention(queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor, spec: AttentionSpec) -> Tensor:
@@ -150,7 +169,7 @@ def plain_attention(
     # Grouped-query attention: heads that share a key-value head are folded into the query axis, so no key is copied.
     queries = (queries * spec.scale).transpose([0, 2, 1, 3]).reshape([0, spec.kv_heads, -1, spec.head_dim])
     scores = paddle.matmul(queries, keys, transpose_y=True).reshape([0, spec.heads, -1, 0])
-    weights = F.softmax(scores + mask)
+    weights = _weights(scores, mask, spec)
     mixed = paddle.matmul(weights.reshape([0, spec.kv_heads, -1, 0]), values)
     return mixed.reshape([0, spec.heads, -1, spec.head_dim]).transpose([0, 2, 1, 3]), weights
 
@@ -161,5 +180,5 @@ def single_attention(queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor
     queries = (queries if spec.scale == 1 else queries * spec.scale).reshape([*grouped, spec.head_dim])
     if spec.bias is not None:
         mask = mask.reshape([*grouped, 0])
-    weights = F.softmax(paddle.matmul(queries, keys, transpose_y=True) + mask)
+    weights = _weights(paddle.matmul(queries, keys, transpose_y=True), mask, spec)
     return paddle.matmul(weights, values).reshape([-1, spec.heads * spec.head_dim])

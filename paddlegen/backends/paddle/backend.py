@@ -1,63 +1,44 @@
-"""Weights as Paddle tensors, and each operation of a program in Paddle's operators."""
+"""The Paddle backend: each operation of a program in Paddle's operators."""
 
-import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import numpy as np
 import paddle
 import paddle.nn.functional as F
 from paddle import Tensor
 
-from paddlegen.backends.arrays import cast, free_gpu_memory, integers, to_tensor
+from paddlegen.backends.arrays import Constant, cast, free_gpu_memory, integers, to_tensor
 from paddlegen.backends.attention import CacheShape, CacheStorage, ForwardBatch
 from paddlegen.backends.base import Backend, Executable, Matrix
 from paddlegen.backends.dtypes import convert
-from paddlegen.backends.operations import Attention, Embed, FusedLinear, Norm
+from paddlegen.backends.operations import (
+    Attention,
+    Embed,
+    Experts,
+    FusedLinear,
+    Gate,
+    HeadLinear,
+    LinearAttention,
+    Norm,
+    Route,
+    SelectColumns,
+    SoftCap,
+)
 from paddlegen.backends.paddle import sampler
+from paddlegen.backends.paddle.attention import soft_cap
 from paddlegen.backends.paddle.cache import PaddleStorage
-from paddlegen.backends.parts import Weight, as_floats
+from paddlegen.backends.paddle.experts import mix_experts, route
+from paddlegen.backends.paddle.matrix import PaddleMatrix, StackedMatrices, activate
+from paddlegen.backends.paddle.states import PaddleStateStorage
+from paddlegen.backends.parts import Weight
 from paddlegen.backends.program import Add, Operation, Program, Scale, SelectRows
+from paddlegen.backends.recurrent import StateShape, StateStorage
 
 _LARGEST_FUSED_EPSILON = 1e-3  # `layer_norm` refuses more
-_ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
-    "identity": lambda x: x,
-    "relu": F.relu,
-    "gelu": F.gelu,
-    "gelu_tanh": functools.partial(F.gelu, approximate=True),
-    "silu": F.silu,
-}
-
-
-class PaddleMatrix(Matrix):
-    def __init__(self, backend: Backend, parts: Sequence[Weight], gated: bool) -> None:
-        super().__init__(backend, parts, gated)
-        # Paddle's matmul is a third faster with weights stored as [inputs, outputs] than with their transpose.
-        tensors = [to_tensor(convert(as_floats(part), backend.dtype)).T.contiguous() for part in parts]
-        self._hold(paddle.concat(tensors, axis=1) if len(tensors) > 1 else tensors[0])
-
-    def multiply(self, x: Tensor) -> Tensor:
-        return paddle.matmul(x if x.dtype == self._weight.dtype else x.astype(self._weight.dtype), self._weight)
-
-    def rows(self, ids: Tensor) -> Tensor:
-        return cast(paddle.gather(self._weight, ids, axis=1).transpose([1, 0]), self.backend.dtype)
-
-    def _part(self, index: int) -> np.ndarray:
-        return self._plain()[:, self.starts[index] : self.starts[index + 1]].T.contiguous().numpy()
-
-    def _hold(self, weight: Tensor) -> None:
-        self._weight, self.nbytes = weight, math.prod(weight.shape) * weight.element_size()
-
-    def _plain(self) -> Tensor:
-        return cast(self._weight, self.backend.dtype)
-
-    def _prepare_for_logits(self) -> None:
-        # Paddle's matmul gives the dtype that it takes, and in half precision many logits would tie.
-        self._hold(cast(self._weight, "float32"))
-
-    def _hold_bias(self, bias: np.ndarray) -> Tensor:
-        return to_tensor(convert(bias, self.backend.dtype))
+_COLUMNS: WeakKeyDictionary[SelectColumns, Constant] = WeakKeyDictionary()
 
 
 class PaddleBackend(Backend):
@@ -74,6 +55,17 @@ class PaddleBackend(Backend):
     def matrix(self, parts: Sequence[Weight], gated: bool = False, exact: bool = False) -> Matrix:
         return PaddleMatrix(self, parts, gated)
 
+    def experts(
+        self, up: Sequence[Matrix], down: Sequence[Matrix], activation: str, top_k: int, first_id: int = 0
+    ) -> Experts:
+        experts = super().experts(up, down, activation, top_k, first_id)
+        if self.quantize is None:  # only an export needs the stacks, and it refuses quantized weights
+            experts.up, experts.down = StackedMatrices(up), StackedMatrices(down)
+        return experts
+
+    def state_storage(self, shape: StateShape) -> StateStorage:
+        return PaddleStateStorage(shape)
+
     def cache_storage(self, shape: CacheShape, block_size: int) -> CacheStorage:
         return PaddleStorage(shape, block_size, self.dtype)
 
@@ -83,6 +75,9 @@ class PaddleBackend(Backend):
     def _hold_floats(self, array: np.ndarray) -> Tensor:
         # Paddle's fused norms need weights of the activations' dtype.
         return to_tensor(convert(array, self.dtype))
+
+    def _hold_float32(self, array: np.ndarray) -> Tensor:
+        return to_tensor(convert(array, "float32"))
 
     def _free_memory(self) -> int | None:
         return free_gpu_memory()
@@ -148,14 +143,30 @@ def _linear(linear: Any, batch: ForwardBatch, x: Tensor, residual: Tensor | None
     y = cast(y, "float32") if linear.gives_logits else y
     if linear.bias is not None:
         y = y + (cast(linear.bias, "float32") if linear.gives_logits else linear.bias)
-    if linear.matrix.gated and linear.activation == "silu":
-        y = F.swiglu(y)
-    elif linear.matrix.gated:
-        gate, up = paddle.split(y, 2, axis=1)
-        y = _ACTIVATIONS[linear.activation](gate) * up
-    else:
-        y = _ACTIVATIONS[linear.activation](y)
+    y = activate(y, linear.activation, linear.matrix.gated)
     return y if residual is None else y + residual
+
+
+def _head_linear(linear: HeadLinear, batch: ForwardBatch, x: Tensor) -> Tensor:
+    heads, outputs, inputs = linear.shape
+    y = paddle.matmul(x.reshape([-1, heads, inputs]).transpose([1, 0, 2]), linear.weight, transpose_y=True)
+    return y.transpose([1, 0, 2]).reshape([-1, heads * outputs])
+
+
+def _gate(operation: Gate, batch: ForwardBatch, x: Tensor, gate: Tensor) -> Tensor:
+    activation = F.sigmoid if operation.activation == "sigmoid" else F.silu
+    return cast(cast(x, "float32") * activation(cast(gate, "float32")), operation.backend.dtype)
+
+
+def _soft_cap(operation: SoftCap, batch: ForwardBatch, x: Tensor) -> Tensor:
+    y = soft_cap(cast(x, "float32"), operation.cap)
+    return y if y.dtype == x.dtype else y.astype(x.dtype)  # logits stay float32
+
+
+def _select_columns(operation: SelectColumns, batch: ForwardBatch, *inputs: Tensor) -> Tensor:
+    if operation not in _COLUMNS:
+        _COLUMNS[operation] = Constant([column for run in operation.runs for column in run], np.int64)
+    return paddle.gather(paddle.concat(inputs, 1) if len(inputs) > 1 else inputs[0], _COLUMNS[operation](), axis=1)
 
 
 def _attention(operation: Attention, batch: ForwardBatch, x: Tensor) -> Tensor:
@@ -167,7 +178,14 @@ _OPERATIONS: dict[type, Callable[..., Tensor]] = {
     Embed: _embed,
     Norm: _norm,
     FusedLinear: _linear,
+    HeadLinear: _head_linear,
     Attention: _attention,
+    LinearAttention: lambda operation, batch, x: batch.caches[operation.cache].attend(operation, x),
+    Route: lambda operation, batch, logits: route(operation, logits),
+    Experts: lambda operation, batch, *inputs: mix_experts(operation, *inputs),
+    Gate: _gate,
+    SoftCap: _soft_cap,
+    SelectColumns: _select_columns,
     Add: lambda operation, batch, x, y: x + y,
     Scale: lambda operation, batch, x: x * operation.factor,
     SelectRows: lambda operation, batch, x, indices: paddle.gather(x, integers(indices)),

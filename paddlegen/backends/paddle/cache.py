@@ -21,10 +21,11 @@ class PaddleStorage(CacheStorage):
     def __init__(self, shape: CacheShape, block_size: int, dtype: str) -> None:
         super().__init__(shape, block_size)
         self.dtype = dtype
-        self.block_bytes = 2 * int(np.prod(shape[:3])) * block_size * DTYPES[dtype].itemsize
-        # For each layer, [blocks * block_size * 2 * kv_heads, head_dim]: a token's keys, and then its values.
+        self.parts = 1 if shape.latent else 2
+        self.block_bytes = self.parts * int(np.prod(shape[:3])) * block_size * DTYPES[dtype].itemsize
+        # For each layer, [blocks * block_size * parts * kv_heads, head_dim]: a token's keys, and then any values.
         self.tensors = [paddle.zeros([0, shape.head_dim], dtype) for _ in range(shape.layers)]
-        self._block_lines = block_size * 2 * shape.kv_heads
+        self._block_lines = block_size * self.parts * shape.kv_heads
         self._copies: dict[int, int] = {}
 
     def grow(self, wanted: int) -> int:
@@ -81,18 +82,18 @@ class PagedBatch(PaddedBatch):
         slots = np.stack(
             [np.array(row.blocks)[at // size] * size + at % size for row, at in zip(rows, places, strict=True)]
         )
-        lines = slots[:, :, None] * 2 * kv_heads + np.arange(2 * kv_heads)
+        lines = slots[:, :, None] * pool.parts * kv_heads + np.arange(pool.parts * kv_heads)
         self._tensors = pool.tensors
         self._written = integers(lines[(keys >= lengths - new) & (keys < lengths)].ravel())
-        self._lines = lines.reshape(len(rows), len(keys), 2, kv_heads)
+        self._lines = lines.reshape(len(rows), len(keys), pool.parts, kv_heads)
         self._reads: dict[bool, tuple[Tensor, list[int]]] = {}
         self._padding = self._real = None
         if new.min() < new.max():
             self._padding = integers((np.cumsum(new, axis=0) - new + offsets).ravel())
             self._real = integers(np.flatnonzero(queries < new))
 
-    def _write(self, layer: int, keys: Tensor, values: Tensor) -> None:
-        paddle.scatter_(self._tensors[layer], self._written, paddle.concat([keys, values], 1).flatten(0, 1))
+    def _write(self, layer: int, *new: Tensor) -> None:
+        paddle.scatter_(self._tensors[layer], self._written, paddle.concat(new, 1).flatten(0, 1))
 
     def _gather(self, layer: int, heads_first: bool) -> tuple[Tensor, Tensor]:
         # The indices are in the order that attention needs, so the one gather is the only copy.
@@ -101,7 +102,7 @@ class PagedBatch(PaddedBatch):
             self._reads[heads_first] = integers(lines.ravel()), [*lines.shape, -1]
         indices, shape = self._reads[heads_first]
         both = paddle.gather(self._tensors[layer], indices).reshape(shape)
-        return both[0], both[1]
+        return both[0], both[-1]
 
     def _pad(self, x: Tensor) -> Tensor:
         return x if self._padding is None else paddle.gather(x, self._padding)

@@ -38,8 +38,8 @@ class DenseBatch(PaddedBatch):
         excess = paddle.clip(lengths - self._dynamic_after, min=0).astype("float32").reshape([-1, 1, 1])
         return super()._angles(rope) * (1 + rope.growth * excess) ** to_tensor(rope.exponents.astype("float32"))
 
-    def _write(self, layer: int, keys: Tensor, values: Tensor) -> None:
-        for index, new in enumerate([keys, values], 2 * layer):
+    def _write(self, layer: int, *parts: Tensor) -> None:
+        for index, new in enumerate(parts, 2 * layer):
             new = new.unsqueeze(2) if self._single else self._by_row(new).transpose([0, 2, 1, 3])
             self._tensors[index] = paddle.concat([self._past[index], new], 2) if self._past else new
 

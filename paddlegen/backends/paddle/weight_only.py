@@ -8,7 +8,8 @@ from paddle import Tensor
 from paddle.nn import quant
 
 from paddlegen.backends.base import Matrix
-from paddlegen.backends.paddle.backend import PaddleBackend, PaddleMatrix
+from paddlegen.backends.paddle.backend import PaddleBackend
+from paddlegen.backends.paddle.matrix import PaddleMatrix
 from paddlegen.backends.parts import Weight
 from paddlegen.errors import OptionError
 
