@@ -377,6 +377,14 @@ def test_costs_follow_from_the_config():
     assert costs.cache_bytes(SMOLLM_CONFIG, WORKLOADS["beam4"]) == (32 + 4 * 64) * 30 * 2 * 192 * 4
 
 
+def test_a_mixture_is_charged_for_its_active_weights():
+    sizes = {"hidden_size": 1024, "intermediate_size": 512, "num_hidden_layers": 24, "vocab_size": 49155}
+    sizes |= {"num_attention_heads": 16, "num_key_value_heads": 8, "num_local_experts": 32, "num_experts_per_tok": 8}
+    # Granite 3.1 1B's parameters, without those of its norms and of the 24 idle experts in each layer.
+    active = 1_334_628_352 - 49 * 1024 - 24 * 24 * 3 * 512 * 1024
+    assert costs.weights_read_and_flops(sizes, WORKLOADS["experts-steps"]) == (63 * active, 126 * active)
+
+
 def test_the_report_shows_rates_shares_agreement_and_failures():
     results = results_with("decode", {"paddlegen": 100, "transformers": 12.34})
     results.series.append(Series("llama.cpp", "F16", "decode", error="bad | file\nat byte 3"))

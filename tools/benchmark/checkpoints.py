@@ -11,6 +11,8 @@ _FILES = ["*config.json", "tokenizer.json", "model.safetensors"]
 
 def fetch(model: Model) -> Path:
     """The model's folder, in Hugging Face's layout."""
+    if model.hub_name is None:
+        return Path(__file__).with_name("configs") / model.name
     from huggingface_hub import snapshot_download
 
     try:

@@ -1,4 +1,4 @@
-"""The least that a Llama workload must read, compute and keep, from the model's config."""
+"""The least that a workload on a Llama or a Granite mixture must read, compute and keep, from the model's config."""
 
 from typing import Any
 
@@ -7,8 +7,7 @@ from .systems import SYSTEMS
 from .workloads import WORKLOADS, Workload
 
 
-def is_llama(config: dict[str, Any]) -> bool:
-    return config.get("model_type") == "llama"
+_KNOWN = ("llama", "granitemoe")
 
 
 def _kv_width(config: dict[str, Any]) -> int:
@@ -22,9 +21,10 @@ def cache_bytes(config: dict[str, Any], workload: Workload) -> int:
 
 
 def weights_read_and_flops(config: dict[str, Any], workload: Workload) -> tuple[int, int]:
-    """Of the timed part of one call. Attention is left out, so both are lower bounds."""
+    """Of the timed part of one call. Attention is left out, and a pass reads one token's experts: lower bounds."""
     hidden = config["hidden_size"]
-    body = config["num_hidden_layers"] * hidden * (2 * hidden + 2 * _kv_width(config) + 3 * config["intermediate_size"])
+    mlp = 3 * config["intermediate_size"] * config.get("num_experts_per_tok", 1) + config.get("num_local_experts", 0)
+    body = config["num_hidden_layers"] * hidden * (2 * hidden + 2 * _kv_width(config) + mlp)
     head = hidden * config["vocab_size"]
     passes = workload.new - 1
     products = passes * workload.beams * (body + head)
@@ -39,7 +39,8 @@ def shares(results: Results, system: str, workload_name: str) -> tuple[float, fl
     workload, weight_bytes = WORKLOADS[workload_name], SYSTEMS[system].weight_bytes
     best, limits = results.best(system, workload_name), results.median_limits(workload.model.name)
     config = results.configs.get(workload.model.name, {})
-    if results.quick or not (best and limits and weight_bytes and is_llama(config) and workload.is_uniform):
+    known = config.get("model_type") in _KNOWN and workload.is_uniform
+    if results.quick or not (best and limits and weight_bytes and known):
         return None
     weights, flops = weights_read_and_flops(config, workload)
     calls = best.rate / workload.tokens

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from .workloads import GPT2, LARGE, SMOLLM, Model
+from .workloads import ERNIE, GPT2, LARGE, SMOLLM, Model
 
 
 @dataclass(frozen=True)
@@ -31,7 +31,8 @@ class Bound:
     model: Model
     # A method of the system's engine.
     figure: str
-    goal: float
+    # None: the figure is only reported.
+    goal: float | None
     peer: str | None = None
 
 
@@ -43,6 +44,8 @@ class Suite:
     footprints: tuple[tuple[str, str], ...] = ()
     # A system, a workload, and the least share of the read bandwidth.
     bandwidth: tuple[tuple[str, str, float], ...] = ()
+    # Systems and workloads whose rates are only reported.
+    rates: tuple[tuple[str, str], ...] = ()
 
     def pairs(self) -> Iterator[tuple[str, str]]:
         """Each system and workload to time."""
@@ -51,6 +54,7 @@ class Suite:
                 yield ratio.system, workload
                 yield from ((peer, ratio.peer_workload or workload) for peer in ratio.peers)
         yield from ((system, workload) for system, workload, _ in self.bandwidth)
+        yield from self.rates
 
     def figures(self) -> Iterator[tuple[str, Model, str]]:
         for bound in self.bounds:
@@ -91,6 +95,18 @@ def _precision(model: Model) -> Suite:
     )
 
 
+def _experts(ours: str, int8: str) -> Suite:
+    peers = {ours: "llama.cpp", int8: "llama.cpp-q8", "paddlegen-int4-stored": "llama.cpp-q4_0"}
+    goals = {"experts-decode": 1.3, "experts-prefill": 1.25}
+    return Suite(
+        (
+            *(Ratio(system, (peer,), (name,), goal) for system, peer in peers.items() for name, goal in goals.items()),
+            Ratio(ours, ("transformers-float32",), ("experts-decode",), 6.0),
+        ),
+        bandwidth=((ours, "experts-steps", 0.7), (int8, "experts-steps", 0.7)),
+    )
+
+
 def suites_for(has_bf16: bool) -> dict[str, Suite]:
     """The suites on a processor with bf16 products, or on one without."""
     ours, int8 = ("paddlegen-bf16", "paddlegen-int8-bf16") if has_bf16 else ("paddlegen", "paddlegen-int8")
@@ -114,6 +130,7 @@ def suites_for(has_bf16: bool) -> dict[str, Suite]:
         "scale-int8": Suite(
             _in_int8(int8, {"large-decode": 1.3, "large-prefill": 1.4}), bandwidth=((int8, "large-steps", 0.85),)
         ),
+        "experts": _experts(ours, int8),
         **_ON_ANY_PROCESSOR,
     }
 
@@ -143,6 +160,15 @@ _ON_ANY_PROCESSOR = {
             ),
         )
     ),
+    "ernie": Suite(
+        bounds=(
+            Bound("paddlegen-int4-random", ERNIE, "seconds_to_load", None),
+            Bound("paddlegen-int4-random", ERNIE, "peak_gigabytes", 16),
+        ),
+        rates=(("paddlegen-int4-random", "ernie-steps"), ("paddlegen-int4-random", "ernie-prefill")),
+    ),
+    # A token costs the same after ten times the text.
+    "linear": Suite((Ratio("paddlegen-random", ("paddlegen-random",), ("linear-10k",), 0.95, "linear-1k"),)),
     "caches": Suite(tuple(Ratio(system, _OURS, ("decode", "long-decode", "prefill4k")) for system in _CACHES)),
     "long": Suite(
         (

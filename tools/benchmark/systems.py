@@ -121,6 +121,8 @@ SYSTEMS = {
         _four_bits("paddlegen-int4", quantize="int4"),
         _four_bits("paddlegen-int4-stored", "paddlegen", "int4"),
         replace(_four_bits("paddlegen-q4_k_m", "gguf", "Q4_K_M"), converts_in="peers"),
+        _native("paddlegen-random", ".random_weights"),
+        replace(_four_bits("paddlegen-int4-random", quantize="int4"), engine=".random_weights"),
         _native("paddlegen-float16-cache", cache_dtype="float16"),
         _native("paddlegen-int8-cache", cache_dtype="int8"),
         replace(_native("release", ".release"), environment="release"),
@@ -139,6 +141,7 @@ SYSTEMS = {
         replace(_native("paddlegen-server-stream", ".server", stream=True), shows_ids=False),
         System("paddlenlp", ".paddlenlp", "paddlenlp", (Setting("", {}, _PADDLE_MKL, ("paddlenlp",)),)),
         System("transformers", ".transformers", "peers", _TORCH_TYPES),
+        System("transformers-float32", ".transformers", "peers", _TORCH_TYPES[:1]),
         _ctranslate2("ctranslate2", "float32"),
         _ctranslate2("ctranslate2-int8", "int8"),
         _ctranslate2("ctranslate2-batches", "float32", _SCHEDULES),
@@ -154,4 +157,4 @@ SYSTEMS = {
 
 _PLAIN = ("paddlegen", "paddlegen-1-thread", "paddlegen-batches", "paddlegen-bf16", "paddlegen-int8")
 # The others' tokens are held to those of the first of these systems and settings that ran a model.
-REFERENCES = (("transformers", "float32"), *((name, "") for name in _PLAIN))
+REFERENCES = (("transformers", "float32"), ("transformers-float32", "float32"), *((name, "") for name in _PLAIN))

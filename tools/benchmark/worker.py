@@ -12,7 +12,7 @@ from typing import Any
 from .commands import ROOT, Failure, last_line
 from .workloads import Workload
 
-_PATIENCE_SECONDS = 1200
+_PATIENCE_SECONDS = 3600  # quantizing the largest model takes many minutes
 
 
 class Worker:

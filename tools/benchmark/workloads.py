@@ -8,7 +8,8 @@ from typing import Any, Literal
 @dataclass(frozen=True)
 class Model:
     name: str
-    hub_name: str
+    # None: it has random weights, and its config is in configs/.
+    hub_name: str | None = None
     # Every system continues this prompt once, to show that they all run the same model.
     probe: tuple[int, ...] = ()
 
@@ -20,6 +21,12 @@ GPT2 = Model("gpt2", "openai-community/gpt2", (464, 3139, 286, 4881, 318))
 T5 = Model("t5-small", "google-t5/t5-small", (13959, 1566, 12, 2968, 10, 37, 625, 629, 65, 3, 9, 1131, 2955, 5, 1))
 SMOLLM_360M = Model("smollm2-360m", "HuggingFaceTB/SmolLM2-360M-Instruct")
 LARGE = Model("smollm2-1.7b", "HuggingFaceTB/SmolLM2-1.7B-Instruct", SMOLLM.probe)
+GRANITE = Model(
+    "granite-1b-a400m",
+    "ibm-granite/granite-3.1-1b-a400m-instruct",
+)
+# The shapes of ERNIE-4.5-21B-A3B, and a Qwen3.5 that has only linear attention.
+ERNIE, LINEAR = Model("ernie-21b"), Model("tiny-linear")
 
 _SMALL_PROMPT, _SMALL_NEW = 64, 8
 _HEAT_DIVISOR, _HEAT_PROMPT = 8, 256
@@ -115,6 +122,13 @@ WORKLOADS = {
         Workload("large-decode", LARGE),
         Workload("large-prefill", LARGE, prompt=512, new=1, counts="prompt", long=True),
         Workload("large-steps", LARGE, new=33, counts="later"),
+        Workload("experts-decode", GRANITE),
+        Workload("experts-prefill", GRANITE, prompt=512, new=1, counts="prompt", long=True),
+        Workload("experts-steps", GRANITE, counts="later"),
+        Workload("ernie-steps", ERNIE, new=33, counts="later"),
+        Workload("ernie-prefill", ERNIE, prompt=512, new=1, counts="prompt", long=True),
+        Workload("linear-1k", LINEAR, prompt=1000, new=256, counts="later"),
+        Workload("linear-10k", LINEAR, prompt=10000, new=256, counts="later", long=True),
         Workload("edit-code", new=256, task="edit-code"),
         Workload("fix-passage", new=256, task="fix-passage"),
         Workload("free-text", new=128, task="free-text"),

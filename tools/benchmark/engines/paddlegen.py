@@ -45,14 +45,18 @@ class Engine:
         **options: Any,
     ) -> None:
         self._folder, self._paddle_bytes, start = folder, memory("VmRSS"), time.perf_counter()
-        # Imported late because our own import counts as loading.
-        from paddlegen.loading.auto import load_model
-
-        self._model, self._batch_size = load_model(str(folder), **options), batch_size
+        self._model, self._batch_size = self._load(folder, **options), batch_size
         self._load_seconds = time.perf_counter() - start
         self._keywords = dict(keywords or {})
         if assistant:
-            self._keywords["assistant_model"] = load_model(assistant, **options)
+            self._keywords["assistant_model"] = self._load(assistant, **options)
+
+    @staticmethod
+    def _load(source: Path | str, **options: Any) -> Any:
+        # Imported late because our own import counts as loading.
+        from paddlegen.loading.auto import load_model
+
+        return load_model(str(source), **options)
 
     def prepare(self, job: Job) -> Call:
         size = self._batch_size or len(job.prompts)
