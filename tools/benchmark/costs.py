@@ -6,7 +6,6 @@ from .results import Results
 from .systems import SYSTEMS
 from .workloads import WORKLOADS, Workload
 
-
 _KNOWN = ("llama", "granitemoe")
 
 

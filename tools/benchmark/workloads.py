@@ -21,7 +21,7 @@ GPT2 = Model("gpt2", "openai-community/gpt2", (464, 3139, 286, 4881, 318))
 T5 = Model("t5-small", "google-t5/t5-small", (13959, 1566, 12, 2968, 10, 37, 625, 629, 65, 3, 9, 1131, 2955, 5, 1))
 SMOLLM_360M = Model("smollm2-360m", "HuggingFaceTB/SmolLM2-360M-Instruct")
 LARGE = Model("smollm2-1.7b", "HuggingFaceTB/SmolLM2-1.7B-Instruct", SMOLLM.probe)
-GRANITE = Model(
+GRANITE = Model("granite-1b-a400m", "ibm-granite/granite-3.1-1b-a400m-instruct", (1318, 18926, 432, 45600, 438))
     "granite-1b-a400m",
     "ibm-granite/granite-3.1-1b-a400m-instruct",
 )

@@ -1,4 +1,4 @@
-"""A SmolLM2 or a Granite mixture as model.gguf, tokenizer included, of the given kind: F16, BF16, Q8_0, Q4_0 or Q4_K_M."""
+"""A SmolLM2 or a Granite mixture as model.gguf, with its tokenizer, in F16, BF16, Q8_0, Q4_0 or Q4_K_M."""
 
 import ctypes
 import json
