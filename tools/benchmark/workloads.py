@@ -22,9 +22,6 @@ T5 = Model("t5-small", "google-t5/t5-small", (13959, 1566, 12, 2968, 10, 37, 625
 SMOLLM_360M = Model("smollm2-360m", "HuggingFaceTB/SmolLM2-360M-Instruct")
 LARGE = Model("smollm2-1.7b", "HuggingFaceTB/SmolLM2-1.7B-Instruct", SMOLLM.probe)
 GRANITE = Model("granite-1b-a400m", "ibm-granite/granite-3.1-1b-a400m-instruct", (1318, 18926, 432, 45600, 438))
-    "granite-1b-a400m",
-    "ibm-granite/granite-3.1-1b-a400m-instruct",
-)
 # The shapes of ERNIE-4.5-21B-A3B, and a Qwen3.5 that has only linear attention.
 ERNIE, LINEAR = Model("ernie-21b"), Model("tiny-linear")
 
