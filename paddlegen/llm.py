@@ -38,7 +38,7 @@ class LLM:
 
     model: a folder, a hub name, or a loaded model.
     tokenizer: by default the model's own.
-    cache_bytes: the most memory for keys and values, on each rank. None is 2 GiB, or a share of a GPU's free memory.
+    cache_bytes: the most memory for the cache, on each rank. None is 2 GiB, or a share of a GPU's free memory.
     batch_size: the most sequences in one step. Each beam and each sample is one.
     assistant_model: a smaller model, or its name, that drafts tokens for this one.
     parse_special_tokens: whether `<|im_end|>` and its like, in a user's or a tool's message, become control tokens.
@@ -123,7 +123,8 @@ class LLM:
             ids = self._ids_of_chat(prompt, variables) if _is_chat(prompt) else self._ids_of(prompt)
             text = prompt if isinstance(prompt, str) and not self.model.config.is_encoder_decoder else None
             given = [continuations] if alone else list(map(_listed, continuations))
-            rows, groups[:] = scoring_rows(self.tokenizer, ids, text, given, self._engine.scheduler.batch_size)
+            batch_size, long_after = self._engine.scheduler.batch_size, self.model._network.long_after
+            rows, groups[:] = scoring_rows(self.tokenizer, ids, text, given, batch_size, long_after)
             requests = self._intake.scoring_requests(rows, top_count=1)
             return intake.GenerateCall(ScoringPlan(1, 1), [request.prompt for request in requests]), requests
 

@@ -1,10 +1,9 @@
-"""A pool of reference-counted blocks.
+"""A pool of blocks of keys and values.
 
 A sequence's cache is a list of block numbers, so sharing a prompt, reordering beams and dropping tokens all edit
 small lists. A shared block that is not full is copied before it is written.
 """
 
-import sys
 from collections import Counter
 from collections.abc import Sequence
 from typing import Any
@@ -12,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from paddlegen.backends.attention import CacheStorage, PagedSequence
+from paddlegen.cache.pool import Pool
 from paddlegen.errors import InputError
 
 NO_BLOCK = -1
@@ -49,18 +49,14 @@ class BlockTable:
             self.blocks[index], self.freed = NO_BLOCK, index + 1
 
 
-class BlockPool:
-    """Allocates blocks and counts their references. It grows its storage on demand."""
-
+class BlockPool(Pool):
     def __init__(self, storage: CacheStorage, window: int = 0) -> None:
-        self.storage, self.block_size, self.window = storage, storage.block_size, window
-        self.counts: list[int] = []  # each block's reference count
-        self.limit = sys.maxsize  # the most blocks; whoever lowers it must keep the sequences within it
-        self._free: list[int] = []
+        super().__init__(storage)
+        self.block_size, self.window = storage.block_size, window
 
     @property
-    def used(self) -> int:
-        return len(self.counts) - len(self._free)
+    def block_bytes(self) -> int:
+        return self.storage.block_bytes
 
     def blocks_for(self, tokens: int) -> int:
         return -(-tokens // self.block_size)
@@ -68,11 +64,6 @@ class BlockPool:
     def blocks_behind(self, position: int) -> int:
         """How many leading blocks lie outside the window of the query at this position."""
         return max(position + 1 - self.window, 0) // self.block_size if self.window else 0
-
-    def release(self, block: int) -> None:
-        self.counts[block] -= 1
-        if not self.counts[block]:
-            self._free.append(block)
 
     def needed(self, tables: Sequence[BlockTable], counts: Sequence[int]) -> int:
         """How many blocks `extend` would take."""
@@ -119,15 +110,3 @@ class BlockPool:
             raise InputError(
                 f"{sum(counts)} tokens cannot have {positions.dtype} positions of shape {positions.shape}."
             )
-
-    def _take(self) -> int:
-        if not self._free:
-            known = len(self.counts)
-            if known >= self.limit:
-                raise MemoryError(f"All {known} blocks of the cache are in use.")
-            added = self.storage.grow(min(max(known, 4), self.limit - known))
-            self.counts += [0] * added
-            self._free += reversed(range(known, known + added))
-        block = self._free.pop()
-        self.counts[block] = 1
-        return block

@@ -18,6 +18,7 @@ class SequenceGroup:
         self.sequences = [runner.open(prompt)]
         self._drafts: dict[Sequence, DraftState] = {}
         self._search: Any = None
+        self._long_after = runner.long_after
         if plan.plugin is not None:
             self.follow(plan.plugin.start(self.sequences[0], plan))
 
@@ -48,6 +49,8 @@ class SequenceGroup:
                 runner.truncate(sequence, len(sequence.tokens) if self.plan.config.use_cache else 0)
             sequence.tokens += each.tokens
             sequence.row, sequence.tentative, sequence.outputs = each.row, each.tentative, each.outputs
+            if self._long_after is not None:
+                runner.choose_rope(sequence)
             self.sequences.append(sequence)
         for index, parent in enumerate(parents):
             if index not in heirs:
@@ -59,6 +62,8 @@ class SequenceGroup:
         for sequence in self.sequences:
             state = self._drafts.setdefault(sequence, DraftState(DraftLength(self.proposer.most)))
             room = len(self.prompt.ids) + self.prompt.limit - len(sequence.tokens) - 1
+            if self._long_after is not None and not sequence.long:
+                room = min(room, self._long_after - sequence.extent)  # later logits need the other frequencies
             requests.append(DraftRequest(sequence, state, min(state.length.next_count(), room), self.plan.sampling))
         return requests
 

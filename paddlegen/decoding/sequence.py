@@ -35,9 +35,21 @@ class Sequence:
     tentative: int = 0  # last tokens that may be taken back, such as draft tokens
     outputs: int = 1  # last tokens whose logits the search needs
     row: int = 0  # which of its prompt's samples or beams it is
+    long: bool = False  # under longrope, whether its cache is for the long frequencies
     # On request, each layer's [tokens, hidden] and [heads, tokens, all tokens] of the last forward pass.
     hidden_states: list[Tensor] = field(default_factory=list)
     attentions: list[Tensor] = field(default_factory=list)
+
+    @property
+    def settled(self) -> int:
+        """How many of its tokens will not be taken back."""
+        return len(self.tokens) - self.tentative
+
+    @property
+    def extent(self) -> int:
+        """Its settled length as rope sees it: one more than the highest position."""
+        given = self.prompt.positions
+        return self.settled if given is None else max(int(given.max()), int(given[-1]) + self.settled - len(given)) + 1
 
 
 class TokenSpan(NamedTuple):
@@ -55,6 +67,11 @@ class Runner(ABC):
     # The `KVCache`. None for a user's Layer, which keeps a cache of its own, and must be given whole sequences.
     cache: Any
 
+    @property
+    def long_after(self) -> int | None:
+        """Under longrope, the length beyond which all of a sequence's tokens use the long frequencies."""
+        return None
+
     @abstractmethod
     def open(self, prompt: Prompt) -> Sequence: ...
 
@@ -66,11 +83,18 @@ class Runner(ABC):
         """
 
     def fork(self, sequence: Sequence) -> Sequence:
-        return Sequence(sequence.prompt, list(sequence.tokens), sequence.embeds, sequence.cache, sequence.computed)
+        tokens, embeds = list(sequence.tokens), sequence.embeds
+        return Sequence(sequence.prompt, tokens, embeds, sequence.cache, sequence.computed, long=sequence.long)
 
     def truncate(self, sequence: Sequence, length: int) -> None:
-        """Makes the cache forget the tokens from `length` on."""
+        """Makes the cache forget the tokens from `length` on. A recurrent state may forget some earlier ones too."""
         sequence.computed = min(sequence.computed, length)
+
+    def choose_rope(self, sequence: Sequence) -> None:
+        """Comes after tokens were added. A sequence that has outgrown `long_after` is computed anew."""
+        if self.long_after is not None and not sequence.long and sequence.extent > self.long_after:
+            self.truncate(sequence, 0)
+            sequence.long = True
 
     def release(self, sequence: Sequence, reusable: bool = True) -> None:  # noqa: B027
         """Frees the sequence's cache. If it is `reusable`, later sequences that start alike may find it."""

@@ -24,10 +24,12 @@ _Outputs = list[StepOutput | Exception]
 class Load(NamedTuple):
     running: int
     waiting: int
-    blocks_used: int  # by requests and by the prefix cache
+    blocks_used: int  # by requests and by the prefix cache; a recurrent state counts as one
     blocks_cached: int
     blocks: int
     preemptions: int
+    bytes_used: int  # these two on this rank
+    bytes: int
 
 
 class Engine:
@@ -52,8 +54,9 @@ class Engine:
         assert isinstance(cache, KVCache)
         used = sum(pool.used for pool in cache.pools.values())
         cached = sum(len(prefixes.blocks) for prefixes in cache.prefixes.values())
-        waiting, blocks = max(len(self._states) - running, 0), cache.blocks * len(cache.pools)
-        return Load(running, waiting, used, cached, blocks, self.scheduler.preemptions)
+        waiting, blocks = max(len(self._states) - running, 0), sum(cache.shares.values())
+        size = sum(pool.used * pool.block_bytes for pool in cache.pools.values())
+        return Load(running, waiting, used, cached, blocks, self.scheduler.preemptions, size, cache.bytes)
 
     def add(self, request: EngineRequest) -> None:
         if not request.prompt.limit:

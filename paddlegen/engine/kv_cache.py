@@ -1,74 +1,149 @@
-"""A model's block pools and prefix caches. A sequence's `cache` is a dict with its block table in each pool."""
+"""A model's pools and prefix caches. A sequence's `cache` is a dict with its table in each pool."""
 
+import functools
 import sys
+from collections import Counter
+from collections.abc import Callable, Mapping
+from typing import Any
 
 from paddlegen.backends.attention import CacheSpec
-from paddlegen.cache import BlockPool, BlockTable
-from paddlegen.cache.blocks import NO_BLOCK
-from paddlegen.decoding.sequence import Prompt, Sequence, TokenSpan
-from paddlegen.engine.prefix_cache import PrefixCache, block_keys
+from paddlegen.backends.recurrent import StateSpec
+from paddlegen.cache import BlockPool, StatePool
+from paddlegen.decoding.sequence import Sequence, TokenSpan
+from paddlegen.engine.budget import Budget, RankBudget
+from paddlegen.engine.prefix_cache import BlockPrefixes, StatePrefixes, block_keys
 from paddlegen.layers.loaded import LoadedNetwork
 
 BLOCK_SIZE = 16
+Spec = CacheSpec | StateSpec
 
 
 class KVCache:
     """Layers that ask for the same cache share a pool. Most models have one; an encoder-decoder has three."""
 
     def __init__(self, network: LoadedNetwork) -> None:
-        """It grows without limit and keeps no prefixes, until `keep_prefixes` or `limit` says otherwise."""
-        self.block_size, self.blocks = BLOCK_SIZE, sys.maxsize
-        pools = {
-            spec: BlockPool(network.backend.cache_storage(shape, BLOCK_SIZE), spec.window)
-            for spec, shape in network.caches.items()
-        }
+        """It grows without limit and keeps no prefixes, until `limit` or `keep_prefixes_beside` says otherwise."""
+        backend, self.block_size = network.backend, BLOCK_SIZE
+        self.backend, self._mesh = backend, network.mesh
+        self._storages: dict[Spec, Callable[[], Any]] = {}
+        for spec, shape in network.caches.items():
+            self._storages[spec] = functools.partial(backend.cache_storage, shape, BLOCK_SIZE)
+        for state, state_shape in network.states.items():
+            self._storages[state] = functools.partial(backend.state_storage, state_shape)
+        paged = {spec: BlockPool(self._storages[spec](), spec.window) for spec in network.caches}
         # An encoder needs its blocks only during its own pass.
-        self.encoder_pools = {spec: pool for spec, pool in pools.items() if spec.role == "encoder"}
-        self.pools = {spec: pool for spec, pool in pools.items() if spec.role != "encoder"}
-        self.prefixes: dict[CacheSpec, PrefixCache] = {}
-        self.window = min((spec.window for spec in pools if spec.window), default=0)  # the narrowest
-        self.backend, self._mesh = network.backend, network.mesh
-
-    def keep_prefixes(self, blocks: int) -> None:
-        """Keeps finished sequences' blocks while each pool uses no more than so many."""
-        self.blocks = blocks
-        # With an encoder, the decoder's keys depend on more than its own tokens.
-        if not self.encoder_pools:
-            self.prefixes = {spec: PrefixCache(pool) for spec, pool in self.pools.items()}
+        self.encoder_pools = {spec: pool for spec, pool in paged.items() if spec.role == "encoder"}
+        self.block_pools = {spec: pool for spec, pool in paged.items() if spec.role != "encoder"}
+        self.state_pools = {spec: StatePool(self._storages[spec]()) for spec in network.states}
+        self.pools: dict[Any, BlockPool | StatePool] = dict([*self.block_pools.items(), *self.state_pools.items()])
+        self.prefixes: dict[Spec, Any] = {}
+        self.window = min((spec.window for spec in paged if spec.window), default=0)  # the narrowest
+        self.slides = bool(self.window or self.state_pools)
+        self.shares: dict[Spec, int] = dict.fromkeys(self.pools, sys.maxsize)  # the blocks that each pool may use
+        self.bytes = sys.maxsize  # this rank's budget
+        self.budget = Budget([self._own_budget()])
 
     def limit(self, max_bytes: int | None) -> None:
-        """Gives each pool the same number of blocks. The scheduler must then see that no more are needed."""
-        budget = self.backend.cache_budget() if max_bytes is None else max_bytes
-        block_bytes = sum(pool.storage.block_bytes for pool in self.pools.values())
-        # Ranks differ in their shards and their free memory, but all must schedule alike.
-        self.keep_prefixes(min(self._mesh.world.gather_objects(budget // max(block_bytes, 1))))
-        for pool in self.pools.values():
-            pool.limit = self.blocks
+        """Bounds all pools together, and keeps prefixes within that. The scheduler must see that no more is needed."""
+        self.bytes = self.backend.cache_budget() if max_bytes is None else max_bytes
+        self._keep_prefixes(self._mesh.world.gather_objects(self._own_budget()))
+        self._assign(self.shares)
 
-    def most_blocks(self, spec: CacheSpec, prompt: Prompt, length: int, width: int, reach: int) -> int:
-        """What `width` sequences hold on their way to `length` tokens, with at most `reach` beyond their window."""
-        pool = self.pools[spec]
-        if spec.role == "cross":
-            return pool.blocks_for(len(prompt.source.ids) if prompt.source else 0)
-        shared = min(len(prompt.ids), length - 1) // self.block_size
-        blocks = shared + width * (pool.blocks_for(length) - shared)
-        return min(blocks, width * (pool.blocks_for(spec.window + reach) + 1)) if spec.window else blocks
+    def keep_prefixes_beside(self, other: "KVCache") -> None:
+        """For a draft model: keeps prefixes of as many tokens as the other cache can, and in no more bytes."""
+        self.bytes = other.bytes
+        if not self.state_pools and not other.state_pools:
+            own, others = (sum(pool.block_bytes for pool in each.pools.values()) for each in (self, other))
+            self.bytes = min(other.bytes * own // max(others, 1), other.bytes)
+        self._keep_prefixes([self._own_budget()])
 
-    def needed(self, spec: CacheSpec, spans: list[TokenSpan]) -> int:
-        """The new blocks that a forward pass over these spans takes."""
-        pool, tables = self.pools[spec], [span.sequence.cache[spec] for span in spans]
-        if spec.role == "cross":
-            unread = [span.sequence.prompt for span, table in zip(spans, tables, strict=True) if not table.length]
-            return sum(self.most_blocks(spec, prompt, 0, 0, 0) for prompt in unread)
-        return pool.needed(tables, [span.stop - span.sequence.computed for span in spans])
+    def _own_budget(self) -> RankBudget:
+        return RankBudget(self.bytes, {spec: pool.block_bytes for spec, pool in self.pools.items()})
 
-    def make_room(self, spec: CacheSpec, blocks: int) -> bool:
+    def _keep_prefixes(self, ranks: list[RankBudget]) -> None:
+        self.budget = Budget(ranks)
+        self.shares = self.budget.even_shares()
+        # With an encoder, the decoder's keys depend on more than its own tokens.
+        if not self.encoder_pools:
+            self.prefixes = {spec: BlockPrefixes(pool) for spec, pool in self.block_pools.items()}
+            self.prefixes |= {spec: StatePrefixes(pool, self.block_size) for spec, pool in self.state_pools.items()}
+
+    def _assign(self, shares: dict[Spec, int]) -> None:
+        self.shares = shares
+        for spec, pool in self.pools.items():
+            pool.limit = shares[spec]
+
+    def provide(self, needs: Mapping[Spec, int]) -> bool:
+        """Whether the pools' shares meet these needs, if need be with memory that another has not allocated yet."""
+        if all(blocks <= self.shares[spec] for spec, blocks in needs.items()):
+            return True
+        least = {spec: max(pool.claimed, needs[spec]) for spec, pool in self.pools.items()}
+        if fits := self.budget.holds(least):
+            self._assign(self.budget.shares(least, needs))
+        return fits
+
+    def divide(self, needs: Mapping[Spec, int]) -> None:
+        """Divides the budget in proportion to needs that it holds. No sequence may hold a block.
+
+        A pool that has allocated more than its new share starts anew, without its prefixes.
+        """
+        self._assign(self.budget.shares(needs, needs))
+        for spec, pool in self.pools.items():
+            if pool.claimed > pool.limit:
+                if spec in self.prefixes:
+                    self.prefixes[spec].shrink(0)
+                pool.reset(self._storages[spec]())
+
+    def reserve(self, spans: list[TokenSpan], promised: Counter[Spec]) -> bool:
+        """Finds room for a forward pass over these spans beside what is `promised`, and if it can, adds it to that."""
+        needed = self._needed(spans)
+        if not all(self._make_room(spec, promised[spec] + blocks) for spec, blocks in needed.items()):
+            totals = {spec: pool.used + promised[spec] + needed[spec] for spec, pool in self.pools.items()}
+            if not self.provide(totals):
+                # A state that the prefix cache lets go of can be overwritten, and so needs no second slot.
+                full = [spec for spec in self.state_pools if totals[spec] > self.shares[spec]]
+                return any(self.prefixes[spec].clear() for spec in full) and self.reserve(spans, promised)
+        promised.update(needed)
+        return True
+
+    def _needed(self, spans: list[TokenSpan]) -> dict[Spec, int]:
+        """The new blocks that a forward pass over these spans takes in each pool."""
+        needed: dict[Spec, int] = {}
+        counts = [span.stop - span.sequence.computed for span in spans]
+        for spec, pool in self.block_pools.items():
+            tables = [span.sequence.cache[spec] for span in spans]
+            if spec.role == "cross":
+                unread = [span.sequence.prompt for span, table in zip(spans, tables, strict=True) if not table.length]
+                needed[spec] = sum(pool.blocks_for(len(prompt.source.ids)) for prompt in unread if prompt.source)
+            else:
+                needed[spec] = pool.needed(tables, counts)
+        for state, states in self.state_pools.items():
+            tables = [span.sequence.cache[state] for span in spans]
+            needed[state] = states.needed(tables, counts, [span.sequence.settled for span in spans])
+        return needed
+
+    def _make_room(self, spec: Spec, blocks: int) -> bool:
         """Drops cached prefixes until the pool has so many blocks free, and says whether it has."""
         if spec in self.prefixes:
-            self.prefixes[spec].shrink(self.blocks - blocks)
-        return self.pools[spec].used + blocks <= self.blocks
+            self.prefixes[spec].shrink(self.shares[spec] - blocks)
+        return self.pools[spec].used + blocks <= self.shares[spec]
 
-    def find(self, tokens: list[int], salt: int) -> tuple[int, dict[CacheSpec, list[int]]]:
+    def plan_snapshots(self, spans: list[TokenSpan]) -> None:
+        """Has a forward pass save states for the prefix cache, as far as there is room beside what it needs."""
+        if not self.prefixes:
+            return
+        needed = self._needed(spans)
+        for spec in self.state_pools:
+            self._make_room(spec, slots := needed[spec])
+            for sequence, stop, _ in spans:
+                table, settled = sequence.cache[spec], sequence.settled
+                for length in self.prefixes[spec].worth_keeping(table, min(stop, settled)):
+                    extra = length not in (stop, settled)
+                    if not extra or self._make_room(spec, slots + 1):
+                        table.planned.add(length)
+                        slots += extra
+
+    def find(self, tokens: list[int], salt: int) -> tuple[int, dict[Spec, list[int]]]:
         """The length in blocks of the longest known start of `tokens`, and each pool's blocks for it."""
         if not self.prefixes:
             return 0, {}
@@ -80,32 +155,35 @@ class KVCache:
         """Skips as many of the tokens before `stop` as are known, and says how many."""
         if not self.prefixes or stop // self.block_size * self.block_size <= sequence.computed + 1:
             return 0
+        for state in () if sequence.computed else self.state_pools:
+            prompt = sequence.tokens[: len(sequence.prompt.ids)]
+            self.prefixes[state].meet(sequence.cache[state], block_keys(prompt, self.block_size, salt), len(prompt))
         count, found = self.find(sequence.tokens[:stop], salt)
         skipped = max(count * self.block_size - sequence.computed, 0)
         for spec, blocks in found.items() if skipped else ():
-            own, freed = sequence.cache[spec], count - len(blocks)
-            sequence.cache[spec] = BlockTable(own.pool, [NO_BLOCK] * freed + blocks, count * self.block_size, freed)
-            own.truncate(0)
+            sequence.cache[spec] = self.prefixes[spec].resume(sequence.cache[spec], count, blocks)
         sequence.computed += skipped
         return skipped
 
     def keep(self, sequence: Sequence, salt: int) -> None:
-        """Offers the sequence's full blocks to later ones."""
+        """Offers the sequence's full blocks and planned snapshots to later ones."""
         if self.prefixes:
-            keys = block_keys(sequence.tokens[: _settled(sequence)], self.block_size, salt)
+            keys = block_keys(sequence.tokens[: min(sequence.computed, sequence.settled)], self.block_size, salt)
             for spec, prefixes in self.prefixes.items():
                 prefixes.keep(keys, sequence.cache[spec])
-                prefixes.shrink(self.blocks)
+                prefixes.shrink(self.shares[spec])
+
+    def withdraw(self, sequence: Sequence) -> None:
+        """Drops the last snapshot of a sequence that no later one will continue, such as a beam that has lost."""
+        for spec in self.state_pools if self.prefixes else ():
+            self.prefixes[spec].withdraw(sequence.cache[spec])
 
     def slide(self, sequence: Sequence, salt: int) -> None:
-        """Frees the blocks that have left a sliding window, after offering them to later sequences."""
-        position = _settled(sequence)
-        if any(table.pool.blocks_behind(position) > table.freed for table in sequence.cache.values()):
+        """Frees the blocks that have left a sliding window and the past states, after offering them to later ones."""
+        position, tables = min(sequence.computed, sequence.settled), sequence.cache
+        if any(pool.blocks_behind(position) > tables[spec].freed for spec, pool in self.block_pools.items()) or any(
+            tables[spec].planned for spec in self.state_pools
+        ):
             self.keep(sequence, salt)
-            for table in sequence.cache.values():
-                table.slide(position)
-
-
-def _settled(sequence: Sequence) -> int:
-    """How many of its computed tokens will not be taken back."""
-    return min(sequence.computed, len(sequence.tokens) - sequence.tentative)
+        for table in tables.values():
+            table.slide(position)

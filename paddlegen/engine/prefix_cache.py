@@ -1,10 +1,15 @@
-"""Keeps the full blocks of earlier sequences, for later ones that start with the same tokens."""
+"""Keeps the full blocks and the states of earlier sequences, for later ones that start with the same tokens."""
 
 import hashlib
 from array import array
 from collections import OrderedDict
 
-from paddlegen.cache import BlockPool, BlockTable
+from paddlegen.cache import BlockPool, BlockTable, StatePool, StateTable
+from paddlegen.cache.blocks import NO_BLOCK
+from paddlegen.cache.pool import Pool
+
+_REWRITTEN = 8  # a chat's next turn may differ in so many of a prompt's last tokens, such as a "<think>" that it drops
+_MOST_SEEN = 1 << 16  # keys of earlier prompts that are remembered, about 10 MB for a million tokens
 
 
 def block_keys(tokens: list[int], block_size: int, salt: int) -> list[bytes]:
@@ -19,9 +24,33 @@ def block_keys(tokens: list[int], block_size: int, salt: int) -> list[bytes]:
 class PrefixCache:
     """It counts as one holder of each of its blocks, and lets go of the least recently used first."""
 
-    def __init__(self, pool: BlockPool) -> None:
+    def __init__(self, pool: Pool) -> None:
         self._pool = pool
         self.blocks: OrderedDict[bytes, int] = OrderedDict()
+
+    def shrink(self, used: int) -> None:
+        """Lets go of blocks that no sequence holds, until the pool uses no more than so many."""
+        for _ in range(len(self.blocks)):
+            if self._pool.used <= used:
+                return
+            key, block = next(iter(self.blocks.items()))
+            if self._pool.counts[block] > 1:
+                self.blocks.move_to_end(key)
+            else:
+                self._drop(key)
+
+    def _hold(self, key: bytes, block: int) -> None:
+        if key not in self.blocks:
+            self.blocks[key] = block
+            self._pool.counts[block] += 1
+        self.blocks.move_to_end(key)
+
+    def _drop(self, key: bytes) -> None:
+        self._pool.release(self.blocks.pop(key))
+
+
+class BlockPrefixes(PrefixCache):
+    _pool: BlockPool
 
     def usable_lengths(self, keys: list[bytes]) -> set[int]:
         """The numbers of leading blocks that can be skipped. Under a sliding window only their last few are needed."""
@@ -36,21 +65,92 @@ class PrefixCache:
         """The blocks that a sequence needs to go on after these, whose number must be a usable length."""
         return [self.blocks[key] for key in keys[self._pool.blocks_behind(len(keys) * self._pool.block_size) :]]
 
+    def resume(self, table: BlockTable, count: int, found: list[int]) -> BlockTable:
+        """The table that takes this one's place, with `count` blocks for which `find` gave these."""
+        freed = count - len(found)
+        resumed = BlockTable(self._pool, [NO_BLOCK] * freed + found, count * self._pool.block_size, freed)
+        table.truncate(0)
+        return resumed
+
     def keep(self, keys: list[bytes], table: BlockTable) -> None:
         # From the last to the first, since a block is of no use without those before it.
         for key, block in reversed(list(zip(keys[table.freed :], table.held(), strict=False))):
-            if key not in self.blocks:
-                self.blocks[key] = block
-                self._pool.counts[block] += 1
-            self.blocks.move_to_end(key)
+            self._hold(key, block)
 
-    def shrink(self, used: int) -> None:
-        """Lets go of blocks that no sequence holds, until the pool uses no more than so many."""
-        for _ in range(len(self.blocks)):
-            if self._pool.used <= used:
-                return
-            key, block = next(iter(self.blocks.items()))
-            if self._pool.counts[block] > 1:
-                self.blocks.move_to_end(key)
-            else:
-                self._pool.release(self.blocks.pop(key))
+
+class StatePrefixes(PrefixCache):
+    """A state is as large as many blocks, so it is kept at the ends of only a few.
+
+    Those are the ends that later prompts are likely to go on from, and for each sequence its latest. That one is
+    provisional: the sequence's next one replaces it, unless another sequence has used it.
+    """
+
+    _pool: StatePool
+
+    def __init__(self, pool: StatePool, block_size: int) -> None:
+        super().__init__(pool)
+        self._block_size = block_size
+        self._seen: OrderedDict[bytes, None] = OrderedDict()
+        self._provisional: set[int] = set()  # slots
+
+    def meet(self, table: StateTable, keys: list[bytes], length: int) -> None:
+        """Notes a prompt, which is to leave a state where it parts from earlier ones, and near its end."""
+        usable = keys[: (length - 1) // self._block_size]
+        known = max((count for count, key in enumerate(usable, 1) if key in self._seen), default=0)
+        counts = (known, len(usable), (length - _REWRITTEN) // self._block_size)
+        table.wanted = {count * self._block_size for count in counts}
+        for key in reversed(usable):
+            self._seen[key] = None
+            self._seen.move_to_end(key)
+        while len(self._seen) > _MOST_SEEN:
+            self._seen.popitem(last=False)
+
+    def worth_keeping(self, table: StateTable, stop: int) -> list[int]:
+        """The lengths up to `stop` at which the table should leave a snapshot, the most widely useful first."""
+        latest = stop // self._block_size * self._block_size
+        return sorted(length for length in {*table.wanted, latest} if table.length < length <= stop)
+
+    def usable_lengths(self, keys: list[bytes]) -> set[int]:
+        return {0, *(count for count, key in enumerate(keys, 1) if key in self.blocks)}
+
+    def find(self, keys: list[bytes]) -> list[int]:
+        for key in keys[-1:]:
+            self.blocks.move_to_end(key)
+        return [self.blocks[key] for key in keys[-1:]]
+
+    def resume(self, table: StateTable, count: int, found: list[int]) -> StateTable:
+        resumed = StateTable(self._pool, {count * self._block_size: found[0]})
+        resumed.wanted, resumed.provisional = table.wanted, table.provisional
+        self._provisional.discard(found[0])
+        table.truncate(0)
+        return resumed
+
+    def keep(self, keys: list[bytes], table: StateTable) -> None:
+        for length in sorted(table.planned.intersection(table.snapshots)):
+            key, slot = keys[length // self._block_size - 1], table.snapshots[length]
+            if key != table.provisional:
+                self.withdraw(table)
+            if length in table.wanted:
+                self._provisional.discard(self.blocks.get(key, slot))
+            elif key not in self.blocks:
+                self._provisional.add(slot)
+                table.provisional = key
+            self._hold(key, slot)
+        table.planned = {length for length in table.planned if length > table.length}
+
+    def withdraw(self, table: StateTable) -> None:
+        """Drops the table's provisional snapshot."""
+        key, table.provisional = table.provisional, None
+        if key is not None and self.blocks.get(key) in self._provisional:
+            self._drop(key)
+
+    def clear(self) -> bool:
+        """Lets go of all states, even those that sequences hold too, and says whether there were any."""
+        keys = list(self.blocks)
+        for key in keys:
+            self._drop(key)
+        return bool(keys)
+
+    def _drop(self, key: bytes) -> None:
+        self._provisional.discard(self.blocks[key])
+        super()._drop(key)

@@ -12,7 +12,7 @@ from paddle import Tensor
 
 from paddlegen.backends.arrays import cast, integers, to_tensor
 from paddlegen.backends.attention import EXCESS_SHIFT, ForwardBatch
-from paddlegen.cache import BlockTable
+from paddlegen.cache import BlockTable, StateTable
 from paddlegen.decoding.logits.vocabulary import Vocabulary, vocabulary_of
 from paddlegen.decoding.sequence import Prompt, Runner, Sequence, TokenSpan
 from paddlegen.engine.kv_cache import KVCache
@@ -36,17 +36,25 @@ class ModelRunner(Runner):
     def vocabulary(self) -> Vocabulary:
         return vocabulary_of(self.network)
 
+    @property
+    def long_after(self) -> int | None:
+        return self.network.long_after
+
     def open(self, prompt: Prompt) -> Sequence:
         for each in filter(None, (prompt, prompt.source)):
             for given in (x for x in (each.embeds, each.encoded) if x is not None and x.shape[1] != self.network.width):
                 raise InputError(
                     f"The model's hidden size is {self.network.width}, but its input has {given.shape[1]}."
                 )
-        tables = {spec: BlockTable(pool) for spec, pool in self.cache.pools.items()}
-        if prompt.embeds is None:
-            return Sequence(prompt, list(prompt.ids), None, tables)
-        embeds = cast(prompt.embeds, self.network.backend.dtype)
-        return Sequence(prompt, [~row for row in range(len(embeds))], embeds, tables)
+        tables: dict[Any, Any] = {spec: BlockTable(pool) for spec, pool in self.cache.block_pools.items()}
+        tables |= {spec: StateTable(pool) for spec, pool in self.cache.state_pools.items()}
+        embeds = None if prompt.embeds is None else cast(prompt.embeds, self.network.backend.dtype)
+        tokens = list(prompt.ids) if embeds is None else [~row for row in range(len(embeds))]
+        sequence = Sequence(prompt, tokens, embeds, tables)
+        if self.long_after is not None:
+            # A text that is scored counts with its whole length from the start, as in `forward`.
+            sequence.long = sequence.extent + (prompt.limit if prompt.targets else 0) > self.long_after
+        return sequence
 
     def fork(self, sequence: Sequence) -> Sequence:
         twin = super().fork(sequence)
@@ -54,29 +62,35 @@ class ModelRunner(Runner):
         return twin
 
     def truncate(self, sequence: Sequence, length: int) -> None:
+        for state in self.cache.state_pools:
+            sequence.cache[state].truncate(length)
+            length = sequence.cache[state].length
         super().truncate(sequence, length)
-        for spec, table in sequence.cache.items():
+        for spec in self.cache.block_pools:
             if spec.role == "decoder":
-                table.truncate(length)
+                sequence.cache[spec].truncate(length)
 
     def release(self, sequence: Sequence, reusable: bool = True) -> None:
         if reusable:
-            self.cache.keep(sequence, self.salt(sequence.prompt))
+            self.cache.keep(sequence, self.salt(sequence))
+        else:
+            self.cache.withdraw(sequence)
         sequence.computed = 0
         for table in sequence.cache.values():
             table.truncate(0)
 
     def reuse_prefix(self, sequence: Sequence, stop: int) -> int:
-        return self.cache.reuse(sequence, stop, self.salt(sequence.prompt))
+        return self.cache.reuse(sequence, stop, self.salt(sequence))
 
-    def salt(self, prompt: Prompt) -> int:
-        """What cached keys depend on beside their tokens: the weights, and under dynamic rope the prompt's length."""
-        return self.network.version << EXCESS_SHIFT | self._excess(prompt, 0)
+    def salt(self, sequence: Sequence) -> int:
+        """What cached keys depend on beside their tokens: the weights, and under some ropes the length."""
+        return self.network.version << EXCESS_SHIFT | self._excess(sequence, 0)
 
-    def _excess(self, prompt: Prompt, position: int) -> int:
+    def _excess(self, sequence: Sequence, position: int) -> int:
         """As in transformers, a prompt's tokens are all rotated for its whole length, and later ones for their own."""
         if self.network.dynamic_after is None:
-            return 0
+            return int(sequence.long)
+        prompt = sequence.prompt
         last = len(prompt.ids) - 1 if prompt.positions is None else int(prompt.positions[-1])
         return max(max(last, position) + 1 - self.network.dynamic_after, 0)
 
@@ -84,6 +98,8 @@ class ModelRunner(Runner):
         backend, in_pipeline = self.network.backend, self.network.mesh.pipeline.size > 1
         if self.network.encoder is not None:
             self._store_sources([span.sequence for span in spans])
+        if self.cache.state_pools:
+            self.cache.plan_snapshots(spans)
         whole = self.hidden_states or self.attentions
         chunks = [spans] if whole else _chunks(spans, backend.pipeline_chunk if in_pipeline else backend.chunk)
         outputs = [output for chunk in chunks if (output := self._pass(chunk, logits))]
@@ -117,14 +133,18 @@ class ModelRunner(Runner):
             counts.append(stop - sequence.computed)
             places += _positions(sequence.prompt, sequence.computed, stop)
             output_rows += range(len(places) - outputs, len(places))
-        tokens, positions, caches = len(places), np.array(places, np.int64), {}
+        tokens, positions = len(places), np.array(places, np.int64)
+        caches: dict[Any, Any] = {}
         rope_positions = positions
-        if network.dynamic_after is not None:
-            prompts = [span.sequence.prompt for span, count in zip(spans, counts, strict=True) for _ in range(count)]
-            rope_positions = positions + (np.array(list(map(self._excess, prompts, places)), np.int64) << EXCESS_SHIFT)
-        for spec, pool in self.cache.pools.items():
+        if network.dynamic_after is not None or network.long_after is not None:
+            owners = [span.sequence for span, count in zip(spans, counts, strict=True) for _ in range(count)]
+            rope_positions = positions + (np.array(list(map(self._excess, owners, places)), np.int64) << EXCESS_SHIFT)
+        for spec, pool in self.cache.block_pools.items():
             tables = [span.sequence.cache[spec] for span in spans]
             caches[spec] = (pool.read if spec.role == "cross" else pool.extend)(tables, counts, rope_positions)
+        for state, states in self.cache.state_pools.items():
+            tables = [span.sequence.cache[state] for span in spans]
+            caches[state] = states.extend(tables, counts, [span.sequence.settled for span in spans])
         if stages.rank == 0:
             x, width = self._input(stack, runs)
         else:
@@ -141,10 +161,10 @@ class ModelRunner(Runner):
             self._leave_traces(spans, counts, output.hidden_states, batch.attentions or [])
         for (sequence, stop, outputs), count in zip(spans, counts, strict=True):
             sequence.computed = stop
-            if count > outputs:
-                self.cache.keep(sequence, self.salt(sequence.prompt))  # prompts that arrive together share their start
-            if self.cache.window:
-                self.cache.slide(sequence, self.salt(sequence.prompt))
+            if count > outputs and stop - count < len(sequence.prompt.ids):
+                self.cache.keep(sequence, self.salt(sequence))  # prompts that arrive together share their start
+            if self.cache.slides:
+                self.cache.slide(sequence, self.salt(sequence))
         return (output.hidden, output.head) if last and output_rows else None
 
     def _input(self, stack: Stack, runs: list[tuple[Sequence, list[int]]]) -> tuple[Any, int | None]:
@@ -172,7 +192,7 @@ class ModelRunner(Runner):
 
     def _store_sources(self, sequences: list[Sequence]) -> None:
         """Fills the cross-attention caches that are empty. An input cannot be cut, as each token sees all others."""
-        pools = {spec: pool for spec, pool in self.cache.pools.items() if spec.role == "cross"}
+        pools = {spec: pool for spec, pool in self.cache.block_pools.items() if spec.role == "cross"}
         pending = [each for each in sequences if any(not each.cache[spec].length for spec in pools)]
         batch: list[Any] = []
         for sequence in pending:

@@ -10,17 +10,18 @@ import bisect
 import itertools
 import sys
 from collections import Counter, deque
-from collections.abc import Hashable, Iterable
+from collections.abc import Hashable
 from typing import Any, NamedTuple
 
-from paddlegen.backends.attention import CacheSpec
 from paddlegen.decoding.sequence import Sequence, TokenSpan
-from paddlegen.engine.kv_cache import KVCache
+from paddlegen.engine.admission import Demand, most_blocks
+from paddlegen.engine.kv_cache import KVCache, Spec
 from paddlegen.engine.request import EngineRequest, RequestState
 from paddlegen.errors import InputError
 
 _MUCH_LONGER = 4  # a request makes way for one with a quarter of its tokens left to compute
 _LEAST_STEPS = 16  # a request runs for so many steps before it makes way again, so that it too comes to an end
+_TOKENS_PER_STEP = 16  # about how many tokens of a prompt are computed in the time of one step of decoding
 
 
 class ScheduledRequest(NamedTuple):
@@ -40,7 +41,7 @@ class Scheduler:
         self.waiting: dict[Hashable, deque[RequestState]] = {}
         self.preemptions = self._clock = 0
         self._admissions = itertools.count()
-        self._pools = {} if cache is None else cache.pools
+        self._held_back = 0  # steps in which a request waited only because of how the budget is divided
         self._step_tokens = sys.maxsize if cache is None else cache.backend.step_tokens
         # A pass holds blocks for all of its tokens, so reading more than a window at once would undo the window.
         self.longest_span = min(self._step_tokens, (cache and cache.window) or sys.maxsize)
@@ -54,21 +55,24 @@ class Scheduler:
         if cache is None or request.runner.cache is None or not prompt.limit:
             return
 
-        def blocks(new: int) -> int:
-            length = len(prompt.ids) + new - 1 + (plan.plugin.lookahead if plan.plugin else 0)
-            needs = [_most_blocks(cache, spec, request, length, plan.width, self.longest_span) for spec in self._pools]
-            return max(needs, default=0)
+        def overflows(new: int) -> bool:
+            return not cache.budget.holds(self._needs(cache, request, new))
 
-        if blocks(prompt.limit) <= cache.blocks:
+        if not overflows(prompt.limit):
             return
         least = prompt.limit if prompt.targets else min(plan.config.min_new_tokens or 1, prompt.limit)
-        if blocks(least) > cache.blocks:
+        if overflows(least):
             raise InputError(
                 f"A prompt of {len((prompt.source or prompt).ids)} tokens with at least {plan.width} x {least} more "
-                f"needs a cache of {blocks(least) * cache.block_size} tokens, but this one holds "
-                f"{cache.blocks * cache.block_size}. Raise cache_bytes."
+                f"needs a cache of {_shortage(cache, self._needs(cache, request, least))}. Raise cache_bytes."
             )
-        prompt.limit = bisect.bisect_right(range(1, prompt.limit), cache.blocks, key=blocks)
+        prompt.limit = bisect.bisect_left(range(1, prompt.limit), True, key=overflows)
+
+    def _needs(self, cache: KVCache, request: EngineRequest, new: int) -> dict[Spec, int]:
+        """The most blocks that a request holds while it makes so many tokens."""
+        plan = request.plan
+        length = len(request.prompt.ids) + new - 1 + (plan.plugin.lookahead if plan.plugin else 0)
+        return most_blocks(cache, request, length, plan.width, self.longest_span)
 
     def add(self, state: RequestState) -> None:
         state.queued_at = self._clock
@@ -118,7 +122,10 @@ class Scheduler:
         # After a preemption no sequence has a cache. The first then computes the prompt, and the others fork it.
         sharing = bool(others) and end > 0 and not (others[0].computed or group.plan.records_layers)
         if sharing:
-            end = min(len(group.prompt.ids), *(len(each.tokens) - each.outputs for each in sequences))
+            shared = min(len(group.prompt.ids), *(len(each.tokens) - each.outputs for each in sequences))
+            # Under longrope, one sample may have started anew while the others go on.
+            sharing = first.computed <= shared and not any(each.computed or each.long != first.long for each in others)
+            end = shared if sharing else end
         if (sharing or not others) and first.computed < end and group.plan.config.use_cache:
             skipped = group.runner.reuse_prefix(first, end)
             state.cached_tokens += 0 if state.steps or state.preempted else skipped
@@ -149,39 +156,68 @@ class Scheduler:
         """Finds blocks for the spans, if need be at the cost of younger requests. So the oldest always goes on."""
         if self.cache is None:
             return True
-        needed = {spec: self.cache.needed(spec, spans) for spec in self._pools}
-        while not all(self.cache.make_room(spec, promised[spec] + blocks) for spec, blocks in needed.items()):
+        while not self.cache.reserve(spans, promised):
             younger = [other for other in self.running if other.admission > state.admission]
             younger = [other for other in younger if all(other is not each.state for each in scheduled)]
             if not younger:
+                if len(self.running) == 1:
+                    self._divide(self.cache, self._needs(self.cache, state.request, state.request.prompt.limit))
                 return False
             self._preempt(max(younger, key=lambda other: other.admission))
-        promised.update(needed)
         return True
 
     def _admit(self) -> None:
         """Moves waiting requests to the running ones, until the next one finds no room in the cache."""
-        rows: Counter[Hashable] = Counter()
-        for each in self.running:
-            rows[each.request.call] += each.width
-        free = None  # counted only when needed, as that visits every block in use
+        rows = self._rows()
+        demand = None  # counted only when needed, as that visits every block in use
         while state := self._next_waiting(rows):
             request = state.request
             if request.runner.cache is None:
                 # A user's Layer needs no blocks, and starts its whole batch at once.
                 admitted = [each for each in self.waiting[request.call] if each.request.runner is request.runner]
             else:
-                admitted, free = [state], free or _FreeBlocks(request.runner.cache, self.running, self.longest_span)
-                if not free.take(state) and self.running:
-                    if not self._make_way(state):
+                cache = request.runner.cache
+                admitted, demand = [state], demand or Demand(cache, self.running, self.longest_span)
+                demand.add(state)
+                if not self.running:
+                    if not cache.provide(demand.present(state)):
+                        self._divide(cache, self._needs(cache, request, request.prompt.limit))
+                elif not cache.provide(demand.blocks):
+                    if not (self._rebalance(cache, demand.blocks) or self._make_way(state)):
                         return
-                    free = None
+                    demand, rows = None, self._rows()
                     continue
             for each in admitted:
                 self._dequeue(each)
                 each.admission, each.steps_at_admission = next(self._admissions), each.steps
                 self.running[each] = None
                 rows[request.call] += each.width
+
+    def _rows(self) -> Counter[Hashable]:
+        """Each call's running sequences."""
+        rows: Counter[Hashable] = Counter()
+        for each in self.running:
+            rows[each.request.call] += each.width
+        return rows
+
+    def _rebalance(self, cache: KVCache, needs: dict[Spec, int]) -> bool:
+        """Divides the budget anew if it holds these needs well, and waiting has cost as much as recomputing will."""
+        cost, budget = cache.budget.tightest(needs)
+        if 4 * cost > 3 * budget:
+            return False
+        self._held_back += 1
+        computed = sum(each.computed for state in self.running for each in state.group.sequences)
+        if self._held_back < max(computed // _TOKENS_PER_STEP, _LEAST_STEPS):
+            return False
+        self._divide(cache, needs)
+        return True
+
+    def _divide(self, cache: KVCache, needs: dict[Spec, int]) -> None:
+        """A pool can give memory to another only when it is empty, so this preempts all requests that hold blocks."""
+        for state in reversed([each for each in self.running if each.request.runner.cache is not None]):
+            self._preempt(state)
+        cache.divide(needs)
+        self._held_back = 0
 
     def _next_waiting(self, rows: Counter[Hashable]) -> RequestState | None:
         """Of the queues' heads, the shortest after credit for waiting. No call has more than a batch of `rows`."""
@@ -224,35 +260,13 @@ class Scheduler:
         return len(source.ids) if source and not state.group.sequences[0].computed else 0
 
 
-def _most_blocks(cache: KVCache, spec: CacheSpec, request: EngineRequest, length: int, width: int, span: int) -> int:
-    """`span` is the most tokens that a sequence reads in one step."""
-    plugin, proposer = request.plan.plugin, request.proposer
-    tentative = plugin.lookahead if plugin else min(proposer.most, request.prompt.limit) if proposer else 0
-    return cache.most_blocks(spec, request.prompt, length, width, span + 2 * tentative)
-
-
-class _FreeBlocks:
-    """The blocks of each pool that running requests neither hold, nor need for their present tokens and one more."""
-
-    def __init__(self, cache: KVCache, running: Iterable[RequestState], longest_span: int) -> None:
-        self._cache, self._longest_span = cache, longest_span
-        self._held: dict[CacheSpec, set[int]] = {spec: set() for spec in cache.pools}
-        self._free = dict.fromkeys(cache.pools, cache.blocks)
-        for state in running:
-            for spec, held in self._held.items():
-                own = {block for each in state.group.sequences for block in each.cache[spec].held()}
-                self._free[spec] -= len(own - held) + max(self._wanted(spec, state) - len(own), state.width)
-                held |= own
-
-    def take(self, state: RequestState) -> bool:
-        """Counts a waiting request in, and says whether it fits."""
-        runner: Any = state.request.runner
-        _, known = self._cache.find(state.request.prompt.ids, runner.salt(state.request.prompt))
-        for spec, held in self._held.items():
-            self._free[spec] -= self._wanted(spec, state) - len(held.intersection(known.get(spec, ())))
-        return all(free >= 0 for free in self._free.values())
-
-    def _wanted(self, spec: CacheSpec, state: RequestState) -> int:
-        sequences = state.group.sequences
-        length, width = max(len(each.tokens) for each in sequences), len(sequences)
-        return _most_blocks(self._cache, spec, state.request, length, width, self._longest_span) + state.width
+def _shortage(cache: KVCache, needs: dict[Spec, int]) -> str:
+    """What is needed and what there is: in tokens, if all layers keep them alike, and in bytes."""
+    cost, budget = cache.budget.tightest(needs)
+    if states := sum(needs[spec] for spec in cache.state_pools):
+        held = "a recurrent state" if states == 1 else f"{states} recurrent states"
+        return f"{cost:,} bytes, with {held}, but this one has {budget:,}"
+    if len(needs) > 1:
+        return f"{cost:,} bytes, but this one has {budget:,}"
+    wanted, held_tokens = (sum(each.values()) * cache.block_size for each in (needs, cache.shares))
+    return f"{wanted} tokens, but this one holds {held_tokens} ({cost:,} bytes against {budget:,})"

@@ -51,11 +51,12 @@ class ScoringPlan(SearchPlan):
 
 
 def scoring_rows(
-    tokenizer: Any, ids: list[int], text: str | None, continuations: list[Any], batch_size: int
+    tokenizer: Any, ids: list[int], text: str | None, continuations: list[Any], batch_size: int, long_after: int | None
 ) -> tuple[list[tuple[list[int], list[list[int]]]], list[list[int]]]:
     """Each request's prompt and targets, and which continuations those are.
 
-    `text` is the prompt's, unless the continuations are texts of their own, as answers are.
+    `text` is the prompt's, unless the continuations are texts of their own, as answers are. Under longrope, texts on
+    the two sides of `long_after` cannot share their prompt's cache.
     """
     targets, by_prompt = [], defaultdict(list)
     for index, given in enumerate(continuations):
@@ -67,9 +68,11 @@ def scoring_rows(
         if not own:
             raise InputError(f"Continuation {index} is empty.")
         targets.append(own)
-        by_prompt[kept].append(index)
+        by_prompt[kept, long_after is not None and kept + len(own) > long_after].append(index)
     groups = [
-        (kept, own[at : at + batch_size]) for kept, own in by_prompt.items() for at in range(0, len(own), batch_size)
+        (kept, own[at : at + batch_size])
+        for (kept, _), own in by_prompt.items()
+        for at in range(0, len(own), batch_size)
     ]
     return [(ids[:kept], [targets[index] for index in own]) for kept, own in groups], [own for _, own in groups]
 

@@ -215,7 +215,7 @@ class TextIntake:
     def _cache_of(self, draft: Any) -> KVCache:
         if draft is not None and draft not in self._draft_caches:
             cache = KVCache(draft._network)
-            cache.keep_prefixes(self._cache.blocks)
+            cache.keep_prefixes_beside(self._cache)
             self._draft_caches[draft] = cache
         return self._cache if draft is None else self._draft_caches[draft]
 

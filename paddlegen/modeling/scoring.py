@@ -152,12 +152,24 @@ def _continued(runner: ModelRunner, past: PastKeyValues, prompts: list[Prompt]) 
     rows = []
     for old, new in zip(past._rows, prompts, strict=True):
         row, added = runner.fork(old), runner.open(new)
-        row.tokens += added.tokens
-        # Only the new tokens' embeddings and positions are read.
-        positions = None if new.positions is None else np.pad(new.positions, (old.computed, 0))
-        row.prompt, row.embeds = Prompt(new.index, row.tokens, None, positions, old.prompt.source), added.embeds
+        positions = None
+        if old.prompt.positions is not None or new.positions is not None:
+            positions = np.concatenate([_positions(old, 0), _positions(added, len(old.tokens))])
+        # The past's embeddings and positions stay too, for the case that longrope has it computed again.
+        known = 0 if old.embeds is None else len(old.embeds)
+        row.tokens += [token - known if token < 0 else token for token in added.tokens]
+        if added.embeds is not None:
+            row.embeds = paddle.concat([old.embeds, added.embeds]) if known else added.embeds
+        row.prompt = Prompt(new.index, row.tokens, None, positions, old.prompt.source)
+        runner.choose_rope(row)
+        if row.computed < old.computed:
+            ModelRunner(runner.network, runner.cache).forward([TokenSpan(row, old.computed, 0)], logits=False)
         rows.append(row)
     return rows
+
+
+def _positions(row: Sequence, first: int) -> np.ndarray:
+    return np.arange(first, first + len(row.tokens)) if row.prompt.positions is None else row.prompt.positions
 
 
 def _loss(runner: ModelRunner, hidden: Tensor, logits: Tensor | None, targets: np.ndarray) -> Tensor:

@@ -38,4 +38,6 @@ class Metrics(Collector):
         yield GaugeMetricFamily("paddlegen_cache_blocks", "Blocks that the cache may have.", load.blocks)
         yield GaugeMetricFamily("paddlegen_cache_blocks_used", "Blocks of prompts and of prefixes.", load.blocks_used)
         yield GaugeMetricFamily("paddlegen_cache_blocks_kept", "Blocks kept as prefixes.", load.blocks_cached)
+        yield GaugeMetricFamily("paddlegen_cache_bytes", "Bytes that the cache may take.", load.bytes)
+        yield GaugeMetricFamily("paddlegen_cache_bytes_used", "Bytes of the blocks in use.", load.bytes_used)
         yield CounterMetricFamily("paddlegen_preemptions", "Prompts that gave up their blocks.", load.preemptions)

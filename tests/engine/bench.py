@@ -12,7 +12,7 @@ class Bench:
     def __init__(self, model, tokenizer, blocks, batch_size=12, assistant=None):
         self.model, self.tokenizer = model, tokenizer
         pools = kv_cache.KVCache(model._network).pools
-        size = sum(pool.storage.block_bytes for pool in pools.values()) // len(pools)
+        size = sum(pool.block_bytes for pool in pools.values()) // len(pools)
         self.intake = TextIntake(model, tokenizer, blocks * size, batch_size, assistant)
         self.engine = self.intake.engine
         self._ids = itertools.count(1)

@@ -128,11 +128,12 @@ class DraftModel(Proposer):
         """The draft model's own sequence, with the tokens of the request's."""
         tokens = request.sequence.tokens
         draft = request.state.memo = request.state.memo or self.runner.open(request.sequence.prompt)
-        agreed = len(draft.tokens) - draft.tentative
+        agreed = draft.settled
         while agreed < min(len(draft.tokens), len(tokens) - 1) and draft.tokens[agreed] == tokens[agreed]:
             agreed += 1
         self.runner.truncate(draft, agreed)
         draft.tokens[agreed:], draft.tentative = tokens[agreed:], 0
+        self.runner.choose_rope(draft)
         self.runner.reuse_prefix(draft, len(tokens) - 1)
         return draft
 
