@@ -51,6 +51,24 @@ struct Weights {
 
 constexpr Int kInputs = 801, kColumns = 7 * kPanel;
 
+// The down matrices are in float32, so that a set and its base share the call.
+void check_experts(const Kernels& kernels, const std::string& name, const Matrix& matrix) {
+  constexpr Int kExperts = 21, kTop = 3, kHeld = 9, kOutputs = 59;
+  Weights plain(kFloat32, kColumns / 2, 2 * kPanel);
+  std::memcpy(plain.bytes.data(), noise(plain.bytes.size() / 4).data(), plain.bytes.size());
+  const std::vector<Matrix> up(kHeld, matrix), down(kHeld, plain.matrix);
+  for (Int rows : {1, 2, 60}) {
+    const Floats logits = noise(rows * kExperts), bias = noise(kExperts), x = noise(rows * kInputs);
+    Floats routes(rows * 2 * kTop), out(rows * kOutputs);
+    kernels.route({kExperts, kTop, rows == 2, 3, 2, true, 1e-20, 2.5, bias.data(), logits.data(), rows, routes.data()});
+    const Span next{};
+    kernels.experts({up.data(), down.data(), kHeld, 6, kTop, kOutputs, kSilu, &next, x.data(), rows, routes.data(),
+                     x.data(), out.data()});
+    report("route-" + name + "-" + std::to_string(rows), routes);
+    report("experts-" + name + "-" + std::to_string(rows), out);
+  }
+}
+
 void check_products(const Kernels& kernels, const std::string& name, const Matrix& matrix) {
   std::vector<Int> columns(kColumns);
   for (Int at = 0; at < kColumns; ++at) columns[at] = at;
@@ -68,6 +86,12 @@ void check_products(const Kernels& kernels, const std::string& name, const Matri
                     {scale.data(), nullptr, rows % 3, 1e-5}, &next, x.data(), rows, added.data(), out.data()});
     report("linear-" + name + "-" + std::to_string(rows), out);
   }
+  const Matrix heads[] = {matrix, matrix};
+  const Floats x = noise(3 * 2 * kInputs);
+  Floats out(3 * 2 * kColumns);
+  kernels.head_linear({heads, 2, kColumns, x.data(), 3, out.data()});
+  report("heads-" + name, out);
+  check_experts(kernels, name, matrix);
 }
 
 void check_linear(const Kernels& kernels, Format format) {
@@ -99,12 +123,13 @@ void check_groups(const Kernels& kernels, Int bits) {
   check_products(kernels, "groups-" + std::to_string(bits), matrix);
 }
 
-void check_attention(const Kernels& kernels, Format format, Int head_dim) {
+// A latent cache also gets a soft cap, and rotates only a part of each head.
+void check_attention(const Kernels& kernels, Format format, Int head_dim, bool latent) {
   constexpr Int kSlots = 16, kBlocks = 25, kBlockBytes = 1 << 14;
   std::vector<char> cache(kBlocks * kBlockBytes);
   std::vector<char*> table;
   for (Int block = 0; block < kBlocks; ++block) table.push_back(cache.data() + block * kBlockBytes);
-  const Floats frequencies = noise(head_dim / 2);
+  const Floats frequencies = noise(head_dim / (latent ? 3 : 2));
   Int length = 0;
   for (Int count : {290, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12}) {
     std::vector<Int> positions;
@@ -112,11 +137,38 @@ void check_attention(const Kernels& kernels, Format format, Int head_dim) {
     const Int starts[] = {0, count}, table_start = 0;
     const Floats x = noise(count * 3 * head_dim);
     Floats rotation(count * head_dim + 1), out(count * head_dim);
-    kernels.attend({1, 1, head_dim, true, 0, 0.5, nullptr, 0, format, kSlots, 1, starts, &length, &table_start,
-                    table.data(), positions.data(), frequencies.data(), 1.0, false, rotation.data(), 0, x.data(),
-                    3 * head_dim, head_dim, out.data(), nullptr, 0});
-    report("attend-" + std::to_string(format) + "-" + std::to_string(head_dim) + "-" + std::to_string(count), out);
+    kernels.attend({1, 1, head_dim, true, 0, 0.5, latent * 1.5, nullptr, 0, format, latent, kSlots, 1, starts, &length,
+                    &table_start, table.data(), positions.data(), frequencies.data(), Int(frequencies.size()), 1.0,
+                    false, rotation.data(), 0, x.data(), 3 * head_dim, head_dim, out.data(), nullptr, 0});
+    const std::string name = (latent ? "latent-" : "attend-") + std::to_string(format);
+    report(name + "-" + std::to_string(head_dim) + "-" + std::to_string(count), out);
   }
+}
+
+void check_linear_attention(const Kernels& kernels) {
+  constexpr Int kKey = 21, kValue = 45, kChannels = 2 * kKey + 2 * kValue, kTaps = 4;
+  const Floats convolution = noise(kTaps * kChannels), rates{0.1f, 1.5f}, biases = noise(2);
+  Floats slot = noise(2 * kKey * 2 * kPanel + kTaps * kChannels);
+  for (Int count : {1, 2, 19}) {
+    const Int starts[] = {0, count}, save_starts[] = {0, 1};
+    const StateSave save{count, slot.data()};
+    const Floats x = noise(count * (kChannels + 4));
+    Floats out(count * 2 * kValue);
+    kernels.recur({1, 2, kKey, kValue, kTaps, convolution.data(), rates.data(), biases.data(), 1, starts, &save.slot,
+                   save_starts, &save, 0, x.data(), out.data()});
+    report("recur-" + std::to_string(count), out);
+  }
+}
+
+void check_elementwise(const Kernels& kernels) {
+  const Floats x = noise(3 * 37), gates = noise(3 * 37);
+  Floats out(3 * 37);
+  for (Int silu : {0, 1}) {
+    kernels.gate({x.data(), gates.data(), silu, 3, 37, silu ? 37 : 1, out.data()});
+    report("gate-" + std::to_string(silu), out);
+  }
+  kernels.soft_cap({x.data(), 0.7, 3, 37, out.data()});
+  report("soft-cap", out);
 }
 
 void check_sampler(const Kernels& kernels) {
@@ -141,10 +193,14 @@ int main() {
     for (Format format : {kFloat32, kFloat16, kBfloat16, kInt8, kBfloat16Pairs}) {
       check_linear(*kernels, format);
       for (Int head_dim : {6, 80}) {
-        if (format != kBfloat16) check_attention(*kernels, format, head_dim);
+        for (bool latent : {false, true}) {
+          if (format != kBfloat16) check_attention(*kernels, format, head_dim, latent);
+        }
       }
     }
     for (Int bits : {4, 5, 6, 8}) check_groups(*kernels, bits);
+    check_linear_attention(*kernels);
+    check_elementwise(*kernels);
     check_sampler(*kernels);
   }
 }

@@ -17,6 +17,7 @@ CACHES["bfloat16"] = {"compute_dtype": "bfloat16"}
 class Pool(BlockPool):
     def __init__(self, backend, shape, block_size, window=0, **precision):
         self.backend = NativeBackend(**precision) if backend == "native" else make_backend(backend, "float32")
+        self.cache = CACHE._replace(latent=CacheShape(*shape).latent)
         super().__init__(self.backend.cache_storage(CacheShape(*shape), block_size), window)
 
     def step(self, tables, counts, writable=True):
@@ -25,7 +26,7 @@ class Pool(BlockPool):
             place for table, n in zip(tables, counts, strict=False) for place in range(table.length, table.length + n)
         ]
         tables = (self.extend if writable else self.read)(tables, counts, np.array(places, np.int64))
-        return ForwardBatch(len(places), {CACHE: tables})
+        return ForwardBatch(len(places), {self.cache: tables})
 
     def attend(self, batch, layer, x, spec, **halves):
-        return Attention(self.backend, CACHE, layer, spec, **halves)(x, batch=batch)
+        return Attention(self.backend, self.cache, layer, spec, **halves)(x, batch=batch)

@@ -119,7 +119,7 @@ SPEC = AttentionSpec(2, 1, 4, 1.0)
         (0, [3, 24], SPEC._replace(kv_heads=2)),
         (0, [3, 32], SPEC._replace(head_dim=8)),
         (0, [3, 16], SPEC._replace(window=-1)),
-        (0, [3, 16], SPEC._replace(rope=Rope(np.ones(1, np.float32)))),
+        (0, [3, 16], SPEC._replace(rope=Rope(np.ones(3, np.float32)))),
         (0, [3, 16], SPEC._replace(bias=DistanceBias(np.ones((1, 3), np.float32)))),
         (0, [3, 16], SPEC._replace(bias=DistanceBias(np.ones((2, 3), np.float16)))),
     ],

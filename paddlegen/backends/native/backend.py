@@ -7,16 +7,20 @@ import numpy as np
 
 from paddlegen.backends.attention import CacheShape, CacheStorage
 from paddlegen.backends.base import CompilingBackend, Executable, Matrix
-from paddlegen.backends.dtypes import convert
+from paddlegen.backends.dtypes import DTYPES, convert
 from paddlegen.backends.native import runtime, sampler
 from paddlegen.backends.native.cache import NativeStorage
 from paddlegen.backends.native.executor import NativeExecutable
 from paddlegen.backends.native.kernels import PAIRS, checked
 from paddlegen.backends.native.matrix import NativeMatrix
 from paddlegen.backends.native.memory import Arena, keep_freed_memory
+from paddlegen.backends.native.panels import FloatPanels
+from paddlegen.backends.native.recurrent import NativeStates
+from paddlegen.backends.operations import Experts, HeadLinear
 from paddlegen.backends.parts import Weight
 from paddlegen.backends.program import Program
-from paddlegen.errors import OptionError
+from paddlegen.backends.recurrent import StateShape, StateStorage
+from paddlegen.errors import InputError, OptionError
 
 
 class NativeBackend(CompilingBackend):
@@ -47,11 +51,33 @@ class NativeBackend(CompilingBackend):
         for panels in matrix.sections:
             if self._successor is not None:
                 self._successor[:] = panels.arguments["data"], panels.nbytes
-            self._successor = panels.successor
+            panels.predecessor, self._successor = self._successor, panels.successor
         return matrix
+
+    def experts(
+        self, up: Sequence[Matrix], down: Sequence[Matrix], activation: str, top_k: int, first_id: int = 0
+    ) -> Experts:
+        operation = super().experts(up, down, activation, top_k, first_id)
+        for matrix in (*up, *down):
+            if not isinstance(matrix, NativeMatrix) or len(matrix.sections) > 1:
+                raise InputError("Each of an expert's matrices must be the native backend's, and in one format.")
+            # Which experts a token needs is not known ahead, so nothing prefetches them.
+            if (link := matrix.sections[0].predecessor) is not None:
+                link[:] = 0
+        return operation
+
+    def head_linear(self, weight: np.ndarray) -> HeadLinear:
+        if weight.ndim != 3 or not weight.size or weight.dtype not in DTYPES.values():
+            raise InputError(
+                f"A {weight.dtype} weight of shape {weight.shape} is not a matrix of floats for each head."
+            )
+        return HeadLinear(self, weight.shape, [FloatPanels(self._arena.take, [head], False) for head in weight])
 
     def cache_storage(self, shape: CacheShape, block_size: int) -> CacheStorage:
         return NativeStorage(shape, block_size, self._cache_format)
+
+    def state_storage(self, shape: StateShape) -> StateStorage:
+        return NativeStates(shape)
 
     def _width(self, x: Any) -> int:
         return checked(x).shape[1]

@@ -1,50 +1,35 @@
 """Cache blocks in host memory, in the layout of csrc/cache.h."""
 
-import itertools
-import weakref
 from array import array
 from collections.abc import Sequence
 
 import numpy as np
 
 from paddlegen.backends.attention import CacheShape, CacheStorage, PagedSequence, Rope, has_excess
-from paddlegen.backends.native.kernels import FORMATS, LANES, PAIRS, address, round_up
-from paddlegen.backends.native.memory import SparePages
+from paddlegen.backends.native.kernels import FORMATS, LANES, PAIRS, round_up
+from paddlegen.backends.native.memory import Slabs
 from paddlegen.errors import InputError
-
-_LARGEST_SLAB = 32 << 20
-# Each call of `generate` makes a cache of its own. Fresh pages are slow to get, so they are kept for the next call.
-_SPARE_PAGES = SparePages(128 << 20)
 
 
 class NativeStorage(CacheStorage):
-    """Cache blocks in slabs of host memory. Block tables hold addresses, so growing the pool moves no block."""
-
     def __init__(self, shape: CacheShape, block_size: int, dtype: str) -> None:
         super().__init__(shape, block_size)
         per_lane, slots = 1 + (dtype == PAIRS), round_up(block_size, LANES)
         if block_size % per_lane:
             raise InputError(f"A cache for bfloat16 arithmetic needs an even block size, not {block_size}.")
-        elements = round_up(shape.head_dim, per_lane) * slots + block_size * round_up(shape.head_dim, LANES)
-        scales = 2 * slots * (dtype == "int8")
+        keys = 0 if shape.latent else round_up(shape.head_dim, per_lane) * slots
+        elements = keys + block_size * round_up(shape.head_dim, LANES)
+        scales = (1 if shape.latent else 2) * slots * (dtype == "int8")
         self.format = [*FORMATS].index(dtype)
         self.block_bytes = (FORMATS[dtype] * elements + 4 * scales) * shape.layers * shape.kv_heads
-        self.addresses: list[int] = []
-        self._blocks: list[np.ndarray] = []
-        self._slabs: list[np.ndarray] = []
-        weakref.finalize(self, _SPARE_PAGES.give, self._slabs)
+        # A reused slab needs no zeroing: a slot that the kernel has not written never affects a result.
+        self.blocks = Slabs(self.block_bytes)
 
     def grow(self, wanted: int) -> int:
-        count = max(1, min(wanted, _LARGEST_SLAB // max(self.block_bytes, 1)))
-        # A reused slab needs no zeroing: a slot that the kernel has not written never affects a result.
-        slab = _SPARE_PAGES.take(count * self.block_bytes)
-        self._slabs.append(slab)
-        self._blocks.extend(slab.reshape(count, self.block_bytes))
-        self.addresses.extend(itertools.islice(itertools.count(address(slab), self.block_bytes), count))
-        return count
+        return self.blocks.grow(wanted)
 
     def copy(self, source: int, target: int) -> None:
-        self._blocks[target][:] = self._blocks[source]
+        self.blocks.items[target][:] = self.blocks.items[source]
 
     def batch(self, sequences: Sequence[PagedSequence], positions: np.ndarray, writable: bool) -> "NativeBatch":
         return NativeBatch(self, sequences, positions, writable)
@@ -63,7 +48,7 @@ class NativeBatch:
         self, storage: NativeStorage, sequences: Sequence[PagedSequence], positions: np.ndarray, writable: bool
     ) -> None:
         self.storage, self.tokens, self.writable = storage, len(positions), writable
-        starts, lengths, table_starts, addresses = [0], [], [], storage.addresses
+        starts, lengths, table_starts, addresses = [0], [], [], storage.blocks.addresses
         table: list[int] = []
         for blocks, _, length, count in sequences:
             starts.append(starts[-1] + count)

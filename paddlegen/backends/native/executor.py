@@ -4,8 +4,6 @@ The program is encoded once. What changes from step to step, which is row counts
 called the frame. Buffers between two instructions share one scratch allocation.
 """
 
-import itertools
-import math
 from array import array
 from collections import defaultdict
 from collections.abc import Hashable, Sequence
@@ -16,9 +14,12 @@ import paddle
 
 from paddlegen.backends.attention import CacheSpec, ForwardBatch, Rope
 from paddlegen.backends.native.cache import NativeBatch
-from paddlegen.backends.native.kernels import LANES, FrameSlot, address, checked, empty, encode, round_up, run
-from paddlegen.backends.operations import ACTIVATIONS, Attention, Embed, FusedLinear, Norm
-from paddlegen.backends.program import INDICES, Add, Buffer, Instruction, Program, Scale, SelectRows
+from paddlegen.backends.native.encoding import Encoding
+from paddlegen.backends.native.kernels import LANES, FrameSlot, address, checked, empty, round_up, run
+from paddlegen.backends.native.recurrent import NativeStateBatch
+from paddlegen.backends.operations import Attention, LinearAttention
+from paddlegen.backends.program import INDICES, Buffer, Program
+from paddlegen.backends.recurrent import StateSpec
 from paddlegen.errors import InputError
 
 _CACHE_LINE = 64
@@ -29,20 +30,33 @@ class _CacheUse:
 
     def __init__(self, rows: str) -> None:
         self.rows, self.layers, self.writes = rows, 0, False
-        self.shapes: set[tuple[int, int]] = set()
+        self.shapes: set[tuple[int, int, bool]] = set()
         self.ropes: dict[Rope, None] = {}
 
     def check(self, batch: NativeBatch, rows: int) -> None:
         shape = batch.storage.shape
         if (
             self.layers > shape.layers
-            or self.shapes != {shape[1:3]}
+            or self.shapes != {shape[1:]}
             or rows != batch.tokens
             or self.writes > batch.writable
         ):
             raise InputError(
                 f"Attention over {rows} tokens does not fit a step of {batch.tokens} in a cache of {shape}."
             )
+
+
+class _StateUse:
+    """What a program's linear-attention layers need of one storage of states."""
+
+    def __init__(self, rows: str) -> None:
+        self.rows = rows
+        self.layers: set[tuple[int, StateSpec]] = set()
+
+    def check(self, batch: NativeStateBatch, rows: int) -> None:
+        shape = batch.shape
+        if rows != batch.tokens or not all(0 <= at < shape.layers and spec == shape.spec for at, spec in self.layers):
+            raise InputError(f"Linear attention over {rows} tokens does not fit a step of {batch.tokens} in {shape}.")
 
 
 class NativeExecutable:
@@ -55,6 +69,7 @@ class NativeExecutable:
         self._offsets = sorted(set(offsets.values()))
         attentions = [each for each in program.instructions if isinstance(each.operation, Attention)]
         self._caches = _cache_uses(attentions)
+        self._states = _state_uses(program)
         # Only self-attention reports its weights.
         reporting: list[Any] = [each for each in attentions if each.operation.reads and each.operation.stores]  # type: ignore[attr-defined]
         self._reported = [(each.operation.cache, each.operation.spec.heads) for each in reporting]
@@ -63,10 +78,11 @@ class NativeExecutable:
         names: list[Hashable] = [*self._rows, *self._inputs, *self._outputs, *self._offsets]
         for cache, use in self._caches.items():
             names += [(cache, name) for name in (*NativeBatch.FIELDS, *use.ropes)]
+        names += [(cache, name) for cache in self._states for name in NativeStateBatch.FIELDS]
         names += [(each.output, "weights") for each in reporting]
         slots: dict[Hashable, int] = {name: FrameSlot(index) for index, name in enumerate(names)}
         slots |= {buffer: slots[offset] for buffer, offset in offsets.items()}
-        self._code = array("q", itertools.chain.from_iterable(_encode(each, slots) for each in program.instructions))
+        self._encoding = Encoding(program.instructions, slots)
 
     def __call__(self, batch: ForwardBatch, inputs: Sequence[Any]) -> list[Any]:
         rows: dict[str, int] = {}
@@ -81,8 +97,11 @@ class NativeExecutable:
             tables = batch.caches[cache]
             use.check(tables, rows[use.rows])
             frame += [*tables.values, *map(tables.rotation, use.ropes)]
+        for state, state_use in self._states.items():
+            state_use.check(batch.caches[state], rows[state_use.rows])
+            frame += batch.caches[state].values
         frame += self._attention_weights(batch)
-        run(self._code, array("q", frame))
+        run(self._encoding.code, array("q", frame))
         return outputs
 
     def _attention_weights(self, batch: ForwardBatch) -> list[int]:
@@ -134,74 +153,24 @@ def _cache_uses(attentions: Sequence[Any]) -> dict[CacheSpec, _CacheUse]:
             operation.layer >= 0
             and spec.heads > 0 == spec.heads % spec.kv_heads
             and (spec.window == 0 or (spec.window > 0 and spec.causal))
-            and (rope is None or _fits(rope.frequencies, (spec.head_dim / 2,)))
+            and (rope is None or _fits(rope.frequencies, (min(rope.frequencies.size, spec.head_dim // 2),)))
             and (bias is None or _fits(bias.table, (spec.heads, 2 * bias.reach + 1)))
         ):
             raise InputError(f"Layer {operation.layer} cannot attend with {spec}.")
         use.layers, use.writes = max(use.layers, operation.layer + 1), use.writes or operation.stores or spec.causal
-        use.shapes.add((spec.kv_heads, spec.head_dim))
+        use.shapes.add((spec.kv_heads, spec.head_dim, operation.cache.latent))
         if rope is not None:
             use.ropes[rope] = None
     return uses
 
 
-def _fits(table: np.ndarray, shape: tuple[float, ...]) -> bool:
+def _state_uses(program: Program) -> dict[StateSpec, _StateUse]:
+    uses: dict[StateSpec, _StateUse] = {}
+    for operation, inputs, _ in program.instructions:
+        if isinstance(operation, LinearAttention):
+            uses.setdefault(operation.cache, _StateUse(inputs[0].rows)).layers.add((operation.layer, operation.spec))
+    return uses
+
+
+def _fits(table: np.ndarray, shape: tuple[int, ...]) -> bool:
     return table.shape == shape and table.dtype == np.float32 and table.flags.c_contiguous
-
-
-def _encode(instruction: Instruction, slots: dict[Hashable, int]) -> array:
-    operation: Any = instruction.operation
-    first, output = instruction.inputs[0], instruction.output
-    x, second = slots[first], slots[instruction.inputs[1]] if len(instruction.inputs) > 1 else 0
-    result = {"rows": slots[output.rows], "out": slots[output]}
-    if isinstance(operation, Add | Scale):
-        scale = getattr(operation, "factor", 1.0)
-        return encode("scale_add", x=x, scale=scale, addend=second, width=first.width, **result)
-    if isinstance(operation, SelectRows):
-        return encode("select_rows", x=x, source_rows=slots[first.rows], width=first.width, indices=second, **result)
-    if isinstance(operation, Norm):
-        groups = {"group": operation.shape[-1], "groups": math.prod(operation.shape[:-1])}
-        return encode("norm", norm=_norm_arguments(operation), **groups, x=x, width=first.width, **result)
-    if isinstance(operation, Attention):
-        return _encode_attention(operation, first, output, slots)
-    matrix = operation.matrix
-    if isinstance(operation, Embed):
-        ids = {"columns": matrix.outputs, "first_id": operation.first_id, "id_count": operation.id_count}
-        return encode("embed", matrix=matrix.sections[0].arguments, **ids, ids=x, **result)
-    assert isinstance(operation, FusedLinear)
-    shared = {"gated": matrix.gated, "pitch": matrix.outputs, "x": x, "residual": second, **result}
-    shared |= {"activation": ACTIVATIONS.index(operation.activation), "norm": _norm_arguments(operation.norm)}
-    code, first_output = array("q"), 0
-    for panels, bias in itertools.zip_longest(matrix.sections, operation.bias or ()):
-        own = {"outputs": panels.outputs, "first_output": first_output, "next": address(panels.successor)}
-        code += encode("linear", matrix=panels.arguments, bias=address(bias), **own, **shared)
-        first_output += panels.outputs
-    return code
-
-
-def _norm_arguments(norm: Norm | None) -> dict[str, Any]:
-    if norm is None:
-        return {"weight": 0, "bias": 0, "centered": 0, "epsilon": 0}
-    weights = {"weight": address(norm.weight), "bias": address(norm.bias)}
-    return weights | {"centered": bool(norm.centered), "epsilon": norm.epsilon}
-
-
-def _encode_attention(operation: Attention, x: Buffer, output: Buffer, slots: dict[Hashable, int]) -> array:
-    spec, rope, bias = operation.spec, operation.spec.rope, operation.spec.bias
-    return encode(
-        "attend",
-        **{name: getattr(spec, name) for name in ("heads", "kv_heads", "head_dim", "causal", "window", "scale")},
-        bias=address(bias.table) if bias else 0,
-        reach=bias.reach if bias else 0,
-        **{name: slots[operation.cache, name] for name in NativeBatch.FIELDS},
-        frequencies=address(rope.frequencies) if rope else 0,
-        rope_scale=rope.scale if rope else 0,
-        interleaved=bool(rope and rope.interleaved),
-        rotation=slots[operation.cache, rope] if rope else 0,
-        layer=operation.layer,
-        x=slots[x],
-        width=x.width,
-        key_column=operation.reads * spec.heads * spec.head_dim if operation.stores else -1,
-        out=slots[output] if operation.reads else 0,
-        weights=slots.get((output, "weights"), 0),
-    )

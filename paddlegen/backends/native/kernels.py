@@ -16,6 +16,7 @@ from paddlegen.backends.native import runtime
 from paddlegen.errors import InputError
 
 LANES = 16
+PANEL = 32
 PAIRS = "bfloat16 pairs"  # the layout for bf16 arithmetic
 GROUPED = "grouped"  # the layout of a GroupedWeight, whose elements have no one size
 # The bytes of an element in each format of weights and caches, in the order of the kernels' enum.
@@ -51,8 +52,17 @@ def encode(kernel: str, **arguments: Any) -> array:
     code = array("q", [list(_table()).index(kernel), 0])
     for index, (kind, value) in enumerate(_flatten(kernel, arguments)):
         code[1] |= isinstance(value, FrameSlot) << index
-        code.frombytes(struct.pack("d" if kind == "double" else "q", value))
+        code.frombytes(_packed(kind, value))
     return code
+
+
+def record(name: str, arguments: Mapping[str, Any]) -> bytes:
+    """The bytes of a struct."""
+    return b"".join(_packed(*field) for field in _flatten(name, arguments))
+
+
+def _packed(kind: str, value: Any) -> bytes:
+    return struct.pack("d" if kind == "double" else "q", value)
 
 
 @functools.cache

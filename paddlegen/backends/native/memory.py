@@ -2,7 +2,9 @@
 
 import contextlib
 import functools
+import itertools
 import mmap
+import weakref
 from collections.abc import Iterable
 
 import numpy as np
@@ -64,6 +66,32 @@ class SparePages:
                 self._held.pop(key, None)
             else:
                 total += memory.size
+
+
+# Each call of `generate` makes a cache of its own. Fresh pages are slow to get, so they are kept for the next call.
+_SPARE_PAGES = SparePages(128 << 20)
+
+
+class Slabs:
+    """Uninitialized items of one size, such as cache blocks. Kernels get their addresses, so growing moves none."""
+
+    _LARGEST_SLAB = 32 << 20
+
+    def __init__(self, item_bytes: int) -> None:
+        self._item_bytes = item_bytes
+        self.addresses: list[int] = []
+        self.items: list[np.ndarray] = []
+        self._slabs: list[np.ndarray] = []
+        weakref.finalize(self, _SPARE_PAGES.give, self._slabs)
+
+    def grow(self, wanted: int) -> int:
+        """Allocates between one and `wanted` more items, and returns how many."""
+        count = max(1, min(wanted, self._LARGEST_SLAB // max(self._item_bytes, 1)))
+        slab = _SPARE_PAGES.take(count * self._item_bytes)
+        self._slabs.append(slab)
+        self.items.extend(slab.reshape(count, self._item_bytes))
+        self.addresses.extend(itertools.islice(itertools.count(slab.ctypes.data, self._item_bytes), count))
+        return count
 
 
 class Arena:

@@ -1,6 +1,7 @@
 """Parts of one layout, packed into the kernels' panels, which csrc/calls.h describes. No unpacked copy is kept."""
 
 import dataclasses
+import functools
 import itertools
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
@@ -11,11 +12,21 @@ import numpy as np
 from paddlegen._warnings import warn
 from paddlegen.backends.dtypes import DTYPES, convert, dtype_name
 from paddlegen.backends.grouped import GroupedWeight
-from paddlegen.backends.native.kernels import FORMATS, GROUPED, LANES, PAIRS, address, encode, round_up, run
+from paddlegen.backends.native.kernels import (
+    FORMATS,
+    GROUPED,
+    LANES,
+    PAIRS,
+    PANEL,
+    address,
+    encode,
+    record,
+    round_up,
+    run,
+)
 from paddlegen.backends.parts import Quantized, Weight, as_floats
 from paddlegen.backends.rotated import BLOCK, RotatedWeight
 
-_PANEL = 32
 _WORST_INT8_ERROR = 0.02  # relative to a part's norm; the usual one is under 0.01
 _NO_GROUPS = dict.fromkeys(("bits", "group", "span", "halves", *GroupedWeight.ROW_FIELDS[1:], "order", "gains"), 0)
 
@@ -31,10 +42,16 @@ class Panels(ABC):
     def __init__(self, parts: Sequence[Weight], gated: bool) -> None:
         self._starts, self._gated = [0, *itertools.accumulate(map(len, parts))], gated
         self.inputs, self.outputs = parts[0].shape[1], len(parts[0]) if gated else self._starts[-1]
-        self.width = 2 * round_up(self.outputs, LANES) if gated else round_up(self.outputs, _PANEL)
+        self.width = 2 * round_up(self.outputs, LANES) if gated else round_up(self.outputs, PANEL)
         self.part_count = len(parts)
         # The address and size of the weights that are likely to be used next, which idle threads prefetch.
         self.successor = np.zeros(2, np.int64)
+        self.predecessor: np.ndarray | None = None  # the `successor` that names these weights
+
+    @functools.cached_property
+    def record(self) -> bytes:
+        """`arguments` as an entry of a table of matrices."""
+        return record("Matrix", self.arguments)
 
     @abstractmethod
     def part(self, index: int) -> Weight:
@@ -45,11 +62,11 @@ class Panels(ABC):
         if not self._gated:
             return np.arange(self._starts[index], self._starts[index + 1], dtype=np.int64)
         outputs = np.arange(self.outputs, dtype=np.int64)
-        return outputs // LANES * _PANEL + index * LANES + outputs % LANES
+        return outputs // LANES * PANEL + index * LANES + outputs % LANES
 
     def _where(self, index: int) -> tuple[np.ndarray, ...]:
         """This part's outputs, as indices into an array whose first axes are [panel, half of the panel, lane]."""
-        return np.unravel_index(self.columns(index), (self.width // _PANEL, 2, LANES))
+        return np.unravel_index(self.columns(index), (self.width // PANEL, 2, LANES))
 
     def _describe(self, memory: np.ndarray, layout: str, depth: int, **others: Any) -> None:
         sizes = {"format": [*FORMATS].index(layout), "inputs": self.inputs, "depth": depth}
@@ -93,9 +110,9 @@ class Int8Panels(Panels):
         memory = allocate(self.nbytes)
         self._moments = memory[size : self.nbytes].view(np.float32).reshape(2, depth)
         self._describe(memory, "int8", depth, moments=address(self._moments))
-        blocks = memory[:size].reshape(self.width // _PANEL, -1, _PANEL * (BLOCK + 2))
-        quads = blocks[..., : _PANEL * BLOCK].view(np.uint32).reshape(*blocks.shape[:2], BLOCK // 4, 2, LANES)
-        scales = blocks[..., _PANEL * BLOCK :].view(np.uint16).reshape(*blocks.shape[:2], LANES, 2)
+        blocks = memory[:size].reshape(self.width // PANEL, -1, PANEL * (BLOCK + 2))
+        quads = blocks[..., : PANEL * BLOCK].view(np.uint32).reshape(*blocks.shape[:2], BLOCK // 4, 2, LANES)
+        scales = blocks[..., PANEL * BLOCK :].view(np.uint16).reshape(*blocks.shape[:2], LANES, 2)
         self._quads, self._scales = quads.transpose(0, 3, 4, 1, 2), scales.transpose(0, 3, 2, 1)
         if not self._keep_integers(parts):
             self._quantize(parts, keep_moments=False)
@@ -107,7 +124,7 @@ class Int8Panels(Panels):
 
     def _quantize(self, parts: Sequence[Weight], keep_moments: bool) -> None:
         exact = FloatPanels(lambda size: np.zeros(size, np.uint8), list(map(as_floats, parts)), self._gated)
-        sizes = {"panels": self.width // _PANEL, "columns": self._starts[-1]}
+        sizes = {"panels": self.width // PANEL, "columns": self._starts[-1]}
         run(encode("quantize", source=exact.arguments, target=self.arguments, **sizes, keep_moments=keep_moments))
 
     def _keep_integers(self, parts: Sequence[np.ndarray | RotatedWeight]) -> bool:
@@ -142,7 +159,7 @@ class GroupedPanels(Panels):
         first, self._arrays = parts[0], {}
         for name, array in first.row_arrays().items():
             size = self.width * array[0].nbytes
-            panels = allocate(size)[:size].view(array.dtype).reshape(self.width // _PANEL, -1, 2, LANES)
+            panels = allocate(size)[:size].view(array.dtype).reshape(self.width // PANEL, -1, 2, LANES)
             self._arrays[name] = panels.transpose(0, 2, 3, 1)
         # The words lie as a float32 matrix's numbers do, so the kernel that packs those copies them on all threads.
         count = first.words[0].size
@@ -171,7 +188,7 @@ class GroupedPanels(Panels):
         # Whole panels are one strided copy, which is several times as fast as indexing each row.
         if self._gated and not len(rows) % LANES:
             panels[:, index] = rows.reshape(len(panels), LANES, -1)
-        elif not self._gated and not start % _PANEL and not len(rows) % _PANEL:
-            panels[start // _PANEL : (start + len(rows)) // _PANEL] = rows.reshape(len(rows) // _PANEL, 2, LANES, -1)
+        elif not self._gated and not start % PANEL and not len(rows) % PANEL:
+            panels[start // PANEL : (start + len(rows)) // PANEL] = rows.reshape(len(rows) // PANEL, 2, LANES, -1)
         else:
             panels[self._where(index)] = rows

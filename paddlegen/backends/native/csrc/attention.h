@@ -56,7 +56,8 @@ class QueryTile {
     for (Int q = 0; q < count_; ++q) {
       rotate(*call_, queries_[q].token, x_of(queries_[q]), float(call_->scale), vector);
       if constexpr (kFormat == kBfloat16Pairs) narrow_in_place<kFormat>(vector, call_->head_dim);
-      spread<4>(vector, layout.key_steps, rotated + q, count_);
+      if (call_->latent) pad_as_floats(vector, rotated + q * layout.value_width);
+      else spread<4>(vector, layout.key_steps, rotated + q, count_);
     }
   }
 
@@ -76,7 +77,8 @@ class QueryTile {
                           rotated, scores, out.sums};
     // Only full tiles have a form without prefetching, which keeps the code small.
     cached &= count_ == kTileQueries;
-    if (cached) ScoreKeys<kFormat, false>{segment}.template run<kTileQueries>();
+    if (call.latent) with_count<kTileQueries>(count_, ScoreLatents<kFormat>{segment});
+    else if (cached) ScoreKeys<kFormat, false>{segment}.template run<kTileQueries>();
     else with_count<kTileQueries>(count_, ScoreKeys<kFormat, true>{segment});
     for (Int q = 0; q < count_; ++q) out.softmax(q) = weigh_query(segment, q);
     if (cached) MixAllValues<kFormat, false>{segment}.template run<kTileQueries>();
@@ -104,6 +106,14 @@ class QueryTile {
     Int token, head, position, begin, end;
   };
 
+  // Copies a prepared query as floats, with zeros up to a multiple of kLanes.
+  void pad_as_floats(const float* vector, float* out) const {
+    for (Int d = 0; d < round_up(call_->head_dim, kLanes); d += kWidth) {
+      if constexpr (kFormat != kBfloat16Pairs) store(out + d, load_some(vector + d, call_->head_dim - d));
+      else store(out + d, __builtin_convertvector(load<Halves>(vector + d / 2), Words) << 16);
+    }
+  }
+
   const float* x_of(const Query& query) const {
     return call_->x + query.token * call_->width + query.head * call_->head_dim;
   }
@@ -122,6 +132,9 @@ class QueryTile {
     const Int origin = segment.origin, span = segment.end - origin;
     const Int begin = least(span, most(0, query.begin - origin)), end = least(span, most(0, query.end - origin));
     float* scores = segment.scores + q * kScorePitch;
+    for (Int at = begin & -kWidth; call_->softcap && at < end; at += kWidth) {
+      store(scores + at, capped(load(scores + at), call_->softcap));
+    }
     if (call_->bias) {
       const Int reach = call_->reach, distance = origin - query.position;
       const float* bias = call_->bias + query.head * (2 * reach + 1) + reach;

@@ -24,7 +24,7 @@ struct Segment {
   BlockLayout layout;
   HeadBlocks block, next;  // its own blocks, and those that the thread is likely to read next
   Int origin, begin, end;  // positions
-  const float* queries;    // [key_steps][count]
+  const float* queries;    // [key_steps][count], or for a latent cache [count][value_width]
   float* scores;           // [count][kScorePitch], from `origin` on
   float* mixed;            // [count][value_width]
 };
@@ -85,6 +85,47 @@ struct ScoreKeys {
         UNROLL for (Int q = 0; q < kQueries; ++q) {
           store(scores + q * kScorePitch + positions[v], kFormat == kInt8 ? sums[q][v] * load(scales[v]) : sums[q][v]);
         }
+      }
+    }
+  }
+};
+
+// A latent cache lies as values do, so each score is a dot product along a row. It adds in kLanes lanes, as `sum_over`
+// does. Two neighbouring keys are taken at once, which in kBfloat16Pairs share their words.
+template <Format kFormat>
+struct ScoreLatents {
+  const Segment& segment;
+
+  template <int kQueries>
+  NOINLINE void run() const {
+    constexpr Int kLaneBytes = lane_bytes(kFormat);
+    const Int size = segment.call.block_size, width = segment.layout.value_width;
+    for (Int first = segment.begin & -2; first < segment.end; first += 2) {
+      const char* keys[2];
+      float scales[2] = {1, 1};
+      UNROLL for (Int k = 0; k < 2; ++k) {
+        const Int position = most(segment.begin, least(first + k, segment.end - 1)), slot = position % size;
+        const char* block = segment.block(position / size);
+        keys[k] = block + slot / per_lane(kFormat) * width * kLaneBytes;
+        if constexpr (kFormat == kInt8) scales[k] = load<float>(block + segment.layout.value_scales + 4 * slot);
+      }
+      Floats parts[2 * kQueries][kParts];
+      _Pragma("GCC unroll 1") for (Int part = 0; part < kParts; ++part) {
+        Floats sums[kQueries][2] = {};
+        _Pragma("GCC unroll 1") for (Int at = part * kWidth; at < width; at += kLanes) {
+          Floats even = load_cached<kFormat>(keys[0] + at * kLaneBytes);
+          Floats odd = load_cached<kFormat>(keys[1] + at * kLaneBytes);
+          if constexpr (kFormat == kBfloat16Pairs) load_strip<kBfloat16>(keys[0] + at * kLaneBytes, even, odd);
+          UNROLL for (Int q = 0; q < kQueries; ++q) {
+            const Floats query = load(segment.queries + q * width + at);
+            sums[q][0] = fma(query, even, sums[q][0]), sums[q][1] = fma(query, odd, sums[q][1]);
+          }
+        }
+        UNROLL for (Int q = 0; q < kQueries; ++q) parts[2 * q][part] = sums[q][0], parts[2 * q + 1][part] = sums[q][1];
+      }
+      _Pragma("GCC unroll 2") for (Int index = 0; index < 2 * kQueries; ++index) {
+        float* score = segment.scores + index / 2 * kScorePitch + (first - segment.origin) + index % 2;
+        *score = sum_of_parts(parts[index]) * scales[index % 2];
       }
     }
   }

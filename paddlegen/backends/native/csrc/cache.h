@@ -3,28 +3,29 @@
 // Where things lie in a block's part for one layer and key-value head, in bytes. Keys come first, as
 // [head_dim][slots], and then values, as [slots][head_dim], with the inner size rounded up to kLanes. In
 // kBfloat16Pairs, two neighbours on the outer axis share a word. In int8, a scale for each key and value follows.
+// A latent cache has only the values, which are its rotated keys.
 struct BlockLayout {
   Int slots, value_width, key_steps, values, key_scales, value_scales, head_bytes;
 
   explicit BlockLayout(const AttendCall& call)
       : slots(round_up(call.block_size, kLanes)),
         value_width(round_up(call.head_dim, kLanes)),
-        key_steps(ceil_div(call.head_dim, per_lane(call.format))),
+        key_steps(call.latent ? 0 : ceil_div(call.head_dim, per_lane(call.format))),
         values(key_steps * slots * lane_bytes(call.format)),
         key_scales(values + call.block_size * value_width * element_bytes(call.format)),
-        value_scales(key_scales + (call.format == kInt8) * 4 * slots),
+        value_scales(key_scales + (call.format == kInt8 && !call.latent) * 4 * slots),
         head_bytes(value_scales + (call.format == kInt8) * 4 * slots) {}
 };
 
 // The angle is rounded to float32, as in training. Its cosine and sine are taken in double precision, since the last
 // bit of a vectorized float32 routine could depend on the token's place in the batch.
 inline void prepare_rotation(const AttendCall& call) {
-  const Int tokens = call.starts[call.sequences], half = call.head_dim / 2;
-  float& ready = call.rotation[tokens * call.head_dim];
+  const Int tokens = call.starts[call.sequences], half = call.pairs;
+  float& ready = call.rotation[tokens * 2 * half];
   if (ready) return;
   parallel_runs(tokens, 8, [&](Int begin, Int end) {
     for (Int token = begin; token < end; ++token) {
-      float* out = call.rotation + token * call.head_dim;
+      float* out = call.rotation + token * 2 * half;
       for (Int pair = 0; pair < half; ++pair) {
         const double angle = float(call.positions[token]) * call.frequencies[pair];
         out[pair] = std::cos(angle) * call.rope_scale;
@@ -37,12 +38,10 @@ inline void prepare_rotation(const AttendCall& call) {
 
 // Applies rotary positions and `scale` to one head's vector.
 INLINE void rotate(const AttendCall& call, Int token, const float* x, float scale, float* out) {
-  if (!call.rotation) {
-    for (Int d = 0; d < call.head_dim; ++d) out[d] = x[d] * scale;
-    return;
-  }
-  const Int half = call.head_dim / 2, step = call.interleaved ? 2 : 1, partner = call.interleaved ? 1 : half;
-  const float *cosines = call.rotation + token * call.head_dim, *sines = cosines + half;
+  const Int half = call.pairs, step = call.interleaved ? 2 : 1, partner = call.interleaved ? 1 : half;
+  for (Int d = 2 * half; d < call.head_dim; ++d) out[d] = x[d] * scale;
+  if (!call.rotation) return;
+  const float *cosines = call.rotation + token * 2 * half, *sines = cosines + half;
   Int pair = 0;
   for (; !call.interleaved && pair + kWidth <= half; pair += kWidth) {
     const Floats a = load(x + pair), b = load(x + half + pair), cos = load(cosines + pair), sin = load(sines + pair);
@@ -101,10 +100,12 @@ void store_tokens(const AttendCall& call, Int row, Int head, Int begin, Int end)
                   (call.layer * call.kv_heads + head) * layout.head_bytes;
     const float* key = call.x + token * call.width + call.key_column + head * call.head_dim;
     rotate(call, token, key, 1, vector);
-    const float key_scale = narrow_in_place<kFormat>(vector, call.head_dim);
-    spread<kLaneBytes>(vector, layout.key_steps, block + slot * kLaneBytes, layout.slots);
-
-    __builtin_memcpy(vector, key + call.kv_heads * call.head_dim, call.head_dim * sizeof(float));
+    if (!call.latent) {
+      const float key_scale = narrow_in_place<kFormat>(vector, call.head_dim);
+      spread<kLaneBytes>(vector, layout.key_steps, block + slot * kLaneBytes, layout.slots);
+      if constexpr (kFormat == kInt8) store(block + layout.key_scales + 4 * slot, key_scale);
+      __builtin_memcpy(vector, key + call.kv_heads * call.head_dim, call.head_dim * sizeof(float));
+    }
     const float value_scale = narrow_in_place<kFormat>(vector, call.head_dim);
     char* values = block + layout.values + slot / per_lane(kFormat) * width * kLaneBytes;
     if constexpr (kFormat == kBfloat16Pairs) {
@@ -116,10 +117,7 @@ void store_tokens(const AttendCall& call, Int row, Int head, Int begin, Int end)
     } else {
       __builtin_memcpy(values, vector, width * kLaneBytes);
     }
-    if constexpr (kFormat == kInt8) {
-      store(block + layout.key_scales + 4 * slot, key_scale);
-      store(block + layout.value_scales + 4 * slot, value_scale);
-    }
+    if constexpr (kFormat == kInt8) store(block + layout.value_scales + 4 * slot, value_scale);
   }
 }
 

@@ -167,6 +167,44 @@ struct LinearCall {
   )
 };
 
+// Multiplies each head's run of columns by that head's matrix.
+struct HeadLinearCall {
+  FIELDS(
+    const Matrix* matrices;  // [heads]
+    Int heads, outputs;      // of each
+    const float* x;
+    Int rows;
+    float* out;
+  )
+};
+
+// Routing in backends/operations.py explains the fields.
+struct RouteCall {
+  FIELDS(
+    Int experts, top_k, sigmoid, groups, top_groups, renormalize;
+    double least_sum, scale;
+    const float* bias;  // may be null
+    const float* logits;
+    Int rows;
+    float* out;  // [rows, 2, top_k]: ids, then weights
+  )
+};
+
+struct ExpertsCall {
+  FIELDS(
+    const Matrix* up;    // [count], gated
+    const Matrix* down;  // [count]
+    Int count, first_id, top_k, outputs;
+    Activation activation;
+    const Span* next;
+    const float* x;
+    Int rows;
+    const float* routes;    // as RouteCall gives them
+    const float* residual;  // may be null
+    float* out;
+  )
+};
+
 struct NormCall {
   FIELDS(
     Norm norm;
@@ -198,15 +236,52 @@ struct SelectCall {
   )
 };
 
+struct ColumnRun {
+  Int start, count;
+};
+
+struct ColumnsCall {
+  FIELDS(
+    const float* first;
+    const float* second;  // its columns count on from the first's; may be null
+    Int first_width, second_width;
+    const ColumnRun* runs;
+    Int run_count, rows, width;
+    float* out;
+  )
+};
+
+// out = x * sigmoid(gates), or x * silu(gates)
+struct GateCall {
+  FIELDS(
+    const float* x;
+    const float* gates;
+    Int silu, rows, width;
+    Int gate_width;  // `width`, or 1
+    float* out;
+  )
+};
+
+struct SoftCapCall {
+  FIELDS(
+    const float* x;
+    double cap;
+    Int rows, width;
+    float* out;
+  )
+};
+
 struct AttendCall {
   FIELDS(
     Int heads, kv_heads, head_dim;
     Int causal, window;  // window 0: none
     double scale;
+    double softcap;     // 0: none
     const float* bias;  // [heads, 2 * reach + 1] by distance from query to key; may be null
     Int reach;
 
     Format format;  // of the cache; kBfloat16Pairs needs an even block_size
+    Int latent;     // the keys serve as the values
     Int block_size, sequences;
     const Int* starts;        // [sequences + 1]: where each sequence's tokens start in x
     const Int* lengths;       // [sequences]: keys in the cache, those of this call included
@@ -214,10 +289,11 @@ struct AttendCall {
     char* const* table;
     const Int* positions;  // [tokens]
 
-    const float* frequencies;  // [head_dim / 2]
+    const float* frequencies;
+    Int pairs;  // as many as frequencies; a head's later columns are not rotated
     double rope_scale;
     Int interleaved;
-    // [tokens, head_dim] cosines and sines, and then a flag that the first layer sets when it has computed them.
+    // [tokens, 2, pairs] cosines and sines, and then a flag that the first layer sets when it has computed them.
     // Null without rotary positions.
     float* rotation;
 
@@ -228,6 +304,32 @@ struct AttendCall {
     float* out;      // null: only store
     float* weights;  // [tokens, heads, weights_width], zeroed; may be null
     Int weights_width;
+  )
+};
+
+// The state after so many of a sequence's new tokens goes to this slot.
+struct StateSave {
+  Int after;
+  float* slot;
+};
+
+// LinearAttention in backends/operations.py has the mathematics.
+struct RecurCall {
+  FIELDS(
+    Int key_heads, value_heads, key_dim, value_dim, taps;
+    const float* convolution;  // [taps, channels]
+    const float* rates;
+    const float* step_biases;
+
+    Int sequences;
+    const Int* starts;            // [sequences + 1]: where each sequence's tokens start in x
+    const float* const* sources;  // [sequences]: the slot that it starts from, or null
+    const Int* save_starts;       // [sequences + 1]: where its saves start
+    const StateSave* saves;
+
+    Int layer_offset;  // in a slot, in floats
+    const float* x;
+    float* out;
   )
 };
 
@@ -268,25 +370,35 @@ struct SampleCall {
   )
 };
 
-#define FOR_EACH_KERNEL(X)   \
-  X(pack, PackCall)          \
-  X(quantize, QuantizeCall)  \
-  X(round_groups, RoundCall) \
-  X(embed, EmbedCall)        \
-  X(linear, LinearCall)      \
-  X(norm, NormCall)          \
-  X(scale_add, ScaleAddCall) \
-  X(select_rows, SelectCall) \
-  X(attend, AttendCall)      \
+#define FOR_EACH_KERNEL(X)       \
+  X(pack, PackCall)              \
+  X(quantize, QuantizeCall)      \
+  X(round_groups, RoundCall)     \
+  X(embed, EmbedCall)            \
+  X(linear, LinearCall)          \
+  X(head_linear, HeadLinearCall) \
+  X(route, RouteCall)            \
+  X(experts, ExpertsCall)        \
+  X(norm, NormCall)              \
+  X(scale_add, ScaleAddCall)     \
+  X(select_rows, SelectCall)     \
+  X(select_columns, ColumnsCall) \
+  X(gate, GateCall)              \
+  X(soft_cap, SoftCapCall)       \
+  X(attend, AttendCall)          \
+  X(recur, RecurCall)            \
   X(sample, SampleCall)
 
 // The other structs that Python fills.
 #define FOR_EACH_STRUCT(X) X(Groups) X(Matrix) X(Norm) X(LogitEdit) X(SamplerRow)
 
+struct Product;
+
 struct Kernels {
 #define X(name, Call) void (*name)(const Call&);
   FOR_EACH_KERNEL(X)
 #undef X
+  void (*multiply)(const Product&, Int task);  // for a set that builds on this one
 };
 
 // Packing does no arithmetic, so one version serves all instruction sets.

@@ -5,8 +5,10 @@
 #include <atomic>
 #include <cmath>
 #include <initializer_list>
+#include <tuple>
 
 #include "instruction_sets.h"
+#include "product.h"
 #include "threads.h"
 
 #if defined(AVX2) || defined(AVX512)
@@ -35,6 +37,7 @@ namespace {
 #include "int8.h"
 #include "grouped.h"
 #include "linear.h"
+#include "experts.h"
 #include "cache.h"
 #include "attention_tile.h"
 #include "attention.h"
@@ -46,18 +49,13 @@ bool run_own(const Call&) {
   return false;
 }
 
-template <Format kFormat>
-bool run_linear(const LinearCall& call) {
-  return call.matrix.format == kFormat && (linear_in<kFormat>(call), true);
-}
+bool run_own(const LinearCall& call) { return linear(call), true; }
+bool run_own(const ExpertsCall& call) { return experts(call), true; }
 
 #ifdef BF16
-bool run_own(const LinearCall& call) { return run_linear<kBfloat16Pairs>(call); }
 bool run_own(const AttendCall& call) {
   return call.format == kBfloat16Pairs && (attend_in<kBfloat16Pairs>(call), true);
 }
-#else
-bool run_own(const LinearCall& call) { return run_linear<kInt8>(call) || run_linear<kGrouped>(call); }
 #endif
 
 #define X(name, Call)                    \
@@ -71,12 +69,13 @@ FOR_EACH_KERNEL(X)
 #include "embed.h"
 #include "int4.h"
 #include "elementwise.h"
+#include "recurrent.h"
 #include "sampling.h"
 #define X(name, Call) name,
 #endif
 }  // namespace
 
-const Kernels KERNELS = {FOR_EACH_KERNEL(X)};
+const Kernels KERNELS = {FOR_EACH_KERNEL(X) multiply};
 #undef X
 }  // namespace paddlegen
 

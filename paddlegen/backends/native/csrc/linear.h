@@ -55,32 +55,24 @@ void finish_rows(const LinearCall& call, const float* sums, Int first_row, Int r
   }
 }
 
-// A block of input rows, normalized and laid out tile by tile. Each thread stages its own copy, which is faster than
-// waiting for the others and then reading from their caches.
-struct Staged {
-  Int call, first_tile;
-  char* x;
-  float* starts;  // the initial value of each row's sums
-};
-
-std::atomic<Int> linear_calls{0};
-
-// Stages the tiles in [begin, end). The result is cached for this thread's next task of the call with this number.
-inline const Staged& stage(const LinearCall& call, Int number, Tiles tiles, Int begin, Int end) {
-  thread_local Staged staged;
-  if (staged.call == number && staged.first_tile == begin) return staged;
+// Stages the tiles in [begin, end). The result is cached for this thread's next task.
+inline const Staged& stage(const Product& product, Int begin, Int end) {
+  Staged& staged = last_staged;
+  if (staged.staging == product.staging && staged.first_tile == begin) return staged;
+  const LinearCall& call = product.call;
+  const Tiles tiles = product.tiles;
   const Format format = call.matrix.format;
   const Int inputs = call.matrix.inputs, depth = call.matrix.depth, bytes = staged_bytes(format, depth);
   const Int first_row = tiles.start(begin), rows = tiles.start(end) - first_row;
-  staged.call = 0;
-  staged = {number, begin, scratch<char>(kCallScratch, rows * bytes), scratch<float>(kCallIndex, rows)};
+  staged.staging = 0;
+  staged = {product.staging, begin, scratch<char>(kCallScratch, rows * bytes), scratch<float>(kCallIndex, rows)};
   float* normed = scratch<float>(kTaskScratch, depth);
   for (Int at = inputs; at < depth; ++at) normed[at] = 0;
   for (Int tile = begin; tile < end; ++tile) {
     const Int start = tiles.start(tile) - first_row, size = tiles.size(tile);
     char* out = staged.x + start * bytes;
     for (Int row = 0; row < size; ++row) {
-      const float* x = call.x + (first_row + start + row) * inputs;
+      const float* x = product.row(first_row + start + row);
       if (format == kInt8) {
         norm_row(call.norm, x, inputs, normed, kLanes, false);
         staged.starts[start + row] = quantize_row(call.matrix, normed, reinterpret_cast<Int8Block*>(out) + row, size);
@@ -135,9 +127,12 @@ void multiply_panels(const Matrix& matrix, const RowBlock& rows, Int first_panel
 }
 
 template <Format kFormat>
-void multiply_block(const LinearCall& call, Int number, Tiles tiles, Int first_tile, Int tile_count, Int first_panel,
-                    Int panels) {
-  const Staged staged = stage(call, number, tiles, first_tile, first_tile + tile_count);
+void multiply_in(const Product& product, Int task) {
+  const LinearCall& call = product.call;
+  const Tiles tiles = product.tiles, blocks = product.blocks, groups = product.groups;
+  const Int first_tile = blocks.start(task / groups.count), tile_count = blocks.size(task / groups.count);
+  const Int first_panel = groups.start(task % groups.count), panels = groups.size(task % groups.count);
+  const Staged staged = stage(product, first_tile, first_tile + tile_count);
   const Int first_row = tiles.start(first_tile), rows = tiles.start(first_tile + tile_count) - first_row;
   float* sums = scratch<float>(kTaskScratch, most(rows * kSumPitch, panels * kPanel));
   for (Int row = 0; row < rows; ++row) {
@@ -153,36 +148,90 @@ void multiply_block(const LinearCall& call, Int number, Tiles tiles, Int first_t
   by_activation[call.activation](call, sums, first_row, rows, first_panel, panels);
 }
 
-// The number of row blocks. With enough rows each thread gets its own, and so reads rows that it wrote itself.
-inline Int block_count(const LinearCall& call) {
-  const Int fitting = kBlockBytes / staged_bytes(call.matrix.format, call.matrix.depth);
-  const Int needed = ceil_div(call.rows, most(kLeastBlockRows, least(kMostBlockRows, fitting)));
-  return most(needed, least(round_up(needed, threads()), call.rows / kLeastBlockRows));
+// Runs one of a product's tasks. A set with a base compiles only the formats that its own instruction serves.
+inline void multiply(const Product& product, Int task) {
+  switch (product.call.matrix.format) {
+#if !defined(BASE) || defined(BF16)
+    case kBfloat16Pairs: return multiply_in<kBfloat16Pairs>(product, task);
+#endif
+#ifndef BF16
+    case kInt8: return multiply_in<kInt8>(product, task);
+    case kGrouped: return multiply_in<kGrouped>(product, task);
+#endif
+#ifdef BASE
+    default: return BASE.multiply(product, task);
+#else
+    case kFloat32: return multiply_in<kFloat32>(product, task);
+    case kFloat16: return multiply_in<kFloat16>(product, task);
+    case kBfloat16: return multiply_in<kBfloat16>(product, task);
+#endif
+  }
 }
 
-template <Format kFormat>
-void linear_in(const LinearCall& call) {
-  const Int number = ++linear_calls;
-  const Tiles tiles{call.rows, ceil_div(call.rows, tile_rows(kFormat))};
+// The number of row blocks. With enough rows each thread gets its own, and so reads rows that it wrote itself.
+inline Int block_count(const LinearCall& call, Int ways) {
+  const Int fitting = kBlockBytes / staged_bytes(call.matrix.format, call.matrix.depth);
+  const Int needed = ceil_div(call.rows, most(kLeastBlockRows, least(kMostBlockRows, fitting)));
+  return most(needed, least(round_up(needed, ways), call.rows / kLeastBlockRows));
+}
+
+// Cuts a product into tasks for so many threads, and returns their number.
+inline Int cut(Product& product, Int ways) {
+  const LinearCall& call = product.call;
+  const Int tiles = ceil_div(call.rows, tile_rows(call.matrix.format));
   const Int panels = ceil_div(call.outputs, call.gated ? kLanes : kPanel);
-  const Tiles blocks{tiles.count, least(tiles.count, block_count(call))};
   const Int tasks = ceil_div(panels, call.rows == 1 ? kLoneTaskPanels : kTaskPanels);
-  const Tiles groups{panels, least(panels, round_up(tasks, threads()))};
-  parallel_for(blocks.count * groups.count, [&](Int task) {
-    const Int block = task / groups.count, group = task % groups.count;
-    multiply_block<kFormat>(call, number, tiles, blocks.start(block), blocks.size(block), groups.start(group),
-                            groups.size(group));
+  product.tiles = {call.rows, tiles};
+  product.blocks = {tiles, least(tiles, block_count(call, ways))};
+  product.groups = {panels, least(panels, round_up(tasks, ways))};
+  return product.blocks.count * product.groups.count;
+}
+
+// Whether two products of one region stage the same single row, as a decoding token's experts often do.
+inline bool stage_alike(const Product& first, const Product& second) {
+  const Matrix &a = first.call.matrix, &b = second.call.matrix;
+  const auto key = [](const Matrix& m) {
+    return std::tie(m.format, m.depth, m.moments, m.groups.bits, m.groups.group, m.groups.order, m.groups.gains);
+  };
+  return first.call.rows == 1 && second.call.rows == 1 && first.row(0) == second.row(0) && key(a) == key(b);
+}
+
+// Runs products that do not depend on each other, in one parallel region.
+inline void multiply_all(Product* products, Int count) {
+  const Int first_staging = stagings.fetch_add(count) + 1;
+  Int tasks = 0;
+  for (Int index = 0; index < count; ++index) {
+    Product& product = products[index];
+    const bool alike = index > 0 && stage_alike(products[index - 1], product);
+    product.staging = alike ? products[index - 1].staging : first_staging + index;
+    product.first_task = tasks;
+    tasks += cut(product, ceil_div(threads(), count));
+  }
+  parallel_for(tasks, [products, count](Int task) {
+    const auto starts_after = [](Int task, const Product& product) { return task < product.first_task; };
+    const Product& product = std::upper_bound(products + 1, products + count, task, starts_after)[-1];
+    multiply(product, task - product.first_task);
   });
-  expect(*call.next);
+}
+
+// A product with no norm, bias, activation or residual.
+inline Product plain_product(const Matrix& matrix, const float* x, Int x_pitch, Int rows, float* out, Int outputs,
+                             Int pitch) {
+  return {{matrix, outputs, 0, pitch, nullptr, false, kIdentity, {}, nullptr, x, rows, nullptr, out}, x_pitch, nullptr};
 }
 
 inline void linear(const LinearCall& call) {
-  switch (call.matrix.format) {
-    case kFloat32: return linear_in<kFloat32>(call);
-    case kFloat16: return linear_in<kFloat16>(call);
-    case kBfloat16: return linear_in<kBfloat16>(call);
-    case kInt8: return linear_in<kInt8>(call);
-    case kBfloat16Pairs: return linear_in<kBfloat16Pairs>(call);
-    case kGrouped: return linear_in<kGrouped>(call);
+  Product product{call, call.matrix.inputs, nullptr};
+  multiply_all(&product, 1);
+  expect(*call.next);
+}
+
+inline void head_linear(const HeadLinearCall& call) {
+  const Int inputs = call.matrices->inputs;
+  Product* products = scratch<Product>(kProducts, call.heads);
+  for (Int head = 0; head < call.heads; ++head) {
+    products[head] = plain_product(call.matrices[head], call.x + head * inputs, call.heads * inputs, call.rows,
+                                   call.out + head * call.outputs, call.outputs, call.heads * call.outputs);
   }
+  multiply_all(products, call.heads);
 }

@@ -99,6 +99,14 @@ INLINE float lane_max(Floats value) {
   else return lane_max<kBit / 2>(larger(value, swapped<kBit>(value)));
 }
 
+// The sum of kLanes lanes, in one order for all register widths. It overwrites `parts`.
+INLINE float sum_of_parts(Floats (&parts)[kParts]) {
+  UNROLL for (Int half = kParts / 2; half > 0; half /= 2) {
+    UNROLL for (Int part = 0; part < half; ++part) parts[part] += parts[part + half];
+  }
+  return lane_sum(parts[0]);
+}
+
 // The sum of term(i) for i = 0, kWidth, 2 kWidth, ... in kLanes lanes. Terms past `count` must be zero.
 template <class Term>
 INLINE float sum_over(Int count, const Term& term) {
@@ -106,10 +114,7 @@ INLINE float sum_over(Int count, const Term& term) {
   for (Int at = 0; at < count; at += kLanes) {
     UNROLL for (Int part = 0; part < kParts; ++part) parts[part] += term(at + part * kWidth);
   }
-  UNROLL for (Int half = kParts / 2; half > 0; half /= 2) {
-    UNROLL for (Int part = 0; part < half; ++part) parts[part] += parts[part + half];
-  }
-  return lane_sum(parts[0]);
+  return sum_of_parts(parts);
 }
 
 // The maximum of `values`, ignoring NaNs.
@@ -142,6 +147,17 @@ INLINE Floats exp(Floats x) {
 }
 
 INLINE Floats times_sigmoid(Floats x, Floats of) { return x / (1.f + exp(of < -80.f ? splat(80.f) : -of)); }
+
+// cap * tanh(x / cap). Near zero, where the exponential's form would cancel, it takes Cephes' polynomial.
+INLINE Floats capped(Floats x, float cap) {
+  const Floats size = magnitude(x * (1 / cap)), square = size * size, tail = exp(-2.f * size);
+  Floats series = splat(-5.70498872745e-3f);
+  UNROLL for (float term : {2.06390887954e-2f, -5.37397155531e-2f, 1.33314422036e-1f, -3.33332819422e-1f}) {
+    series = fma(series, square, splat(term));
+  }
+  const Floats far = magnitude(cap * ((1.f - tail) / (1.f + tail)));
+  return size < 0.625f ? fma(series * square, x, x) : x < 0.f ? -far : far;
+}
 
 INLINE Floats gelu(Floats x) {
   // Abramowitz and Stegun 7.1.26: erfc to within 1.5e-7.

@@ -29,8 +29,11 @@ inline __attribute__((always_inline)) void prefetch(const void* at) { __builtin_
 // Announces memory that the next job will read in order. Each idle worker prefetches the start of its own part.
 void expect(Span span);
 
-// Kinds of scratch buffer. The kCall ones are for data that must outlive one task.
-enum Scratch { kCallScratch, kCallIndex, kTaskScratch, kTaskIndex, kScratchKinds };
+// Kinds of scratch buffer. The kCall ones are for data that must outlive one task. The rest are filled by the calling
+// thread for several parallel regions, whose tasks may use all the other kinds.
+enum Scratch {
+  kCallScratch, kCallIndex, kTaskScratch, kTaskIndex, kSharedScratch, kSharedIndex, kProducts, kScratchKinds
+};
 
 // This thread's buffer of that kind, aligned to a cache line. Its contents last until the next request for it.
 void* scratch_bytes(Scratch kind, Int bytes);

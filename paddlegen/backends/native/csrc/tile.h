@@ -12,13 +12,6 @@ constexpr Int kLeadBytes = 256 * kWidth;
 // An odd number of cache lines keeps the rows' sums out of each other's cache sets.
 constexpr Int kSumPitch = kTaskPanels * kPanel + kLanes;
 
-// Rows are cut into tiles of nearly equal size.
-struct Tiles {
-  Int rows, count;
-  Int start(Int tile) const { return tile * rows / count; }
-  Int size(Int tile) const { return start(tile + 1) - start(tile); }
-};
-
 // Some consecutive tiles, as a task sees them.
 struct RowBlock {
   const char* x;  // the staged rows, tile after tile
