@@ -1,6 +1,7 @@
 """From a model's name to its files, and from those to its tensors under Hugging Face's names."""
 
 import os
+import re
 from typing import Any
 
 from paddlegen.checkpoint import folder
@@ -9,7 +10,7 @@ from paddlegen.checkpoint.adapters.merging import AdaptedSource
 from paddlegen.checkpoint.adapters.reading import check_trained_on, read_adapter
 from paddlegen.checkpoint.paddle_forms import translate_config, translate_entries, transposed_kinds
 from paddlegen.checkpoint.quantized import read_quantized
-from paddlegen.checkpoint.source import StoredSource
+from paddlegen.checkpoint.source import Entry, StoredSource
 from paddlegen.hub import ModelFiles
 
 CONFIG = "config.json"
@@ -44,6 +45,19 @@ def read_source(files: ModelFiles, config: Any, prefix: str, quantizing: bool = 
     entries = stored.entries
     if files.has(CONFIG):
         entries = read_quantized(entries, read_config(files), str(files.path(CONFIG)))
-    entries = translate_entries(entries, heads, kv_heads, stored.paddle_layout)
+    entries = _renamed(entries, config)
+    # Phi-3 calls its fused projection qkv_proj too, but in another layout than Paddle's libraries.
+    if config.model_type != "phi3":
+        entries = translate_entries(entries, heads, kv_heads, stored.paddle_layout)
     transposed = transposed_kinds(files.read_json(CONFIG)) if stored.paddle_layout else ()
     return StoredSource(stored.name, entries, prefix, transposed)
+
+
+def _renamed(entries: dict[str, Entry], config: Any) -> dict[str, Entry]:
+    """Applies a family's other names for its tensors, and leaves out those that text generation does not use."""
+    for pattern, replacement in config._renames(entries):
+        if replacement is None:
+            entries = {name: entry for name, entry in entries.items() if not re.search(pattern, name)}
+        else:
+            entries = {re.sub(pattern, replacement, name): entry for name, entry in entries.items()}
+    return entries

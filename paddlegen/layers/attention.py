@@ -1,7 +1,7 @@
 """Attention layers. The backend's attention handles masks, positions and past tokens."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -10,7 +10,8 @@ from paddle import Tensor
 
 from paddlegen.backends.arrays import Constant
 from paddlegen.backends.attention import AttentionSpec, CacheSpec, DistanceBias, ForwardBatch, Rope
-from paddlegen.backends.operations import Norm
+from paddlegen.backends.operations import Gate, Norm, SelectColumns
+from paddlegen.backends.program import Operation
 from paddlegen.errors import CheckpointError
 from paddlegen.layers.weights import Part, Weights
 from paddlegen.parallel.heads import HeadShare, share_heads
@@ -30,16 +31,21 @@ class HeadNorm(NamedTuple):
     epsilon: float
     centered: bool = False
     for_each_head: bool = False  # each head has its own weight, instead of one shared by all
+    offset: float = 0.0  # added to the stored weights
 
 
-def _span(heads: range, head_dim: int) -> range:
+def span(heads: range, head_dim: int) -> range:
+    """The columns of these heads."""
     return range(heads.start * head_dim, heads.stop * head_dim)
 
 
-def _projections(names: Sequence[str], share: HeadShare, heads: int, kv_heads: int, head_dim: int) -> list[Part]:
+def _projections(
+    names: Sequence[str], share: HeadShare, heads: int, kv_heads: int, head_dim: int, gated: bool = False
+) -> list[Part]:
     """This rank's query, key and value parts, from three stored weights or from one fused [q | k | v] weight."""
-    sizes = [heads * head_dim, kv_heads * head_dim, kv_heads * head_dim]
-    runs = [_span(own, head_dim) for own in (share.heads, share.kv_heads, share.kv_heads)]
+    query_dim = 2 * head_dim if gated else head_dim
+    sizes = [heads * query_dim, kv_heads * head_dim, kv_heads * head_dim]
+    runs = [span(share.heads, query_dim), span(share.kv_heads, head_dim), span(share.kv_heads, head_dim)]
     if len(names) == 3:
         return [Part(name, size, [run]) for name, size, run in zip(names, sizes, runs, strict=True)]
     starts = [0, sizes[0], sizes[0] + sizes[1]]
@@ -48,8 +54,38 @@ def _projections(names: Sequence[str], share: HeadShare, heads: int, kv_heads: i
     ]
 
 
+class SequenceHeads:
+    """The heads that this rank caches: a sequence axis splits the tensor-parallel heads further among its ranks.
+
+    `columns` gives a share's runs of the attention's input, and each head's result is `head_dim` wide.
+    """
+
+    def __init__(
+        self,
+        weights: Weights,
+        heads: int,
+        kv_heads: int,
+        columns: Callable[[HeadShare], Sequence[range]],
+        head_dim: int,
+    ) -> None:
+        axis = weights.mesh.sequence
+        shares = [share_heads(axis, heads, kv_heads, rank) for rank in range(axis.size)]
+        self.own, self._columns = shares[axis.rank], None
+        if axis.size > 1:
+            indices = [Constant(np.concatenate(columns(each)), np.int64) for each in shares]
+            self._columns = HeadColumns(indices, [len(each.heads) * head_dim for each in shares])
+
+    def attend(self, operation: Operation, x: Tensor, context: Context) -> Tensor:
+        batch, sharding = context
+        attend = functools.partial(operation, batch=batch)
+        return attend(x) if self._columns is None else sharding.attend_own_heads(attend, x, self._columns, batch)
+
+
 class SelfAttention:
-    """`residual + out(attention(qkv(norm(x))))`. `scale` is 1 / sqrt(head_dim) unless given."""
+    """`residual + out(attention(qkv(norm(x))))`. `scale` is 1 / sqrt(head_dim) unless given.
+
+    With `gated`, each head's query is followed by a gate, by whose sigmoid the head's result is multiplied.
+    """
 
     def __init__(
         self,
@@ -71,43 +107,52 @@ class SelfAttention:
         window: int | None = None,
         rope: Rope | None = None,
         bias: DistanceBias | None = None,
+        softcap: float | None = None,
+        gated: bool = False,
     ) -> None:
         kv_heads, head_dim = kv_heads or heads, head_dim or _head_dim(width, heads)
         if heads % kv_heads:
             raise CheckpointError(f"{heads} attention heads cannot share {kv_heads} key-value heads evenly.")
         share = share_heads(weights.mesh.tensor, heads, kv_heads)
-        parts = _projections(qkv, share, heads, kv_heads, head_dim)
+        parts = _projections(qkv, share, heads, kv_heads, head_dim, gated)
         self._qkv = weights.column_parallel(parts, width, bias=qkv_bias, norm=norm, transposed=transposed)
         self._out = weights.row_parallel(
-            out, width, heads * head_dim, _span(share.heads, head_dim), bias=out_bias, transposed=transposed
+            out, width, heads * head_dim, span(share.heads, head_dim), bias=out_bias, transposed=transposed
         )
         self._head_norm = None
         if head_norm is not None:
             rows = []
             for name, count, own in [("q_norm", heads, share.heads), ("k_norm", kv_heads, share.kv_heads)]:
                 stored = weights.array(f"{name}.weight", (count, head_dim)[not head_norm.for_each_head :], "norm")
-                rows.append(np.broadcast_to(stored, (count, head_dim))[own.start : own.stop])
+                rows.append(
+                    np.broadcast_to(stored + np.float32(head_norm.offset), (count, head_dim))[own.start : own.stop]
+                )
             self._head_norm = weights.make_norm(np.concatenate(rows), None, head_norm.centered, head_norm.epsilon)
         scale = head_dim**-0.5 if scale is None else scale
-        # This rank caches its tensor-parallel heads. A sequence axis splits those heads further among its ranks.
-        sequence, sizes = weights.mesh.sequence, (len(share.heads), len(share.kv_heads))
-        shares = [share_heads(sequence, *sizes, rank) for rank in range(sequence.size)]
-        own = shares[sequence.rank]
-        spec = AttentionSpec(len(own.heads), len(own.kv_heads), head_dim, scale, causal, window or 0, rope, bias)
-        self._heads = None
-        if sequence.size > 1:
-            runs = [_projections(["qkv"], each, *sizes, head_dim)[0].runs for each in shares]
-            columns = [Constant(np.concatenate(each), np.int64) for each in runs]
-            self._heads = HeadColumns(columns, [len(each.heads) * head_dim for each in shares])
+        sizes = len(share.heads), len(share.kv_heads)
+        self._heads = SequenceHeads(
+            weights, *sizes, lambda each: _projections(["qkv"], each, *sizes, head_dim)[0].runs, head_dim
+        )
+        own = len(self._heads.own.heads), len(self._heads.own.kv_heads)
+        spec = AttentionSpec(*own, head_dim, scale, causal, window or 0, rope, bias, softcap or 0.0)
         cache = CacheSpec("decoder" if causal else "encoder", kv_heads, head_dim, window or 0)
         self._attention = weights.attention(cache, spec)
+        self._gate = Gate(weights.maker, "sigmoid") if gated else None
+        if gated:
+            runs = [span(range(at, at + 1), head_dim) for at in range(2 * sizes[0])]
+            keys_and_values = span(range(2 * sizes[0], 2 * sum(sizes)), head_dim)
+            self._without_gates = SelectColumns(weights.maker, [*runs[::2], keys_and_values])
+            self._gates = SelectColumns(weights.maker, runs[1::2])
 
-    def __call__(self, x: Tensor, context: Context, residual: Tensor) -> Tensor:
+    def __call__(self, x: Tensor, context: Context, residual: Tensor | None) -> Tensor:
         batch, sharding = context
-        qkv, attend = sharding.column_parallel(self._qkv, x, batch), functools.partial(self._attention, batch=batch)
+        projected = sharding.column_parallel(self._qkv, x, batch)
+        qkv = projected if self._gate is None else self._without_gates(projected)
         if self._head_norm is not None:
             qkv = self._head_norm(qkv)
-        mixed = attend(qkv) if self._heads is None else sharding.attend_own_heads(attend, qkv, self._heads, batch)
+        mixed = self._heads.attend(self._attention, qkv, context)
+        if self._gate is not None:
+            mixed = self._gate(mixed, self._gates(projected))
         return sharding.row_parallel(self._out, mixed, residual, batch)
 
 
@@ -131,7 +176,7 @@ class CrossAttention:
         query, *key_value = _projections(names[:3], share, heads, heads, head_dim)
         self._query = weights.column_parallel([query], width, bias=bias, norm=norm)
         self._key_value = weights.column_parallel(key_value, width, bias=bias)
-        self._out = weights.row_parallel(names[3], width, heads * head_dim, _span(share.heads, head_dim), bias=bias)
+        self._out = weights.row_parallel(names[3], width, heads * head_dim, span(share.heads, head_dim), bias=bias)
         scale = head_dim**-0.5 if scale is None else scale
         spec = AttentionSpec(len(share.heads), len(share.heads), head_dim, scale, causal=False)
         attention = weights.attention(CacheSpec("cross", heads, head_dim), spec)

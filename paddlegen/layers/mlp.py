@@ -20,10 +20,11 @@ _ACTIVATIONS = {
 }
 
 
-def check_activation(activation: str, field: str = "activation") -> None:
-    """Raises if the activation is not supported. `field` is the config field to name in the error."""
+def backend_activation(activation: str, field: str = "activation") -> str:
+    """The backends' name for a config's activation. `field` is the config field to name in an error."""
     if activation not in _ACTIVATIONS:
         raise CheckpointError(f"{field} is {activation!r}, but only {', '.join(_ACTIVATIONS)} are supported.")
+    return _ACTIVATIONS[activation]
 
 
 class MLP:
@@ -43,7 +44,6 @@ class MLP:
         transposed: bool = False,
         norm: Norm | None = None,
     ) -> None:
-        check_activation(activation)
         weights, share = weights._for_mlp(), weights.mesh.tensor.share(inner)
         parts = [Part(name, inner, [share]) for name in (gate, up) if name]
         self._up = weights.column_parallel(
@@ -51,12 +51,16 @@ class MLP:
             width,
             bias=bias,
             norm=norm,
-            activation=_ACTIVATIONS[activation],
+            activation=backend_activation(activation),
             gated=bool(gate),
             transposed=transposed,
         )
         self._down = weights.row_parallel(down, width, inner, share, bias=bias, transposed=transposed)
 
-    def __call__(self, x: Tensor, context: Context, residual: Tensor) -> Tensor:
+    def __call__(self, x: Tensor, context: Context, residual: Tensor | None) -> Tensor:
         batch, sharding = context
         return sharding.row_parallel(self._down, sharding.column_parallel(self._up, x, batch), residual, batch)
+
+    def _partial(self, x: Tensor, residual: Tensor | None) -> Tensor:
+        """This rank's partial sum, for a layer that adds more to it before the ranks exchange theirs."""
+        return self._down(self._up(x), residual)

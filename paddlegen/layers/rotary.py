@@ -36,19 +36,35 @@ def scaled_context(parameters: dict[str, Any], context: int) -> int:
     return min(max(context, int(trained * _number(parameters, "factor", 1))), _LAST_POSITION)
 
 
+def long_after(parameters: dict[str, Any], context: int) -> int | None:
+    """The length beyond which longrope takes its long factors, if they differ from the short ones."""
+    if rope_type(parameters) != "longrope" or parameters.get("short_factor") == parameters.get("long_factor"):
+        return None
+    return math.ceil(_number(parameters, "original_max_position_embeddings", context))
+
+
+def latent_scale(parameters: dict[str, Any]) -> float:
+    """The factor by which DeepSeek's YaRN multiplies the attention scores, in the columns without rope too."""
+    if rope_type(parameters) == "default" or not parameters.get("mscale_all_dim"):
+        return 1.0
+    return (1 + 0.1 * _number(parameters, "mscale_all_dim") * math.log(max(_number(parameters, "factor"), 1))) ** 2
+
+
 def make_rope(parameters: dict[str, Any], head_dim: int, context: int, interleaved: bool = False) -> Rope:
     """`parameters` are as in transformers' `rope_parameters`."""
     kind, number = rope_type(parameters), functools.partial(_number, parameters)
-    if number("partial_rotary_factor", 1) != 1 or head_dim % 2:
-        raise CheckpointError(
-            "Rope on only a part of each head (partial_rotary_factor, an odd head_dim) is not supported."
-        )
     # No weight's shape has been checked yet, so a damaged config could ask for a huge array here.
     if not 0 < head_dim <= _WIDEST_HEAD:
         raise CheckpointError(f"head_dim, or hidden_size over num_attention_heads, cannot be {head_dim}.")
-    theta, scale = number("rope_theta"), 1.0
+    rotated = int(head_dim * number("partial_rotary_factor", 1))
+    if not 0 < rotated <= head_dim or rotated % 2:
+        raise CheckpointError(
+            f"Rope cannot rotate {rotated} of a head's {head_dim} columns in pairs. "
+            "See partial_rotary_factor and head_dim."
+        )
+    theta, scale, long_frequencies = number("rope_theta"), 1.0, None
     # Rounded where transformers rounds, since an error here grows with the position.
-    exponents = np.arange(0, head_dim, 2, dtype=np.float32) / np.float32(head_dim)
+    exponents = np.arange(0, rotated, 2, dtype=np.float32) / np.float32(rotated)
     frequencies = 1 / (theta ** exponents.astype(np.float64)).astype(np.float32)
 
     if kind == "linear":
@@ -63,27 +79,30 @@ def make_rope(parameters: dict[str, Any], head_dim: int, context: int, interleav
         factor = number("factor", context / trained)
         # YaRN's correction range: the pairs that make beta_fast and beta_slow rotations within the trained context.
         fast, slow = (
-            head_dim * math.log(trained / (math.tau * turns)) / (2 * math.log(theta) or 1e-9)
+            rotated * math.log(trained / (math.tau * turns)) / (2 * math.log(theta) or 1e-9)
             for turns in (number("beta_fast", 32), number("beta_slow", 1))
         )
         if parameters.get("truncate", True):
             fast, slow = math.floor(fast), math.ceil(slow)
-        frequencies = _stretch(frequencies, factor, -np.arange(head_dim // 2), -min(slow, head_dim - 1), -max(fast, 0))
+        frequencies = _stretch(frequencies, factor, -np.arange(rotated // 2), -min(slow, rotated - 1), -max(fast, 0))
         growth = 0.1 * math.log(max(factor, 1))
         scale = 1 + growth
         if parameters.get("mscale") and parameters.get("mscale_all_dim"):
             scale = (1 + growth * number("mscale")) / (1 + growth * number("mscale_all_dim"))
         scale = number("attention_factor", scale)
-    elif kind == "longrope" and parameters.get("short_factor", ()) == parameters.get("long_factor"):
-        frequencies = frequencies / _divisors(parameters["short_factor"], head_dim // 2)
-        scale = number("attention_factor")
+    elif kind == "longrope":
+        if long_after(parameters, context):
+            long_frequencies = frequencies / _divisors(parameters.get("long_factor"), rotated // 2)
+        frequencies = frequencies / _divisors(parameters.get("short_factor"), rotated // 2)
+        trained = number("original_max_position_embeddings", context)
+        growth = math.log(max(number("factor", context / trained), 1)) / math.log(max(trained, 2))
+        scale = number("attention_factor", math.sqrt(1 + growth))
     elif kind not in ("default", "dynamic"):
         raise CheckpointError(
-            f"Rope of type {kind!r} is not supported, only default, linear, dynamic, llama3 and yarn, and longrope "
-            "with the same long and short factors."
+            f"Rope of type {kind!r} is not supported, only default, linear, dynamic, llama3, yarn and longrope."
         )
     dynamic_growth = number("factor", 1) / context if kind == "dynamic" else 0.0
-    return Rope(frequencies.astype(np.float32), scale, interleaved, dynamic_growth)
+    return Rope(frequencies.astype(np.float32), scale, interleaved, dynamic_growth, long_frequencies)
 
 
 def _divisors(listed: Any, count: int) -> np.ndarray:

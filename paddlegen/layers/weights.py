@@ -2,7 +2,7 @@
 
 import copy
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,10 +11,11 @@ from paddlegen.backends import int4
 from paddlegen.backends.attention import AttentionSpec, CacheShape, CacheSpec
 from paddlegen.backends.base import Backend, Matrix
 from paddlegen.backends.dtypes import convert, dtype_name
-from paddlegen.backends.operations import Attention, FusedLinear, Norm
+from paddlegen.backends.operations import Attention, FusedLinear, LinearAttention, Norm
 from paddlegen.backends.parts import Weight
 from paddlegen.backends.recurrent import StateShape, StateSpec
 from paddlegen.checkpoint.source import Entry, Kind, Source
+from paddlegen.checkpoint.stacked import Stacked
 from paddlegen.errors import OptionError
 from paddlegen.parallel.mesh import SINGLE, Mesh
 
@@ -28,12 +29,12 @@ class Part(NamedTuple):
 
 
 class _Unbuilt:
-    """Stands for every matrix and norm in a dry run."""
+    """Stands for the backend in a dry run, and for all that it would make."""
 
-    def linear(self, *arguments: Any, **keywords: Any) -> None:
-        return None
+    def linear(self, *arguments: Any, **keywords: Any) -> "_Unbuilt":
+        return self
 
-    embedding = linear
+    embedding = norm = route = experts = for_own_caches = linear_attention = linear
 
     def is_quantized(self, index: int) -> bool:
         return False
@@ -49,6 +50,7 @@ class Weights:
         self, source: Source, backend: Backend | None = None, dtype: str | None = None, mesh: Mesh = SINGLE
     ) -> None:
         self._source, self.backend, self._dtype, self._prefix = source, backend, dtype, ""
+        self.maker: Any = backend or _Unbuilt()  # of operations
         self.mesh = mesh
         self.head_share = 0.0  # the size of the LM head divided by that of all blocks
         self._int4 = False  # whether matrices are rounded, which is done before they are sharded
@@ -57,6 +59,8 @@ class Weights:
         self.whole: dict[str, Entry] = {}  # the source's tensors, unsharded
         self.matrices: dict[tuple[str, ...], Matrix] = {}
         self._transposed: set[str] = set()  # the matrices that the family stores as [inputs, outputs]
+        self._members: dict[str, Entry] = {}  # of the source's stacked tensors
+        self._saved_stacks: list[Stacked] = []
         self.caches: dict[CacheSpec, CacheShape] = {}
         self.states: dict[StateSpec, StateShape] = {}
         self.cross_attentions: list[Any] = []
@@ -71,9 +75,12 @@ class Weights:
         own._bits = int4.MLP_BITS
         return own
 
+    def has(self, name: str) -> bool:
+        return self._source.has(self._prefix + name)
+
     def optional(self, name: str, shape: tuple[int, ...], kind: Kind) -> np.ndarray | None:
         """`array`, for a tensor that a checkpoint may lack."""
-        return self.array(name, shape, kind) if self._source.has(self._prefix + name) else None
+        return self.array(name, shape, kind) if self.has(name) else None
 
     def tie(self, name: str, owner: str, tied: bool | None = True) -> str:
         """The layer to load for `name`: `owner` if the two are tied, unless the checkpoint holds another weight.
@@ -85,21 +92,44 @@ class Weights:
             return name
         return name if self._source.tie(weight, f"{self._prefix}{owner}.weight") == weight else owner
 
-    def norm(self, name: str, width: int, epsilon: float, *, centered: bool = False, bias: bool = False) -> Norm:
-        """An RMS norm, or with `centered` a layer norm."""
-        weight = self.array(f"{name}.weight", (width,), "norm")
+    def unstack(
+        self, name: str, layers: Mapping[str, int], inputs: int, *, stack: int | None = None, saved: bool = False
+    ) -> None:
+        """Lets the weights of these layers, each with so many outputs, come from the one tensor `name`.
+
+        That is [stack, outputs, inputs] or, without `stack`, [outputs, inputs]. With `saved`, they are saved as it.
+        """
+        members, rows = (
+            {f"{self._prefix}{layer}.weight": count for layer, count in layers.items()},
+            sum(layers.values()),
+        )
+        shape = (rows, inputs) if stack is None else (stack, rows // stack, inputs)
+        stacked = Stacked(self._prefix + name, shape, members)
+        if saved:
+            self._saved_stacks.append(stacked)
+        if not self._source.has(next(iter(members))) and (saved or self._source.has(stacked.name)):
+            self._members.update(stacked.split(self._source.entry(stacked.name, shape, "linear")))
+
+    def norm(
+        self, name: str, width: int, epsilon: float, *, centered: bool = False, bias: bool = False, offset: float = 0.0
+    ) -> Norm:
+        """An RMS norm, or with `centered` a layer norm. `offset` is added to the stored weights."""
+        weight = self.array(f"{name}.weight", (width,), "norm") + np.float32(offset)
         return self.make_norm(weight, self.array(f"{name}.bias", (width,), "bias") if bias else None, centered, epsilon)
 
     def make_norm(self, weight: np.ndarray, bias: np.ndarray | None, centered: bool, epsilon: float) -> Norm:
-        return _Unbuilt() if self.backend is None else self.backend.norm(weight, bias, centered, epsilon)  # type: ignore[return-value]
+        return self.maker.norm(weight, bias, centered, epsilon)
 
-    def array(self, name: str, shape: tuple[int, ...], kind: Kind) -> np.ndarray:
-        """A small tensor, whole, in float32."""
+    def array(self, name: str, shape: tuple[int, ...], kind: Kind, *, exact: bool = False) -> np.ndarray:
+        """A small tensor, whole, in float32. An `exact` one is not rounded to the dtype that the user asked for."""
         entry = self._entry(self._prefix + name, shape, kind)
-        dtype = self._dtype or entry.dtype
+        dtype = entry.dtype if exact else self._dtype or entry.dtype
         values = np.zeros(shape, np.float32) if self.backend is None else np.array(_narrowed(entry.read(), dtype))
         self._hold(name, shape, dtype, lambda: values)
         return convert(values, "float32")
+
+    def held_dtype(self, name: str) -> str:
+        return self.held[self._prefix + name].dtype
 
     def matrix(
         self,
@@ -110,10 +140,11 @@ class Weights:
         gated: bool = False,
         kind: Kind = "linear",
         transposed: bool = False,
+        exact: bool = False,
     ) -> Matrix:
         """The parts' weights as one matrix. Asking twice gives the same one, which is how a head is tied.
 
-        `transposed` is for a family that stores [inputs, outputs].
+        `transposed` is for a family that stores [inputs, outputs]. An `exact` matrix is never quantized or rounded.
         """
         names = tuple(f"{self._prefix}{part.name}.weight" for part in parts)
         if names in self.matrices:
@@ -128,17 +159,17 @@ class Weights:
         else:
             entries = [self._entry(n, (p.outputs, inputs), kind) for n, p in zip(names, parts, strict=True)]
         matrix: Any = _Unbuilt()
-        dtypes = [self._dtype or entry.dtype for entry in entries]
+        dtypes = [entry.dtype if exact else self._dtype or entry.dtype for entry in entries]
         if self.backend is not None:
-            wholes: list[Weight] = [(entry.quantized or entry.read)() for entry in entries]
-            if self._int4:
+            wholes: list[Weight] = [(entry.read if exact else entry.quantized or entry.read)() for entry in entries]
+            if self._int4 and not exact:
                 wholes = int4.quantize(wholes, self._bits if kind == "linear" else int4.TABLE_BITS)
             for index, (whole, entry) in enumerate(zip(wholes, entries, strict=True)):
                 # Rounding dequantized weights to the checkpoint's dtype is of use only where it saves memory.
                 if not _is_in(whole, entry.dtype) and not self.backend.keeps_weight_dtypes:
                     dtypes[index] = self._dtype or self.backend.dtype
             pieces = [_shard(whole, part.runs, columns) for whole, part in zip(wholes, parts, strict=True)]
-            matrix = self.backend.matrix(list(map(_narrowed, pieces, dtypes)), gated)
+            matrix = self.backend.matrix(list(map(_narrowed, pieces, dtypes)), gated, exact)
         for index, (dtype, part) in enumerate(zip(dtypes, parts, strict=True)):
             shape = (sum(map(len, part.runs)), len(columns))
             read = functools.partial(_read_back, matrix, index, transposed)
@@ -175,15 +206,21 @@ class Weights:
         matrix = self.matrix(parts, inputs, columns=columns, transposed=transposed)
         return matrix.linear(offset if self.mesh.tensor.rank == 0 else None)
 
-    def attention(self, cache: CacheSpec, spec: AttentionSpec) -> Attention:
+    def attention(self, cache: CacheSpec, spec: AttentionSpec, maker: Backend | None = None) -> Attention:
         """An attention operation, registered as the next layer of `cache`."""
         # An encoder never reads a layer's keys again, so all its layers reuse one layer of cache.
         layer = self.caches[cache].layers if cache in self.caches and cache.role != "encoder" else 0
-        self.caches[cache] = CacheShape(layer + 1, spec.kv_heads, spec.head_dim)
-        return Attention(self.backend, cache, layer, spec)  # type: ignore[arg-type]
+        self.caches[cache] = CacheShape(layer + 1, spec.kv_heads, spec.head_dim, cache.latent)
+        return Attention(maker or self.maker, cache, layer, spec)
+
+    def linear_attention(self, cache: StateSpec, spec: StateSpec, *weights: np.ndarray) -> LinearAttention:
+        """A linear-attention operation, registered as the next layer of `cache`."""
+        layer = self.states[cache].layers if cache in self.states else 0
+        self.states[cache] = StateShape(layer + 1, spec)
+        return self.maker.for_own_caches("Linear attention").linear_attention(cache, layer, spec, *weights)
 
     def _entry(self, name: str, shape: tuple[int, ...], kind: Kind) -> Entry:
-        self.whole[name] = self._source.entry(name, shape, kind)
+        self.whole[name] = self._members.get(name) or self._source.entry(name, shape, kind)
         return self.whole[name]
 
     def _hold(

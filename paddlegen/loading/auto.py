@@ -12,28 +12,52 @@ from paddlegen.modeling.config import ModelConfig, open_config
 from paddlegen.modeling.load_options import open_files, take_idle
 from paddlegen.modeling.seq2seq import Seq2SeqLM
 from paddlegen.models.bart import BartForConditionalGeneration
-from paddlegen.models.cohere import CohereForCausalLM
+from paddlegen.models.cohere import Cohere2ForCausalLM, CohereForCausalLM
+from paddlegen.models.deepseek import DeepseekV3ForCausalLM
 from paddlegen.models.ernie import Ernie4_5ForCausalLM
+from paddlegen.models.ernie_moe import Ernie4_5_MoeForCausalLM
+from paddlegen.models.gemma import Gemma2ForCausalLM, Gemma3ForCausalLM
 from paddlegen.models.gpt2 import GPT2LMHeadModel
+from paddlegen.models.granite import GraniteForCausalLM, GraniteMoeForCausalLM
 from paddlegen.models.llama import LlamaForCausalLM
 from paddlegen.models.mistral import MistralForCausalLM
+from paddlegen.models.mixtral import MixtralForCausalLM
+from paddlegen.models.phi import Phi3ForCausalLM
 from paddlegen.models.qwen import Qwen2ForCausalLM, Qwen3ForCausalLM
+from paddlegen.models.qwen3_5 import Qwen3_5ForCausalLM, Qwen3_5MoeForCausalLM
+from paddlegen.models.qwen_moe import Qwen3MoeForCausalLM
+from paddlegen.models.smollm import SmolLM3ForCausalLM
 from paddlegen.models.t5 import T5ForConditionalGeneration
 
 Family = TypeVar("Family", bound=type[Model])
 _FAMILIES: dict[str, type[Model]] = {
-    family.config_class.model_type: family
+    model_type: family
     for family in (
         BartForConditionalGeneration,
+        Cohere2ForCausalLM,
         CohereForCausalLM,
+        DeepseekV3ForCausalLM,
+        Ernie4_5_MoeForCausalLM,
         Ernie4_5ForCausalLM,
+        Gemma2ForCausalLM,
+        Gemma3ForCausalLM,
         GPT2LMHeadModel,
+        GraniteForCausalLM,
+        GraniteMoeForCausalLM,
         LlamaForCausalLM,
         MistralForCausalLM,
+        MixtralForCausalLM,
+        Phi3ForCausalLM,
         Qwen2ForCausalLM,
+        Qwen3_5ForCausalLM,
+        Qwen3_5MoeForCausalLM,
         Qwen3ForCausalLM,
+        Qwen3MoeForCausalLM,
+        SmolLM3ForCausalLM,
         T5ForConditionalGeneration,
     )
+    for model_type in (family.config_class.model_type, family.config_class._multimodal_type)
+    if model_type
 }
 
 
@@ -47,7 +71,7 @@ def register_model(family: Family) -> Family:
 
 
 def families() -> list[type[Model]]:
-    return list(_FAMILIES.values())
+    return list(dict.fromkeys(_FAMILIES.values()))
 
 
 def _family(fields: dict[str, Any], where: str) -> type[Model]:
@@ -55,7 +79,10 @@ def _family(fields: dict[str, Any], where: str) -> type[Model]:
     if not isinstance(model_type, str) or model_type not in _FAMILIES:
         what = "no model_type" if model_type is None else f"the model_type {model_type!r}, which is not supported"
         code = " paddlegen does not run a checkpoint's own code." if fields.get("auto_map") else ""
-        raise CheckpointError(f"{where} has {what}.{code} The known types are {', '.join(sorted(_FAMILIES))}.")
+        raise CheckpointError(
+            f"{where} has {what}.{code} The known types are {', '.join(sorted(_FAMILIES))}. "
+            'To add a family, see "A family of your own" in docs/custom-models.md.'
+        )
     return _FAMILIES[model_type]
 
 

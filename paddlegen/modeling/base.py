@@ -18,7 +18,7 @@ from paddlegen.backends.choice import make_backend
 from paddlegen.backends.dtypes import convert
 from paddlegen.backends.precision import Precision
 from paddlegen.backends.recurrent import StateShape
-from paddlegen.checkpoint import folder, safetensors_file
+from paddlegen.checkpoint import folder, safetensors_file, stacked
 from paddlegen.checkpoint.adapters.files import refuse_saving_beside
 from paddlegen.checkpoint.opening import CONFIG, read_source
 from paddlegen.checkpoint.quantized import own as own_format
@@ -112,6 +112,7 @@ class Model(paddle.nn.Layer, QuietStarMixin, NetworkGeneration):
         blocks = sum(size for entry, size in sizes.items() if self.config.vocab_size not in entry.shape)
         self._head_share = self.config.vocab_size * self.config.hidden_size / max(blocks, 1)
         self._caches, self._states, self._transposed = list(survey.caches), list(survey.states), survey._transposed
+        self._stacks = survey._saved_stacks
         weights = Weights(source, make_backend(backend, self._dtype, precision), dtype, mesh)
         weights._int4 = precision.quantize == "int4"
         self._network, self._held = self._build(source, weights), weights.held
@@ -127,7 +128,7 @@ class Model(paddle.nn.Layer, QuietStarMixin, NetworkGeneration):
         weights.head_share = self._head_share
         decoder, encoder = self.build(self.config, weights)
         # A stage keeps the books even of a cache in which it has no layer, so that all stages schedule alike.
-        caches = {spec: weights.caches.get(spec, CacheShape(0, 1, 1)) for spec in self._caches}
+        caches = {spec: weights.caches.get(spec, CacheShape(0, 1, 1, spec.latent)) for spec in self._caches}
         states = {spec: weights.states.get(spec, StateShape(0, spec)) for spec in self._states}
         sizes, extras = (self.config.vocab_size, self.config.hidden_size), self._load_extras(source, weights)
         assert weights.backend is not None
@@ -178,6 +179,10 @@ class Model(paddle.nn.Layer, QuietStarMixin, NetworkGeneration):
             model._read_extra_files(files)
         return model
 
+    def _state(self) -> dict[str, Entry]:
+        """This rank's weights, as transformers names and stacks them."""
+        return stacked.joined(self._held, self._stacks)
+
     def _own_state(self) -> dict[str, Tensor]:
         """The parameters and buffers that a subclass has added as a `paddle.nn.Layer`."""
         return paddle.nn.Layer.state_dict(self)
@@ -202,8 +207,9 @@ class Model(paddle.nn.Layer, QuietStarMixin, NetworkGeneration):
         config.architectures, config.dtype, config.torch_dtype = [self._family().__name__], self._dtype, self._dtype
         if config.tie_word_embeddings is None:
             config.tie_word_embeddings = "lm_head.weight" not in self._held
-        weights = self._held
+        weights = self._state()
         if checks.flag("keep_quantized", keep_quantized):
+            weights = self._held
             if not any(entry.quantized for entry in weights.values()):
                 raise OptionError(
                     "keep_quantized needs a model that is quantized, and held so by the native or the Triton backend."
@@ -242,11 +248,11 @@ class Model(paddle.nn.Layer, QuietStarMixin, NetworkGeneration):
 
     def state_dict(self, *arguments: Any, **keywords: Any) -> dict[str, Tensor]:
         """Copies of the weights, under Hugging Face's names. A tied head appears only as the embedding."""
-        own = {name: to_tensor(entry.read()) for name, entry in self._held.items()}
+        own = {name: to_tensor(entry.read()) for name, entry in self._state().items()}
         return own | super().state_dict(*arguments, **keywords)
 
     def named_parameters(self, prefix: str = "", *arguments: Any, **keywords: Any) -> Iterator[tuple[str, Tensor]]:
-        for name, entry in self._held.items():
+        for name, entry in self._state().items():
             yield f"{prefix}.{name}" if prefix else name, to_tensor(entry.read())
         yield from super().named_parameters(prefix, *arguments, **keywords)
 
@@ -260,6 +266,9 @@ class Model(paddle.nn.Layer, QuietStarMixin, NetworkGeneration):
             for name, value in state_dict.items()
         }
         entries = {name: Entry.of("the state dict", name, array) for name, array in given.items() if name not in own}
+        for stack in (each for each in self._stacks if each.name in entries):
+            source = StoredSource("The state dict", {stack.name: entries.pop(stack.name)})
+            entries |= stack.split(source.entry(stack.name, stack.shape, "linear"))
         others = {name: given[name] for name in own if name in given}
         for name, array in others.items():
             if list(array.shape) != own[name].shape:
@@ -269,7 +278,7 @@ class Model(paddle.nn.Layer, QuietStarMixin, NetworkGeneration):
         self._load(StoredSource("The state dict", self._unsharded | changed))
         for name, array in others.items():
             _assign(own[name], array)
-        return [name for name in (*self._unsharded, *own) if name not in given], []
+        return [name for name in (*stacked.joined(self._unsharded, self._stacks), *own) if name not in given], []
 
     set_dict = load_dict = set_state_dict
 

@@ -5,6 +5,7 @@ import json
 import os
 import types
 import typing
+from collections.abc import Collection, Sequence
 from typing import Any, ClassVar, TypeVar
 
 from paddlegen._advice import advice
@@ -18,9 +19,14 @@ from paddlegen.hub import ModelFiles
 
 Self = TypeVar("Self", bound="ModelConfig")
 # Every other number is a size or a scale, and must be positive.
-_MAY_BE_ZERO = ("max_window_layers", "initializer_range", "_eps", "_epsilon")
+_MAY_BE_ZERO = (
+    *("max_window_layers", "initializer_range", "_eps", "_epsilon"),
+    *("_shared_experts", "_start_index", "first_k_dense_replace", "moe_norm_min"),
+)
 _LARGEST = {int: 2**31 - 1, float: 1e30}
-_RESERVED = ("model_type", "is_encoder_decoder", "aliases")
+_RESERVED = ("model_type", "is_encoder_decoder", "aliases", "_only", "_multimodal_type", "_has_partial_rotary")
+# What a multimodal config may say at its top for its text model too.
+_SHARED_WITH_TEXT = ("bos_token_id", "eos_token_id", "pad_token_id", "dtype", "torch_dtype")
 
 
 def open_config(name_or_folder: str | os.PathLike[str], hub_options: dict[str, Any]) -> ModelFiles:
@@ -47,6 +53,9 @@ class ModelConfig:
     is_encoder_decoder: ClassVar[bool] = False
     # Common names for fields that a family has its own names for.
     aliases: ClassVar[dict[str, str]] = {}
+    # Fields of published configs that would change the arithmetic, with the one value of each that is implemented.
+    _only: ClassVar[dict[str, Any]] = {}
+    _multimodal_type: ClassVar[str | None] = None  # the model_type of a config that has this one as its text_config
 
     vocab_size: int = 32000
     tie_word_embeddings: bool | None = None
@@ -84,6 +93,9 @@ class ModelConfig:
     def validate(self) -> None:
         for name, hint in self.declared().items():
             _check_field(name, hint, getattr(self, name))
+        for name, value in self._only.items():
+            if getattr(self, name, None) not in (None, value):
+                raise CheckpointError(f"{name} is {getattr(self, name)!r:.80}, but only {value!r} is supported.")
         try:
             GenerationConfig(**stored.token_ids(self))
         except OptionError as error:
@@ -94,6 +106,15 @@ class ModelConfig:
         divisor, dividend = getattr(self, part), getattr(self, whole)
         if divisor and dividend % divisor:
             raise CheckpointError(f"{part}={divisor} does not divide {whole}={dividend}.")
+
+    def _check_each_layer(self, name: str, *allowed: Any) -> None:
+        listed = getattr(self, name)
+        if listed is not None and (len(listed) != self.num_hidden_layers or any(x not in allowed for x in listed)):
+            raise CheckpointError(f"{name} must say {' or '.join(map(repr, allowed))} for each layer.")
+
+    def _renames(self, stored: Collection[str]) -> Sequence[tuple[str, str | None]]:
+        """Patterns in a checkpoint's tensor names, with their replacements. None leaves the tensor out."""
+        return ()
 
     @property
     def context_length(self) -> int | None:
@@ -118,6 +139,8 @@ class ModelConfig:
 
     @classmethod
     def from_dict(cls: type[Self], fields: dict[str, Any]) -> Self:
+        if cls._multimodal_type is not None and fields.get("model_type") == cls._multimodal_type:
+            fields = _text_fields(fields)
         if fields.get("model_type", cls.model_type) != cls.model_type:
             raise CheckpointError(
                 f"model_type is {fields['model_type']!r}, but {cls.__name__} is for {cls.model_type!r}."
@@ -139,6 +162,14 @@ class ModelConfig:
     def save_pretrained(self, folder: str | os.PathLike[str]) -> None:
         with staged(folder) as stage:
             (stage / CONFIG).write_text(json.dumps(self.to_dict(), indent=2, sort_keys=True) + "\n")
+
+
+def _text_fields(fields: dict[str, Any]) -> dict[str, Any]:
+    text = fields.get("text_config")
+    if not isinstance(text, dict):
+        raise CheckpointError(f"text_config must be dict, not {text!r:.80}.")
+    tied = {name: fields[name] for name in fields.keys() & {"tie_word_embeddings"}}
+    return tied | text | {name: fields[name] for name in _SHARED_WITH_TEXT if fields.get(name) is not None}
 
 
 def _check_field(name: str, hint: Any, value: Any) -> None:

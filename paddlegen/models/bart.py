@@ -7,7 +7,7 @@ from paddle import Tensor
 from paddlegen.backends.operations import Norm
 from paddlegen.errors import CheckpointError
 from paddlegen.layers import MLP, Context, CrossAttention, Embedding, Head, Network, SelfAttention, Stack, Weights
-from paddlegen.layers.mlp import check_activation
+from paddlegen.layers.mlp import backend_activation
 from paddlegen.modeling.config import ModelConfig
 from paddlegen.modeling.seq2seq import Seq2SeqLM
 
@@ -37,7 +37,7 @@ class BartConfig(ModelConfig):
 
     def validate(self) -> None:
         super().validate()
-        check_activation(self.activation_function, "activation_function")
+        backend_activation(self.activation_function, "activation_function")
         self.check_divides("encoder_attention_heads", "d_model")
         self.check_divides("decoder_attention_heads", "d_model")
         for name in ("normalize_before", "add_final_layer_norm", "static_position_embeddings"):

@@ -1,4 +1,10 @@
-"""Cohere's Command-R: attention and MLP run in parallel on the output of one layer norm."""
+"""Cohere's Command-R: attention and MLP run in parallel on the output of one layer norm.
+
+In the later models (Cohere2), most blocks have a sliding window, and only those have rotary positions.
+"""
+
+from collections.abc import Callable
+from typing import Any, ClassVar
 
 from paddle import Tensor
 
@@ -28,18 +34,47 @@ class CohereConfig(RotaryConfig):
     eos_token_id: int | list | None = 255001
 
 
+class Cohere2Config(CohereConfig):
+    model_type = "cohere2"
+    _only: ClassVar[dict[str, Any]] = {
+        "use_qk_norm": False,
+        "use_gated_activation": True,
+        "use_parallel_block": True,
+        "rotary_pct": 1,
+        "position_embedding_type": "rope_gptj",
+        "order_of_interleaved_layers": "local_attn_first",
+    }
+
+    sliding_window: int | None = 4096
+    sliding_window_pattern: int = 4  # without layer_types
+    layer_types: list | None = None
+
+    def validate(self) -> None:
+        super().validate()
+        self._check_each_layer("layer_types", "full_attention", "sliding_attention")
+
+
 class CohereBlock:
-    def __init__(self, config: CohereConfig, weights: Weights, rope: Rope) -> None:
+    def __init__(self, config: CohereConfig, weights: Weights, rope: Rope | None, window: int | None = None) -> None:
         norm = weights.norm("input_layernorm", config.hidden_size, config.layer_norm_eps, centered=True)
         head_norm = HeadNorm(config.layer_norm_eps, centered=True, for_each_head=True) if config.use_qk_norm else None
         bias = config.attention_bias
         self.attention = config.attention(
-            weights, norm=norm, head_norm=head_norm, rope=rope, qkv_bias=bias, out_bias=bias
+            weights, norm=norm, head_norm=head_norm, rope=rope, window=window, qkv_bias=bias, out_bias=bias
         )
         self.mlp = config.mlp(weights, norm=norm)
 
     def __call__(self, x: Tensor, context: Context) -> Tensor:
         return self.mlp(x, context, self.attention(x, context, x))
+
+
+def _network(config: CohereConfig, weights: Weights, block: Callable[[Weights, int], CohereBlock]) -> Network:
+    return config.network(
+        weights,
+        block,
+        lambda name: weights.norm(name, config.hidden_size, config.layer_norm_eps, centered=True),
+        config.logit_scale,
+    )
 
 
 class CohereForCausalLM(CausalLM):
@@ -48,9 +83,19 @@ class CohereForCausalLM(CausalLM):
     @staticmethod
     def build(config: CohereConfig, weights: Weights) -> Network:
         rope = config.rope(500000.0, interleaved=True)
-        return config.network(
-            weights,
-            lambda weights, index: CohereBlock(config, weights, rope),
-            lambda name: weights.norm(name, config.hidden_size, config.layer_norm_eps, centered=True),
-            config.logit_scale,
-        )
+        return _network(config, weights, lambda weights, index: CohereBlock(config, weights, rope))
+
+
+class Cohere2ForCausalLM(CausalLM):
+    config_class = Cohere2Config
+
+    @staticmethod
+    def build(config: Cohere2Config, weights: Weights) -> Network:
+        rope = config.rope(interleaved=True)
+
+        def block(weights: Weights, index: int) -> CohereBlock:
+            slides = config._layer_type(index, "sliding_attention", config.sliding_window_pattern) != "full_attention"
+            window = config.sliding_window if slides else None
+            return CohereBlock(config, weights, rope if window else None, window)
+
+        return _network(config, weights, block)

@@ -7,7 +7,7 @@ from paddle import Tensor
 from paddlegen.backends.operations import Norm
 from paddlegen.errors import CheckpointError
 from paddlegen.layers import MLP, Context, Embedding, Head, Network, SelfAttention, Stack, Weights
-from paddlegen.layers.mlp import check_activation
+from paddlegen.layers.mlp import backend_activation
 from paddlegen.modeling.causal import CausalLM
 from paddlegen.modeling.config import ModelConfig
 
@@ -37,7 +37,7 @@ class GPT2Config(ModelConfig):
 
     def validate(self) -> None:
         super().validate()
-        check_activation(self.activation_function, "activation_function")
+        backend_activation(self.activation_function, "activation_function")
         self.check_divides("n_head", "n_embd")
         if getattr(self, "add_cross_attention", False):
             raise CheckpointError("add_cross_attention is not supported.")

@@ -1,19 +1,28 @@
 """Llama, and the parts that its relatives share."""
 
-from typing import Any
+import functools
+from collections.abc import Callable
+from typing import Any, ClassVar
 
 from paddle import Tensor
 
 from paddlegen.backends.attention import Rope
+from paddlegen.backends.operations import Norm
+from paddlegen.errors import CheckpointError
 from paddlegen.layers import MLP, Context, Embedding, Head, Network, SelfAttention, Stack, Weights
-from paddlegen.layers.mlp import check_activation
-from paddlegen.layers.rotary import make_rope, rope_type, scaled_context
+from paddlegen.layers.mlp import backend_activation
+from paddlegen.layers.rotary import long_after, make_rope, rope_type, scaled_context
 from paddlegen.modeling.causal import CausalLM
 from paddlegen.modeling.config import ModelConfig
+
+# Makes a block's attention or MLP from the block's weights, its index, and the norm before it.
+Sublayer = Callable[[Weights, int, Norm], Any]
 
 
 class RotaryConfig(ModelConfig):
     """A decoder with rotary positions, grouped-query attention and a gated MLP."""
+
+    _has_partial_rotary: ClassVar[bool] = False  # whether transformers reads partial_rotary_factor for this family
 
     hidden_size: int = 4096
     intermediate_size: int = 11008
@@ -29,7 +38,7 @@ class RotaryConfig(ModelConfig):
 
     def validate(self) -> None:
         super().validate()
-        check_activation(self.hidden_act, "hidden_act")
+        backend_activation(self.hidden_act, "hidden_act")
         self.check_divides("num_key_value_heads", "num_attention_heads")
         if self.head_dim is None:
             self.check_divides("num_attention_heads", "hidden_size")
@@ -43,14 +52,29 @@ class RotaryConfig(ModelConfig):
         return scaled_context(self._rope_parameters(), self.max_position_embeddings)
 
     def rope(self, default_theta: float = 10000.0, interleaved: bool = False) -> Rope:
-        head_dim = self.head_dim or self.hidden_size // self.num_attention_heads
-        return make_rope(self._rope_parameters(default_theta), head_dim, self.max_position_embeddings, interleaved)
+        parameters = self._rope_parameters(default_theta)
+        if parameters["partial_rotary_factor"] not in (None, 1) and not self._has_partial_rotary:
+            raise CheckpointError(f"partial_rotary_factor is not supported for the model_type {self.model_type!r}.")
+        return make_rope(parameters, self._head_dim(), self.max_position_embeddings, interleaved)
 
     def _dynamic_after(self) -> int | None:
         return self.max_position_embeddings if rope_type(self._rope_parameters()) == "dynamic" else None
 
+    def _long_after(self) -> int | None:
+        return long_after(self._rope_parameters(), self.max_position_embeddings)
+
+    def _head_dim(self) -> int:
+        return self.head_dim or self.hidden_size // self.num_attention_heads
+
+    def _layer_type(self, index: int, usual: str, period: int) -> str:
+        """Unless `layer_types` lists them, the last of each `period` layers has full attention."""
+        return self.layer_types[index] if self.layer_types else usual if (index + 1) % period else "full_attention"
+
+    def _stated_rope(self) -> dict[str, Any]:
+        return self.rope_parameters or {}
+
     def _rope_parameters(self, default_theta: float | None = None) -> dict[str, Any]:
-        stated = self.rope_parameters or {}
+        stated = self._stated_rope()
         beside = {
             "rope_theta": stated.get("rope_theta") or self.rope_theta or default_theta,
             "partial_rotary_factor": getattr(self, "partial_rotary_factor", None),
@@ -68,17 +92,29 @@ class RotaryConfig(ModelConfig):
     def mlp(self, weights: Weights, **options: Any) -> MLP:
         return MLP(weights / "mlp", self.hidden_size, self.intermediate_size, self.hidden_act, **options)
 
-    def network(self, weights: Weights, block: Any, norm: Any, scale: float = 1.0) -> Network:
-        """Builds the decoder. `block(weights, index)` makes a block, and `norm(name)` makes the final norm."""
+    def network(
+        self,
+        weights: Weights,
+        block: Any,
+        norm: Any,
+        scale: float = 1.0,
+        *,
+        softcap: float | None = None,
+        embedding: dict[str, float] | None = None,
+    ) -> Network:
+        """Builds the decoder. `block(weights, index)` makes a block, and `norm(name)` makes the final norm.
+
+        `scale` and `softcap` are the head's, and `embedding` has options of the embedding.
+        """
         sizes = self.vocab_size, self.hidden_size
         head = weights.tie("lm_head", "model.embed_tokens", self.tie_word_embeddings)
         return Network(
             Stack(
                 weights,
                 self.num_hidden_layers,
-                embedding=lambda: Embedding(weights, "model.embed_tokens", *sizes),
+                embedding=lambda: Embedding(weights, "model.embed_tokens", *sizes, **embedding or {}),  # type: ignore[arg-type]
                 block=lambda index: block(weights / "model.layers" / index, index),
-                head=lambda: Head(weights, head, *sizes, norm=norm("model.norm"), scale=scale),
+                head=lambda: Head(weights, head, *sizes, norm=norm("model.norm"), scale=scale, softcap=softcap),
             )
         )
 
@@ -94,28 +130,52 @@ class LlamaConfig(RotaryConfig):
 
 
 class LlamaBlock:
-    def __init__(self, config: Any, weights: Weights, mlp_bias: bool, attention: dict[str, Any]) -> None:
-        first, second = (
-            weights.norm(name, config.hidden_size, config.rms_norm_eps)
-            for name in ("input_layernorm", "post_attention_layernorm")
-        )
-        self.attention = config.attention(weights, norm=first, **attention)
-        self.mlp = config.mlp(weights, norm=second, bias=mlp_bias)
+    def __init__(self, attention: Any, mlp: Any) -> None:
+        self.attention, self.mlp = attention, mlp
 
     def __call__(self, x: Tensor, context: Context) -> Tensor:
         x = self.attention(x, context, x)
         return self.mlp(x, context, x)
 
 
+def pre_norm_network(
+    config: Any,
+    weights: Weights,
+    attention: Sublayer,
+    mlp: Sublayer,
+    *,
+    block: Callable[[Any, Any], Any] = LlamaBlock,
+    norm_offset: float = 0.0,
+    **options: Any,
+) -> Network:
+    """Builds a decoder whose blocks have an RMS norm before each sublayer. `options` go to `config.network`."""
+
+    def norm(weights: Weights, name: str) -> Norm:
+        return weights.norm(name, config.hidden_size, config.rms_norm_eps, offset=norm_offset)
+
+    def make(weights: Weights, index: int) -> Any:
+        first, second = norm(weights, "input_layernorm"), norm(weights, "post_attention_layernorm")
+        return block(attention(weights, index, first), mlp(weights, index, second))
+
+    return config.network(weights, make, functools.partial(norm, weights), **options)
+
+
 def llama_network(
-    config: Any, weights: Weights, *, mlp_bias: bool = False, window: Any = None, **attention: Any
+    config: Any,
+    weights: Weights,
+    *,
+    mlp_bias: bool = False,
+    mlp: Sublayer | None = None,
+    window: Any = None,
+    **attention: Any,
 ) -> Network:
     """Builds a Llama decoder. `window(index)` is a layer's sliding window; other options go to `SelfAttention`."""
-
-    def block(weights: Weights, index: int) -> LlamaBlock:
-        return LlamaBlock(config, weights, mlp_bias, {**attention, "window": window and window(index)})
-
-    return config.network(weights, block, lambda name: weights.norm(name, config.hidden_size, config.rms_norm_eps))
+    return pre_norm_network(
+        config,
+        weights,
+        lambda weights, index, norm: config.attention(weights, norm=norm, window=window and window(index), **attention),
+        mlp or (lambda weights, index, norm: config.mlp(weights, norm=norm, bias=mlp_bias)),
+    )
 
 
 class LlamaForCausalLM(CausalLM):

@@ -1,6 +1,5 @@
 """Qwen2 (Llama with biases on queries, keys and values) and Qwen3 (with norms on each head instead)."""
 
-from paddlegen.errors import CheckpointError
 from paddlegen.layers import Network, Weights
 from paddlegen.layers.attention import HeadNorm
 from paddlegen.modeling.causal import CausalLM
@@ -19,12 +18,7 @@ class _QwenConfig(RotaryConfig):
 
     def validate(self) -> None:
         super().validate()
-        kinds = self.layer_types
-        if kinds is not None and (
-            len(kinds) != self.num_hidden_layers
-            or any(kind not in ("full_attention", "sliding_attention") for kind in kinds)
-        ):
-            raise CheckpointError("layer_types must say 'full_attention' or 'sliding_attention' for each layer.")
+        self._check_each_layer("layer_types", "full_attention", "sliding_attention")
 
     def window(self, index: int) -> int | None:
         slides = self.layer_types[index] == "sliding_attention" if self.layer_types else index >= self.max_window_layers

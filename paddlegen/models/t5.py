@@ -10,7 +10,7 @@ from paddlegen.backends.attention import DistanceBias
 from paddlegen.errors import CheckpointError
 from paddlegen.layers import MLP, Context, CrossAttention, Embedding, Head, Network, SelfAttention, Stack, Weights
 from paddlegen.layers.attention import distance_bias
-from paddlegen.layers.mlp import check_activation
+from paddlegen.layers.mlp import backend_activation
 from paddlegen.modeling.config import ModelConfig
 from paddlegen.modeling.seq2seq import Seq2SeqLM
 
@@ -44,7 +44,7 @@ class T5Config(ModelConfig):
 
     def validate(self) -> None:
         super().validate()
-        check_activation(self.activation, "dense_act_fn" if self.dense_act_fn else "feed_forward_proj")
+        backend_activation(self.activation, "dense_act_fn" if self.dense_act_fn else "feed_forward_proj")
         if not 4 <= self.relative_attention_num_buckets < 2 * self.relative_attention_max_distance <= 1 << 16:
             raise CheckpointError(
                 "relative_attention_num_buckets and relative_attention_max_distance do not fit together."

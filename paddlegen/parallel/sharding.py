@@ -19,6 +19,7 @@ from paddlegen.backends.program import TOKENS, AllReduce, Collective
 # The row kind of a buffer that holds only this rank's slice of the tokens.
 _OWN_TOKENS = "own tokens"
 Batch = ForwardBatch | None  # None while a program is traced
+Partial = Callable[[Any, Any], Any]
 
 
 class HeadColumns(NamedTuple):
@@ -40,8 +41,16 @@ class ShardingStrategy:
         return linear(x)
 
     def row_parallel(self, linear: FusedLinear, x: Any, residual: Any, batch: Batch) -> Any:
-        """Row-parallel linear: all-reduces the ranks' partial outputs. Rank 0 adds the residual, so it counts once."""
-        partial = linear(x, None if self.tensor.rank else residual)
+        """Row-parallel linear: sums the ranks' partial outputs, and adds the residual if there is one."""
+        return self._sum(linear, x, residual)
+
+    def sliced(self, partial: Partial, x: Any, residual: Any, batch: Batch) -> Any:
+        """A whole layer, of which `partial(x, residual)` gives this rank's partial output."""
+        return self._sum(partial, x, residual)
+
+    def _sum(self, function: Partial, x: Any, residual: Any) -> Any:
+        # Only rank 0 adds the residual, so it counts once.
+        partial = function(x, None if self.tensor.rank else residual)
         return partial if self.tensor.size == 1 else AllReduce(self.tensor)(partial)
 
     def attend_own_heads(self, attend: Callable[[Any], Any], qkv: Any, heads: HeadColumns, batch: Batch) -> Any:
@@ -80,18 +89,23 @@ class SplitGather(_SplitTokens):
     def column_parallel(self, linear: FusedLinear, x: Any, batch: Batch) -> Any:
         return linear(self.gather_tokens(x, batch))
 
-    def row_parallel(self, linear: FusedLinear, x: Any, residual: Any, batch: Batch) -> Any:
-        return Collective(lambda _, x: self.tensor.reduce_scatter(x), rows=_OWN_TOKENS)(linear(x)) + residual
+    def sliced(self, partial: Partial, x: Any, residual: Any, batch: Batch) -> Any:
+        return self._sum(partial, self.gather_tokens(x, batch), residual)
+
+    def _sum(self, function: Partial, x: Any, residual: Any) -> Any:
+        total = Collective(lambda _, x: self.tensor.reduce_scatter(x), rows=_OWN_TOKENS)(function(x, None))
+        return total if residual is None else total + residual
 
 
-class Ring(_SplitTokens):
+class Ring(SplitGather):
     """As `SplitGather`, but overlaps the matmul on one slice of the tokens with sending another round a ring."""
 
     def column_parallel(self, linear: FusedLinear, x: Any, batch: Batch) -> Any:
         return Collective(functools.partial(self._gather, linear), linear.matrix.outputs, TOKENS)(x, batch=batch)
 
     def row_parallel(self, linear: FusedLinear, x: Any, residual: Any, batch: Batch) -> Any:
-        return Collective(functools.partial(self._reduce, linear), linear.matrix.outputs, _OWN_TOKENS)(x) + residual
+        total = Collective(functools.partial(self._reduce, linear), linear.matrix.outputs, _OWN_TOKENS)(x)
+        return total if residual is None else total + residual
 
     def _owner(self, hops: int) -> int:
         """The rank whose slice of the tokens has reached this rank after this many hops."""

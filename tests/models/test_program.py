@@ -93,9 +93,9 @@ def test_a_step_is_one_call_for_the_forward_pass_and_one_for_the_sampler(native,
 def test_a_block_with_a_norm_a_scale_and_an_add_after_its_attention_stays_in_the_one_call(native, monkeypatch):
     plain, build = scores_of(native()), LlamaBlock.__init__
 
-    def init(block, config, weights, *others):
-        build(block, config, weights, *others)
-        block.after_attention = weights.norm("input_layernorm", config.hidden_size, config.rms_norm_eps)
+    def init(block, attention, mlp):
+        build(block, attention, mlp)
+        block.after_attention = attention._qkv.norm
 
     def call(block, x, context):
         x = x + 0.3 * block.after_attention(block.attention(x, context, None))

@@ -1,8 +1,6 @@
 """Tiny seeded checkpoints in Hugging Face's layout, written with NumPy alone.
 
-The sizes are awkward on purpose: a prime vocabulary, widths that are no multiple of 16, fewer key-value heads than
-heads. Constants differ from their defaults, so a loader that misses one gets other logits.
-The files in tests/references/ depend on these weights: record them again after any change here.
+The files in tests/references/ depend on these weights: record them again after any change here or to a config.
 """
 
 import copy
@@ -13,108 +11,7 @@ from pathlib import Path
 import numpy as np
 
 from tests.support.tensor_files import stored_as, write_safetensors
-
-_TOKENS = {"vocab_size": 101, "pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2}
-_DECODER = {
-    **_TOKENS,
-    "hidden_size": 60,
-    "intermediate_size": 77,
-    "num_hidden_layers": 3,
-    "num_attention_heads": 6,
-    "num_key_value_heads": 2,
-    "hidden_act": "silu",
-    "max_position_embeddings": 256,
-    "rope_theta": 500.0,
-    "tie_word_embeddings": False,
-}
-
-
-def _family(model_type, architecture, base, **fields):
-    return {"model_type": model_type, "architectures": [architecture], **base, **fields}
-
-
-_RMS_DECODER = {**_DECODER, "rms_norm_eps": 1e-3}
-_LLAMA = _family("llama", "LlamaForCausalLM", _RMS_DECODER)
-_COHERE = _family(
-    "cohere", "CohereForCausalLM", _DECODER, layer_norm_eps=1e-3, logit_scale=0.75, tie_word_embeddings=True
-)
-_T5 = _family(
-    "t5",
-    "T5ForConditionalGeneration",
-    {"vocab_size": 101, "pad_token_id": 0, "eos_token_id": 1, "decoder_start_token_id": 0, "is_encoder_decoder": True},
-    d_model=60,
-    d_kv=14,
-    d_ff=77,
-    num_heads=3,
-    num_layers=2,
-    num_decoder_layers=3,
-    # Few, near buckets, so that short texts reach the logarithmic ones and the last.
-    relative_attention_num_buckets=12,
-    relative_attention_max_distance=21,
-    layer_norm_epsilon=1e-3,
-    feed_forward_proj="relu",
-    tie_word_embeddings=True,
-)
-
-TINY = {
-    "llama": _LLAMA,
-    "llama-bias": {**_LLAMA, "attention_bias": True, "mlp_bias": True},
-    "llama-tied": {**_LLAMA, "tie_word_embeddings": True},
-    "llama-head-dim": {**_LLAMA, "head_dim": 18},
-    "llama-mha": {**_LLAMA, "num_key_value_heads": 6},
-    "llama-rope-linear": {**_LLAMA, "rope_scaling": {"rope_type": "linear", "factor": 3.0}},
-    "llama-rope-dynamic": {**_LLAMA, "rope_scaling": {"rope_type": "dynamic", "factor": 2.0}},
-    "llama-rope-llama3": {
-        **_LLAMA,
-        "rope_scaling": {
-            "rope_type": "llama3",
-            "factor": 8.0,
-            "low_freq_factor": 1.0,
-            "high_freq_factor": 4.0,
-            "original_max_position_embeddings": 32,
-        },
-    },
-    "llama-rope-yarn": {
-        **_LLAMA,
-        "rope_scaling": {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 64},
-    },
-    "cohere": _COHERE,
-    "cohere-qk-norm": {**_COHERE, "use_qk_norm": True},
-    "qwen2": _family("qwen2", "Qwen2ForCausalLM", _RMS_DECODER),
-    "qwen3": _family("qwen3", "Qwen3ForCausalLM", _RMS_DECODER, head_dim=14),
-    "ernie4_5": _family("ernie4_5", "Ernie4_5ForCausalLM", _RMS_DECODER, head_dim=14, tie_word_embeddings=True),
-    "mistral": _family("mistral", "MistralForCausalLM", _RMS_DECODER, sliding_window=7),
-    "gpt2": _family(
-        "gpt2",
-        "GPT2LMHeadModel",
-        {"vocab_size": 101, "bos_token_id": 2, "eos_token_id": 2},
-        n_embd=60,
-        n_inner=77,
-        n_layer=3,
-        n_head=6,
-        n_positions=256,
-        activation_function="gelu_new",
-        layer_norm_epsilon=1e-3,
-    ),
-    "t5": _T5,
-    "flan-t5": {**_T5, "feed_forward_proj": "gated-gelu", "tie_word_embeddings": False},
-    "bart": _family(
-        "bart",
-        "BartForConditionalGeneration",
-        {"vocab_size": 101, "bos_token_id": 0, "pad_token_id": 1, "eos_token_id": 2, "decoder_start_token_id": 2},
-        is_encoder_decoder=True,
-        d_model=60,
-        encoder_layers=2,
-        encoder_attention_heads=6,
-        encoder_ffn_dim=77,
-        decoder_layers=3,
-        decoder_attention_heads=5,
-        decoder_ffn_dim=67,
-        max_position_embeddings=256,
-        activation_function="gelu",
-        scale_embedding=True,
-    ),
-}
+from tests.support.tiny_configs import TINY
 
 # Queries and keys this large make attention sharp, so that positions and masks show in the logits.
 _SHARP = 1.4
@@ -133,37 +30,142 @@ class _Weights(dict):
         if bias:
             self.normal(f"{name}.bias", outputs, 0.1)
 
-    def norm(self, name, shape, bias=False):
+    def norm(self, name, shape, bias=False, offset=0):
         # With weights of one sign, a tied head would keep choosing the token that it was just given.
         self.normal(f"{name}.weight", shape, 0.3)
-        self[f"{name}.weight"] += np.float32(0.75) * np.sign(self[f"{name}.weight"])
+        self[f"{name}.weight"] += np.float32(0.75) * np.sign(self[f"{name}.weight"]) - np.float32(offset)
         if bias:
             self.normal(f"{name}.bias", shape, 0.1)
 
+    def fuse(self, name, parts):
+        self[f"{name}.weight"] = np.concatenate([self.pop(f"{part}.weight") for part in parts])
 
-def _decoder(weights, config):
-    family, width, inner = config["model_type"], config["hidden_size"], config["intermediate_size"]
-    heads = config["num_attention_heads"]
+
+def _attention(weights, name, config):
+    family, width, heads = config["model_type"], config["hidden_size"], config["num_attention_heads"]
     kv_heads = config.get("num_key_value_heads") or heads
     head_dim = config.get("head_dim") or width // heads
-    attention_bias = config.get("attention_bias") or config.get("use_bias")
-    mlp_bias = config.get("mlp_bias") or config.get("use_bias")
+    bias = config.get("attention_bias") or config.get("use_bias")
+    for part, count, gain in [("q", heads, _SHARP), ("k", kv_heads, _SHARP), ("v", kv_heads, 1.0)]:
+        with_gates = 2 if part == "q" and family.startswith("qwen3_5") else 1
+        weights.linear(f"{name}.{part}_proj", with_gates * count * head_dim, width, bias or family == "qwen2", gain)
+        if part != "v" and (family.startswith(("qwen3", "gemma3")) or config.get("use_qk_norm")):
+            shape = (count, head_dim) if family == "cohere" else head_dim
+            weights.norm(f"{name}.{part}_norm", shape, offset=_norm_offset(config))
+    weights.linear(f"{name}.o_proj", width, heads * head_dim, bias, 0.6)
+    if family == "phi3":
+        weights.fuse(f"{name}.qkv_proj", [f"{name}.{part}_proj" for part in "qkv"])
+
+
+def _latent_attention(weights, name, config):
+    width, heads, bias = config["hidden_size"], config["num_attention_heads"], config.get("attention_bias")
+    plain, rotary, value = (config[f"{part}_head_dim"] for part in ("qk_nope", "qk_rope", "v"))
+    if query_rank := config["q_lora_rank"]:
+        weights.linear(f"{name}.q_a_proj", query_rank, width, bias)
+        weights.norm(f"{name}.q_a_layernorm", query_rank)
+    weights.linear(
+        f"{name}.q{'_b' if query_rank else ''}_proj", heads * (plain + rotary), query_rank or width, gain=_SHARP
+    )
+    weights.linear(f"{name}.kv_a_proj_with_mqa", config["kv_lora_rank"] + rotary, width, bias, _SHARP)
+    weights.norm(f"{name}.kv_a_layernorm", config["kv_lora_rank"])
+    weights.linear(f"{name}.kv_b_proj", heads * (plain + value), config["kv_lora_rank"])
+    weights.linear(f"{name}.o_proj", width, heads * value, bias, 0.6)
+
+
+def _linear_attention(weights, name, config):
+    width, heads = config["hidden_size"], config["linear_num_value_heads"]
+    values = heads * config["linear_value_head_dim"]
+    channels = 2 * config["linear_num_key_heads"] * config["linear_key_head_dim"] + values
+    for part, outputs in [("qkv", channels), ("z", values), ("b", heads), ("a", heads)]:
+        weights.linear(f"{name}.in_proj_{part}", outputs, width)
+    weights.normal(f"{name}.conv1d.weight", (channels, 1, config["linear_conv_kernel_dim"]), 0.6)
+    weights.normal(f"{name}.dt_bias", heads, 0.5)
+    # Slow decays, so that early tokens still show in late logits.
+    weights.normal(f"{name}.A_log", heads, 1.0)
+    weights[f"{name}.A_log"] -= np.float32(2.5)
+    weights.norm(f"{name}.norm", config["linear_value_head_dim"])
+    weights.linear(f"{name}.out_proj", width, values, gain=0.8)
+
+
+def _mlp(weights, name, width, inner, bias=False, names=("gate_proj", "up_proj", "down_proj")):
+    for part, shape in zip(names, [(inner, width), (inner, width), (width, inner)], strict=True):
+        weights.linear(f"{name}.{part}", *shape, bias)
+
+
+def _has_experts(config, index):
+    family = config["model_type"]
+    if family == "ernie4_5_moe":
+        last = config.get("moe_layer_end_index", -1) % config["num_hidden_layers"]
+        within = config.get("moe_layer_start_index", 1) <= index <= last
+        return within and (index + 1) % config.get("moe_layer_interval", 1) == 0
+    if family == "qwen3_moe":
+        return index not in config["mlp_only_layers"] and (index + 1) % config.get("decoder_sparse_step", 1) == 0
+    return index >= config.get("first_k_dense_replace", 0) and "num_experts_per_tok" in config
+
+
+def _experts(weights, layer, config):
+    family, width = config["model_type"], config["hidden_size"]
+    inner = config.get("moe_intermediate_size", config["intermediate_size"])
+    counts = ("moe_num_experts", "num_experts", "num_local_experts", "n_routed_experts")
+    count = next(config[field] for field in counts if field in config)
+    name = f"{layer}.block_sparse_moe" if family in ("mixtral", "granitemoe") else f"{layer}.mlp"
+    weights.linear(f"{name}.router.layer" if family == "granitemoe" else f"{name}.gate", count, width, gain=1.5)
+    if family == "granitemoe":
+        weights.normal(f"{name}.input_linear.weight", (count, 2 * inner, width), width**-0.5)
+        weights.normal(f"{name}.output_linear.weight", (count, width, inner), 1.5 * inner**-0.5)
+        return
+    names = {"names": ("w1", "w3", "w2")} if family == "mixtral" else {}
+    for index in range(count):
+        _mlp(weights, f"{name}.experts.{index}", width, inner, **names)
+    if shared := config.get("moe_num_shared_experts") or config.get("n_shared_experts"):
+        _mlp(weights, f"{name}.shared_experts", width, shared * inner, config.get("use_bias"))
+    if family == "ernie4_5_moe":
+        weights.normal(f"{name}.moe_statics.e_score_correction_bias", (1, count), 0.1)
+    elif family == "deepseek_v3":
+        weights.normal(f"{name}.gate.e_score_correction_bias", count, 0.2)
+    elif family == "qwen3_5_moe_text":
+        _mlp(weights, f"{name}.shared_expert", width, config["shared_expert_intermediate_size"])
+        weights.linear(f"{name}.shared_expert_gate", 1, width)
+
+
+def _norm_offset(config):
+    """What the family adds to its norms' stored weights."""
+    return 1 if config["model_type"].startswith(("gemma", "qwen3_5")) else 0
+
+
+def _is_linear(config, index):
+    if "linear_num_key_heads" not in config:
+        return False
+    listed = config.get("layer_types")
+    return listed[index] == "linear_attention" if listed else (index + 1) % config["full_attention_interval"] > 0
+
+
+def _decoder(weights, config):
+    family, width, offset = config["model_type"], config["hidden_size"], _norm_offset(config)
+    norms = ["input", *([] if family.startswith("cohere") else ["post_attention"])]
+    norms += ["pre_feedforward", "post_feedforward"] if family.startswith("gemma") else []
     weights.normal("model.embed_tokens.weight", (config["vocab_size"], width), 0.35)
     for index in range(config["num_hidden_layers"]):
         layer = f"model.layers.{index}"
-        weights.norm(f"{layer}.input_layernorm", width)
-        for part, count, gain in [("q", heads, _SHARP), ("k", kv_heads, _SHARP), ("v", kv_heads, 1.0)]:
-            bias = attention_bias or family == "qwen2"
-            weights.linear(f"{layer}.self_attn.{part}_proj", count * head_dim, width, bias, gain)
-            if part != "v" and (family == "qwen3" or config.get("use_qk_norm")):
-                weights.norm(f"{layer}.self_attn.{part}_norm", (count, head_dim) if family == "cohere" else head_dim)
-        weights.linear(f"{layer}.self_attn.o_proj", width, heads * head_dim, attention_bias, 0.6)
-        if family != "cohere":
-            weights.norm(f"{layer}.post_attention_layernorm", width)
-        weights.linear(f"{layer}.mlp.gate_proj", inner, width, mlp_bias)
-        weights.linear(f"{layer}.mlp.up_proj", inner, width, mlp_bias)
-        weights.linear(f"{layer}.mlp.down_proj", width, inner, mlp_bias)
-    weights.norm("model.norm", width)
+        for norm in norms:
+            weights.norm(f"{layer}.{norm}_layernorm", width, offset=offset)
+        if _is_linear(config, index):
+            _linear_attention(weights, f"{layer}.linear_attn", config)
+        else:
+            (_latent_attention if family == "deepseek_v3" else _attention)(weights, f"{layer}.self_attn", config)
+        if _has_experts(config, index):
+            _experts(weights, layer, config)
+            continue
+        _mlp(
+            weights,
+            f"{layer}.mlp",
+            width,
+            config["intermediate_size"],
+            config.get("mlp_bias") or config.get("use_bias"),
+        )
+        if family == "phi3":
+            weights.fuse(f"{layer}.mlp.gate_up_proj", [f"{layer}.mlp.gate_proj", f"{layer}.mlp.up_proj"])
+    weights.norm("model.norm", width, offset=offset)
     if not config["tie_word_embeddings"]:
         weights.linear("lm_head", config["vocab_size"], width, gain=2.5)
 

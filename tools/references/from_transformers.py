@@ -21,9 +21,9 @@ class TransformersPeer(Peer):
     def __init__(self, source: str | Path) -> None:
         self.seq2seq = transformers.AutoConfig.from_pretrained(source).is_encoder_decoder
         auto = transformers.AutoModelForSeq2SeqLM if self.seq2seq else transformers.AutoModelForCausalLM
-        self.model, report = auto.from_pretrained(
-            source, dtype=torch.float32, attn_implementation="eager", output_loading_info=True
-        )
+        # The grouped product of experts refuses the tiny models' sizes.
+        plain = {"attn_implementation": "eager", "experts_implementation": "eager"}
+        self.model, report = auto.from_pretrained(source, dtype=torch.float32, output_loading_info=True, **plain)
         if report["missing_keys"]:
             raise ValueError(f"{source} leaves {report['missing_keys']} at random values.")
         self.tokenizer = transformers.AutoTokenizer.from_pretrained(source) if isinstance(source, str) else None
@@ -82,7 +82,7 @@ def _add_decoder_details(recording: Recording, peer: TransformersPeer) -> None:
     prompt = recording.record["prompts"][0]
     out = peer.forward(prompt, output_hidden_states=True, output_attentions=True)
     recording.arrays["hidden_states"] = torch.cat(out.hidden_states).numpy()
-    recording.arrays["attentions"] = torch.cat(out.attentions).numpy()
+    recording.arrays["attentions"] = torch.cat([each for each in out.attentions if each is not None]).numpy()
     # Rotary embeddings see only distances, so a mere offset would show nothing.
     positions = recording.record["position_ids"] = [3, 4, 5, 9, 10, 11, 40, 41, 200]
     recording.arrays["logits_at_positions"] = peer.forward(prompt, position_ids=positions).logits[0].numpy()

@@ -1,0 +1,88 @@
+"""DeepSeek's multi-head latent attention.
+
+Each head's key and value are projections of one latent vector. Here the key's projection is applied to the query, and
+the value's to the attention's result. So all heads attend over the same vector, and only that is cached.
+"""
+
+import functools
+from typing import NamedTuple
+
+import numpy as np
+from paddle import Tensor
+
+from paddlegen.backends.attention import AttentionSpec, CacheSpec, Rope
+from paddlegen.backends.dtypes import convert
+from paddlegen.backends.operations import Norm, SelectColumns
+from paddlegen.layers.attention import Context, SequenceHeads, span
+from paddlegen.layers.weights import Part, Weights
+from paddlegen.parallel.heads import HeadShare, share_heads
+
+_LATENT_EPSILON = 1e-6  # in transformers, whatever rms_norm_eps is
+
+
+class LatentSizes(NamedTuple):
+    heads: int
+    query_rank: int | None  # None: the queries have one projection, and not two of low rank
+    rank: int  # of the latent
+    plain: int  # the columns of a query or key that have no rotary positions
+    rotary: int  # those that have; this part of the key is the same for all heads
+    value: int
+
+
+class LatentAttention:
+    """`residual + out(attention(norm(x)))`."""
+
+    def __init__(
+        self, weights: Weights, width: int, sizes: LatentSizes, *, norm: Norm, rope: Rope, scale: float, bias: bool
+    ) -> None:
+        heads, query_rank, rank, plain, rotary, value = sizes
+        own, cached = share_heads(weights.mesh.tensor, heads, 1).heads, rotary + rank
+
+        def whole(name: str, outputs: int) -> list[Part]:
+            return [Part(name, outputs, [range(outputs)])]
+
+        def queries(name: str, inputs: int, norm: Norm) -> list:
+            part = Part(name, heads * (plain + rotary), [span(own, plain + rotary)])
+            return [weights.column_parallel([part], inputs, bias=False, norm=norm)]
+
+        if query_rank is None:
+            self._queries = queries("q_proj", width, norm)
+        else:
+            self._queries = [weights.column_parallel(whole("q_a_proj", query_rank), width, bias=bias, norm=norm)]
+            self._queries += queries("q_b_proj", query_rank, weights.norm("q_a_layernorm", query_rank, _LATENT_EPSILON))
+        self._latent = weights.column_parallel(whole("kv_a_proj_with_mqa", rank + rotary), width, bias=bias, norm=norm)
+        gains = weights.array("kv_a_layernorm.weight", (rank,), "norm")
+        self._latent_norm = weights.make_norm(gains[None], None, False, _LATENT_EPSILON)
+
+        # What is cached is [rotary key | latent], since rotary positions apply to a head's first columns.
+        up = weights.array("kv_b_proj.weight", (heads * (plain + value), rank), "linear")
+        up, dtype = up.reshape(heads, -1, rank)[own.start : own.stop], weights.held_dtype("kv_b_proj.weight")
+        to_latent = np.zeros((len(own), cached, plain + rotary), np.float32)
+        from_latent = np.zeros((len(own), value, cached), np.float32)
+        maker = weights.maker.for_own_caches("Latent attention")
+        if weights.backend is not None:
+            to_latent[:, :rotary, plain:], to_latent[:, rotary:, :plain] = np.eye(rotary), up[:, :plain].swapaxes(1, 2)
+            from_latent[:, :, rotary:] = up[:, plain:]
+            self._to_latent, self._from_latent = (
+                maker.head_linear(convert(x, dtype)) for x in (to_latent, from_latent)
+            )
+        key = len(own) * cached
+        self._join = SelectColumns(maker, [range(key), range(key + rank, key + cached), range(key, key + rank)])
+
+        def columns(share: HeadShare) -> list[range]:
+            return [span(share.heads, cached), range(key, key + cached)]
+
+        self._heads = SequenceHeads(weights, len(own), 1, columns, cached)
+        spec = AttentionSpec(len(self._heads.own.heads), 1, cached, scale, rope=rope)
+        self._attention = weights.attention(CacheSpec("decoder", 1, cached, latent=True), spec, maker)
+        self._out = weights.row_parallel("o_proj", width, heads * value, span(own, value), bias=bias)
+
+    def __call__(self, x: Tensor, context: Context, residual: Tensor | None) -> Tensor:
+        return context.sharding.sliced(functools.partial(self._partial, context), x, residual, context.batch)
+
+    def _partial(self, context: Context, x: Tensor, residual: Tensor | None) -> Tensor:
+        latent, queries = self._latent_norm(self._latent(x)), x
+        for linear in self._queries:
+            queries = linear(queries)
+        mixed = self._heads.attend(self._attention, self._join(self._to_latent(queries), latent), context)
+        return self._out(self._from_latent(mixed), residual)
