@@ -179,7 +179,7 @@ def _check_field(name: str, hint: Any, value: Any) -> None:
     if kind not in allowed and Any not in allowed:
         wanted = " or ".join("null" if each is type(None) else each.__name__ for each in allowed)
         raise CheckpointError(f"{name} must be {wanted}, not {value!r:.80}.")
-    if kind in _LARGEST and not name.endswith("_token_id"):
+    if kind in _LARGEST and not name.endswith(("_token_id", "_end_index")):
         if value > _LARGEST[kind]:
             raise CheckpointError(f"{name} is too large: {value!r:.80}.")
         if not (value >= 0 if name.endswith(_MAY_BE_ZERO) else value > 0):

@@ -30,14 +30,14 @@ class Ernie4_5_MoeConfig(Ernie4_5Config):
     moe_num_experts: int = 64
     moe_num_shared_experts: int = 2
     moe_layer_start_index: int = 1
-    moe_layer_end_index: Any = -1  # the last layer with experts; -1 for the model's last
+    moe_layer_end_index: int = -1  # the last layer with experts; -1 for the model's last
     moe_layer_interval: int = 1
     moe_norm_min: float = 1e-12
     moe_use_aux_free: bool | None = None  # false: a checkpoint may lack the correction bias
 
     def validate(self) -> None:
         super().validate()
-        if type(self.moe_layer_end_index) is not int or self.moe_layer_end_index < -1:
+        if self.moe_layer_end_index < -1:
             raise CheckpointError(f"moe_layer_end_index must be a layer or -1, not {self.moe_layer_end_index!r:.80}.")
 
     def _renames(self, stored: Collection[str]) -> Sequence[tuple[str, str | None]]:
