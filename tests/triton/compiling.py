@@ -1,15 +1,15 @@
 """Prints a line about each kernel that one layer of an 8B model launches, compiled for the given capability."""
 
+import io
 import json
 import re
-import subprocess
 import sys
-import tempfile
+from contextlib import redirect_stdout
 from types import SimpleNamespace
 
 import numpy as np
+import triton
 from triton.backends.compiler import GPUTarget
-from triton.backends.nvidia.compiler import get_ptxas
 
 from paddlegen.backends.dtypes import DTYPES
 from paddlegen.backends.sampling import EditKind, LogitEdit, SamplerRow
@@ -82,28 +82,23 @@ def launch_quantized(backend, layout, counts):
     backend.matrix([part]).embedding()(np.array([1]))
 
 
-def spilled_bytes(kernel, capability):
-    with tempfile.NamedTemporaryFile("w", suffix=".ptx") as file:
-        file.write(kernel.asm["ptx"])
-        file.flush()
-        architecture = re.search(r"\.target (\w+)", kernel.asm["ptx"])[1]
-        command = [get_ptxas(capability).path, "-v", f"--gpu-name={architecture}", file.name, "-o", "/dev/null"]
-        log = subprocess.run(command, capture_output=True, text=True, check=True).stderr
-    return sum(map(int, re.findall(r"(\d+) bytes spill stores", log))), int(re.search(r"Used (\d+) registers", log)[1])
+def compiled(launch, target):
+    """The kernel, and the assembler's log on that very binary, or no log if an earlier launch had the same kernel."""
+    with triton.knobs.nvidia.scope(), triton.knobs.compilation.scope(), redirect_stdout(io.StringIO()) as log:
+        triton.knobs.nvidia.dump_ptxas_log = triton.knobs.compilation.always_compile = True
+        return launch.compiled(target), log.getvalue()
 
 
 def main(capability):
-    target, seen = GPUTarget("cuda", capability, 32), set()
     for launch in launches():
-        kernel = launch.compiled(target)
-        if id(kernel) not in seen:
-            seen.add(id(kernel))
-            ptx, (spilled, registers) = kernel.asm["ptx"], spilled_bytes(kernel, capability)
+        kernel, log = compiled(launch, GPUTarget("cuda", capability, 32))
+        if log:
+            ptx = kernel.asm["ptx"]
             report = {
                 "kernel": kernel.name,
                 "shared": kernel.metadata.shared,
-                "spilled": spilled,
-                "registers": registers,
+                "spilled": max(map(int, re.findall(r"(\d+) bytes spill stores", log))),
+                "registers": int(re.search(r"Used (\d+) registers", log)[1]),
                 "wide loads": bool(re.search(r"ld\.global\S*\.(v4\.b32|v2\.b64|v8\.b32)|cp\.async\.cg", ptx)),
                 "tensor cores": bool(re.search(r"mma\.sync|wgmma\.mma_async|tcgen05\.mma", ptx)),
                 # How many neighbours along the depth a thread gives the tensor cores, and the loads not fetched ahead.

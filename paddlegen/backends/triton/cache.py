@@ -9,7 +9,7 @@ import numpy as np
 from paddlegen.backends.attention import CacheShape, CacheStorage, PagedSequence
 from paddlegen.backends.triton.device import Device
 from paddlegen.backends.triton.kernels import elementwise
-from paddlegen.backends.triton.kernels.attention import SEGMENT, TILE_QUERIES, UNIT, part_elements
+from paddlegen.backends.triton.kernels.attention import SEGMENT, UNIT, part_elements, tile_queries
 from paddlegen.backends.triton.launch import ARRAY_DTYPES, Pointer
 
 _LARGEST_SLAB = 1 << 30
@@ -73,6 +73,7 @@ class TritonBatch:
 
     def tiles(self, group: int) -> np.ndarray:
         """The tiles of queries, where `group` heads share a key-value head."""
-        counts = -(-self._sequences[:, 1] * group // TILE_QUERIES)
+        size = tile_queries(self.storage.shape.head_dim)
+        counts = -(-self._sequences[:, 1] * group // size)
         numbers = np.arange(counts.sum()) - np.repeat(counts.cumsum() - counts, counts)
-        return np.column_stack([self._sequences.repeat(counts, axis=0), numbers * TILE_QUERIES])
+        return np.column_stack([self._sequences.repeat(counts, axis=0), numbers * size])

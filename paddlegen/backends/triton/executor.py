@@ -1,53 +1,27 @@
 """Runs a program as Triton kernels, and a decoding step as one CUDA graph.
 
 All that a pass reads from the host, which is ids, positions and block tables, goes up in one int64 array, the frame.
-A `_Pass` is the launches for one frame layout, with their memory. A decoding step pads its frame to one of a few
+A `Pass` is the launches for one frame layout, with their memory. A decoding step pads its frame to one of a few
 layouts, whose passes are kept and captured.
 """
 
-import itertools
 import threading
-from collections import defaultdict
-from collections.abc import Callable, Hashable, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
 
 from paddlegen.backends.attention import CacheSpec, ForwardBatch
 from paddlegen.backends.dtypes import DTYPES
-from paddlegen.backends.operations import Attention, Embed, FusedLinear, Norm
-from paddlegen.backends.program import INDICES, Add, AllReduce, Buffer, Program, Scale, SelectRows
-from paddlegen.backends.triton.cuda import Runnable
-from paddlegen.backends.triton.device import Device
-from paddlegen.backends.triton.kernels import attention, elementwise, linear
-from paddlegen.backends.triton.launch import Pointer, ceil_div, power_of_two
+from paddlegen.backends.operations import Attention, Embed
+from paddlegen.backends.program import INDICES, Buffer, Program, SelectRows
+from paddlegen.backends.triton.kernels import attention, elementwise
+from paddlegen.backends.triton.launch import ceil_div, power_of_two
+from paddlegen.backends.triton.passes import LIVE_ROWS, Buffers, Layout, Pass
 from paddlegen.errors import InputError
 
 _MOST_CAPTURED_ROWS = 256
 _LEAST_CAPTURED_SEGMENTS = 4
-
-_Buffers = dict[tuple[int, int, str], list[Any]]  # by rows, width and dtype
-
-
-class _Layout(NamedTuple):
-    """All that a pass's launches depend on."""
-
-    rows: tuple[tuple[str, int], ...]  # of each kind of buffer
-    sizes: tuple[tuple[Hashable, int], ...]  # of each array in the frame
-    # For each cache, its block size and the segments that attention is split into, or 0 where it is not split.
-    caches: tuple[tuple[Hashable, tuple[int, int]], ...]
-
-
-class _InPlaceSum(NamedTuple):
-    """An all-reduce between the kernels. NCCL orders it with their stream, so a graph captures it too."""
-
-    device: Device
-    operation: AllReduce
-    x: Any
-
-    def run(self, stream: int) -> None:
-        if (total := self.operation(self.x)) is not self.x:
-            elementwise.scale_add(self.device.pointer(total), self.device.pointer(self.x), *total.shape).run(stream)
 
 
 class TritonExecutable:
@@ -64,9 +38,9 @@ class TritonExecutable:
         for operation, inputs, _ in program.instructions:
             if isinstance(operation, Embed | SelectRows):
                 self._bounds[inputs[-1]] = operation.id_count if isinstance(operation, Embed) else inputs[0].rows
-        self._graphs: dict[_Layout, tuple[_Pass, Callable[[], None]]] = {}
+        self._graphs: dict[Layout, tuple[Pass, Callable[[], None]]] = {}
         # Graphs run one at a time, so they share their buffers. Otherwise each context length would add its logits.
-        self._buffers: _Buffers = {}
+        self._buffers: Buffers = {}
         self._lock = threading.Lock()
 
     def __call__(self, batch: ForwardBatch, inputs: Sequence[Any]) -> list[Any]:
@@ -82,9 +56,9 @@ class TritonExecutable:
         if decoding and not tensors and len(rows) == 1 and max(rows.values()) <= _MOST_CAPTURED_ROWS:
             return self._replay(rows, arrays, batches)
         caches = [(cache, (own.storage.block_size, decoding * own.segments)) for cache, own in batches.items()]
-        layout = _Layout(tuple(rows.items()), tuple((name, x.size) for name, x in arrays.items()), tuple(caches))
+        layout = Layout(tuple(rows.items()), tuple((name, x.size) for name, x in arrays.items()), tuple(caches))
         longest = {cache: own.longest for cache, own in batches.items() if reports}
-        once = _Pass(self._backend, self._program, layout, tensors, longest, {})
+        once = Pass(self._backend, self._program, layout, tensors, longest, {})
         once.fill(arrays)
         self._device.run(once.launches)
         if reports:
@@ -102,14 +76,15 @@ class TritonExecutable:
             longest = max(power_of_two(own.longest), _LEAST_CAPTURED_SEGMENTS * attention.SEGMENT)
             sizes[cache, "table"] = room * ceil_div(longest, block_size)
             caches.append((cache, (block_size, max(power_of_two(own.segments), _LEAST_CAPTURED_SEGMENTS))))
-        layout, device = _Layout(((kind, room),), tuple(sizes.items()), tuple(caches)), self._device
+        arrays[LIVE_ROWS], sizes[LIVE_ROWS] = np.array([count]), 1
+        layout, device = Layout(((kind, room),), tuple(sizes.items()), tuple(caches)), self._device
         with self._lock:
             if layout in self._graphs:
                 kept, replay = self._graphs[layout]
                 kept.fill(arrays)
                 replay()
             else:
-                kept = _Pass(self._backend, self._program, layout, {}, {}, self._buffers)
+                kept = Pass(self._backend, self._program, layout, {}, {}, self._buffers)
                 kept.fill(arrays)
                 # Running it first also compiles and loads the kernels, which a capture does not allow.
                 device.run(kept.launches)
@@ -138,146 +113,3 @@ class TritonExecutable:
             if not 0 <= arrays[buffer].min() <= arrays[buffer].max() < rows.get(bound, bound):
                 raise InputError(f"An id is outside the range from 0 to {rows.get(bound, bound) - 1}.")
         return rows, arrays, tensors
-
-
-class _Pass:
-    """`longest` has each cache's longest sequence if attention weights are wanted. It uses and adds to `buffers`."""
-
-    def __init__(
-        self,
-        backend: Any,
-        program: Program,
-        layout: _Layout,
-        tensors: dict[Buffer, Any],
-        longest: dict[Any, int],
-        buffers: _Buffers,
-    ) -> None:
-        self._backend, self._device = backend, backend.device
-        self._rows, self._sizes, self._caches = dict(layout.rows), dict(layout.sizes), dict(layout.caches)
-        self._longest = longest
-        # Even sizes keep every array aligned.
-        *starts, size = itertools.accumulate((size + size % 2 for size in self._sizes.values()), initial=0)
-        self._starts = dict(zip(self._sizes, starts, strict=True))
-        self._frame = self._device.empty([size], "int64") if size else None
-        self.launches: list[Runnable] = []
-        self.attentions: list[Any] = []
-        self._tensors, self._buffers = tensors, buffers  # launches have only their addresses
-        self._spare: _Buffers = defaultdict(list, {kind: list(arrays) for kind, arrays in buffers.items()})
-
-        values = dict(tensors)
-        last_reads = {x: index for index, each in enumerate(program.instructions) for x in each.inputs}
-        for index, (operation, inputs, output) in enumerate(program.instructions):
-            if isinstance(operation, AllReduce):
-                values[output] = values[inputs[0]]
-                self.launches.append(_InPlaceSum(self._device, operation, values[output]))
-                continue
-            pointers = [self._device.pointer(values[x]) if x.width else self._in_frame(x) for x in inputs]
-            values[output] = self._take(self._rows[output.rows], output.width, self._dtype(operation, pointers))
-            self._add(operation, inputs[0].width, pointers, values[output])
-            for x in set(inputs) - {*program.inputs, *program.outputs}:
-                if last_reads[x] == index:
-                    self._give_back(values[x])
-        self.outputs = [values[x] for x in program.outputs]
-
-    def fill(self, arrays: dict[Any, np.ndarray]) -> None:
-        if self._frame is not None:
-            frame = np.zeros(self._frame.shape[0], np.int64)
-            for name, array in arrays.items():
-                start = self._starts[name]
-                if isinstance(name, tuple) and name[1] == "slots":
-                    frame[start : start + self._sizes[name]] = -1
-                frame[start : start + array.size] = array.ravel()
-            self._device.write(self._frame, frame)
-
-    def _in_frame(self, name: Hashable) -> Pointer:
-        return self._device.pointer(self._frame).advanced(self._starts[name])
-
-    def _take(self, rows: int, width: int, dtype: str) -> Any:
-        if spare := self._spare[rows, width, dtype]:
-            return spare.pop()
-        array = self._device.empty([rows, width], dtype)
-        self._buffers.setdefault((rows, width, dtype), []).append(array)
-        return array
-
-    def _give_back(self, array: Any) -> None:
-        self._spare[array.shape[0], array.shape[1], self._device.pointer(array).dtype].append(array)
-
-    def _dtype(self, operation: Any, inputs: list[Pointer]) -> str:
-        """Of an operation's result."""
-        if isinstance(operation, FusedLinear | Attention) and inputs[0].dtype != self._backend.dtype:
-            raise InputError(f"This model's layers take {self._backend.dtype}, but one got {inputs[0].dtype}.")
-        if isinstance(operation, FusedLinear) and operation.gives_logits:
-            return "float32"
-        return self._backend.dtype if isinstance(operation, Embed) else inputs[0].dtype
-
-    def _add(self, operation: Any, width: int, inputs: list[Pointer], output: Any) -> None:
-        x, second, out, rows = inputs[0], (*inputs, None)[1], self._device.pointer(output), output.shape[0]
-        if isinstance(operation, Add | Scale):
-            self.launches.append(elementwise.scale_add(x, out, rows, width, getattr(operation, "factor", 1), second))
-        elif isinstance(operation, SelectRows):
-            self.launches.append(elementwise.scale_add(x, out, rows, width, indices=second))
-        elif isinstance(operation, Embed):
-            for section in operation.matrix.sections:  # type: ignore[attr-defined]
-                self.launches.append(linear.embed(x, section, operation.first_id, out, rows, output.shape[1]))
-        elif isinstance(operation, Norm):
-            self._add_norm(operation, x, out, rows, width)
-        elif isinstance(operation, FusedLinear):
-            self._add_linear(operation, x, second, out, rows)
-        else:
-            self._add_attention(operation, x, out, rows)
-
-    def _add_norm(self, norm: Norm, x: Pointer, out: Pointer, rows: int, width: int) -> None:
-        weight, bias = self._device.pointer(norm.weight), self._device.optional(norm.bias)
-        self.launches.append(elementwise.norm(x, weight, bias, out, rows, width, norm))
-
-    def _add_linear(self, operation: Any, x: Pointer, residual: Pointer | None, out: Pointer, rows: int) -> None:
-        device, norm, matrix, fused = self._device, operation.norm, operation.matrix, linear.InputNorm()
-        scratch = []
-
-        def borrow(width: int) -> Pointer:
-            scratch.append(self._take(rows, width, x.dtype))
-            return device.pointer(scratch[-1])
-
-        if norm is not None and rows <= linear.FEW_ROWS and all(each.order is None for each in matrix.sections):
-            fused = linear.InputNorm(
-                device.pointer(norm.weight), device.optional(norm.bias), norm.epsilon, bool(norm.centered)
-            )
-        elif norm is not None:
-            given, x = x, borrow(matrix.inputs)
-            self._add_norm(norm, given, x, rows, matrix.inputs)
-        common = device.optional(operation.bias), fused, operation.activation, residual, out, rows
-        for section in matrix.sections:
-            placed, inputs = x, matrix.inputs
-            if section.order is not None:  # once, since inside the product every program would gather them again
-                placed, inputs = borrow(section.depth), section.depth
-                self.launches.append(elementwise.reorder(x, section.order, placed, rows, matrix.inputs, inputs))
-            self.launches.append(linear.linear(placed, section, *common, inputs, matrix.outputs))
-        for array in scratch:
-            self._give_back(array)
-
-    def _add_attention(self, operation: Attention, x: Pointer, out: Pointer, rows: int) -> None:
-        device, spec, name = self._device, operation.spec, operation.cache
-        (block_size, segments), tiles = self._caches[name], (name, spec.heads // spec.kv_heads)
-        positions, slots, table = (self._in_frame((name, each)) for each in ("positions", "slots", "table"))
-        base, tile_count = self._backend.cache_base, self._sizes[tiles] // 6
-        cache = attention.PagedCache(base, block_size, positions, slots, self._in_frame(tiles), tile_count, table)
-        queries = self._take(rows, spec.heads * attention.padded(spec.head_dim), x.dtype) if operation.reads else None
-        frequencies, bias = self._backend.table(spec.rope), self._backend.table(spec.bias)
-        self.launches.append(
-            attention.rotate_and_store(operation, x, frequencies, cache, device.optional(queries), rows)
-        )
-        if queries is None:
-            return
-        common = operation, device.pointer(queries), bias, cache
-        if segments:
-            partials = self._take(rows * segments, attention.partial_width(operation), "float32")
-            self.launches.append(attention.attend(*common, device.pointer(partials), segments))
-            self.launches.append(attention.merge(operation, device.pointer(partials), segments, out, rows))
-            self._give_back(partials)
-        elif self._longest and operation.stores:  # only self-attention reports its weights
-            self.attentions.append(device.empty([rows, spec.heads, self._longest[name]], "float32"))
-            weights = device.pointer(self.attentions[-1])
-            self.launches.append(attention.attend(*common, out, weights=weights, longest=self._longest[name]))
-        else:
-            self.launches.append(attention.attend(*common, out))
-        self._give_back(queries)

@@ -2,6 +2,7 @@
 
 import dataclasses
 import itertools
+from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,9 +11,11 @@ import numpy as np
 from paddlegen.backends.base import Backend, Matrix
 from paddlegen.backends.dtypes import convert
 from paddlegen.backends.grouped import GroupedWeight, pack
+from paddlegen.backends.operations import Experts
 from paddlegen.backends.parts import Weight, as_floats, sections
 from paddlegen.backends.rotated import RotatedWeight
 from paddlegen.backends.triton.device import Device
+from paddlegen.backends.triton.kernels.experts import weight_table
 from paddlegen.backends.triton.kernels.weights import TABLE_ROWS, TILE_DEPTH, Section
 
 _INT8_GROUP = 64
@@ -48,6 +51,24 @@ class TritonMatrix(Matrix):
 
     def _hold_bias(self, bias: np.ndarray) -> Any:
         return self._device.upload(convert(bias, "float32").ravel())
+
+
+class TritonExperts(Experts):
+    """Each expert's matrices stay where they are. For each layout among them, a table on the GPU says where."""
+
+    def __init__(self, experts: Experts, device: Device) -> None:
+        super().__init__(**vars(experts))
+        self.up_layouts, self.down_layouts = _layouts(device, self.up), _layouts(device, self.down)
+
+
+def _layouts(device: Device, matrices: Sequence[Any]) -> list[tuple[Section, Any]]:
+    """One section of each layout, and the table that leads from it to the others."""
+    alike: dict[Any, dict[int, Section]] = defaultdict(dict)
+    for expert, matrix in enumerate(matrices):
+        for section in matrix.sections:
+            alike[section.layout()][expert] = section
+    bases = [(own[min(own)], own) for own in alike.values()]
+    return [(base, device.upload(weight_table(base, own, len(matrices)))) for base, own in bases]
 
 
 class _Floats:

@@ -16,11 +16,11 @@ import triton
 import triton.language as tl
 
 from paddlegen.backends.operations import Attention
+from paddlegen.backends.triton.kernels.elementwise import tanh
 from paddlegen.backends.triton.launch import Launch, Pointer, ceil_div, power_of_two
 
 UNIT = 16
 SEGMENT = 256  # keys
-TILE_QUERIES = 64  # each is one head of one token; the heads of a tile share their key-value head
 _TILE_KEYS = 32
 _LOG2_E = tl.constexpr(math.log2(math.e))
 _NO_SCORE = tl.constexpr(-1e30)  # finite, so that merging a segment without visible keys changes no bit
@@ -28,6 +28,11 @@ _NO_SCORE = tl.constexpr(-1e30)  # finite, so that merging a segment without vis
 
 def padded(head_dim: int) -> int:
     return max(power_of_two(head_dim), 16)
+
+
+def tile_queries(head_dim: int) -> int:
+    """Each is one head of one token, and they share their key-value head. More would not fit the registers."""
+    return 64 if head_dim <= 128 else 32
 
 
 def part_elements(block_size: int, head_dim: int, dtype: str) -> int:
@@ -83,18 +88,26 @@ def _load_cached(cache, scales, parts, keys, held, dtype: tl.constexpr, BLOCK_SI
 
 @triton.jit
 def _rotated_heads(
-    x, cos, sin, COUNT: tl.constexpr, HEAD: tl.constexpr, PADDED: tl.constexpr, ROPE: tl.constexpr, ROOM: tl.constexpr
+    x,
+    cos,
+    sin,
+    COUNT: tl.constexpr,
+    HEAD: tl.constexpr,
+    PADDED: tl.constexpr,
+    PAIRS: tl.constexpr,
+    INTERLEAVED: tl.constexpr,
+    ROOM: tl.constexpr,
 ):
     heads, dims = tl.arange(0, ROOM)[:, None], tl.arange(0, PADDED)[None, :]
     inside = (heads < COUNT) & (dims < HEAD)
     values = tl.load(x + heads * HEAD + dims, inside, 0.0).to(tl.float32)
-    if ROPE != "none":
-        if ROPE == "interleaved":
+    if PAIRS > 0:
+        if INTERLEAVED:
             partners, leading = dims ^ 1, dims % 2 == 0
         else:
-            partners, leading = (dims + HEAD // 2) % HEAD, dims < HEAD // 2
-        others = tl.load(x + heads * HEAD + partners, inside, 0.0).to(tl.float32)
-        values = values * cos + tl.where(leading, -others, others) * sin
+            partners, leading = (dims + PAIRS) % (2 * PAIRS), dims < PAIRS
+        others = tl.load(x + heads * HEAD + partners, inside & (dims < 2 * PAIRS), 0.0).to(tl.float32)
+        values = tl.where(dims < 2 * PAIRS, values * cos + tl.where(leading, -others, others) * sin, values)
     return values
 
 
@@ -116,34 +129,37 @@ def _rotate_and_store(
     BLOCK_SIZE: tl.constexpr,
     PART: tl.constexpr,
     UNIT: tl.constexpr,
-    ROPE: tl.constexpr,
+    PAIRS: tl.constexpr,
+    INTERLEAVED: tl.constexpr,
+    LONG: tl.constexpr,
     GROWTH: tl.constexpr,
     HEAD_ROOM: tl.constexpr,
     KV_ROOM: tl.constexpr,
 ):
-    """HEADS or KV_HEADS is 0 where `x` has no queries, or no keys and values."""
+    """HEADS or KV_HEADS is 0 where `x` has no queries, or no keys and values. PAIRS is 0 where nothing is rotated."""
     token, dims = tl.program_id(0).to(tl.int64), tl.arange(0, PADDED)[None, :]
     x += token * (HEADS + 2 * KV_HEADS) * HEAD
     cos, sin = 1.0, 0.0
-    if ROPE != "none":
-        pairs = dims // 2 if ROPE == "interleaved" else dims % (HEAD // 2)
-        position, rates = tl.load(positions + token), tl.load(frequencies + pairs, dims < HEAD, 0.0)
+    if PAIRS > 0:
+        pairs, position = dims // 2 if INTERLEAVED else dims % PAIRS, tl.load(positions + token)
+        rates, excess = tl.load(frequencies + pairs, dims < 2 * PAIRS, 0.0), tl.maximum(position >> 32, 0)
+        # Dynamic scaling and longrope, as in `Rope.angles`.
         if GROWTH > 0:
-            # Dynamic scaling, as in `Rope.angles`.
-            stretch = 1.0 + GROWTH * tl.maximum(position >> 32, 0).to(tl.float32)
-            rates *= tl.exp(-tl.log(stretch) * pairs / (HEAD // 2 - 1))
+            rates *= tl.exp(-tl.log(1.0 + GROWTH * excess.to(tl.float32)) * pairs / max(PAIRS - 1, 1))
+        if LONG:
+            rates = tl.where(excess > 0, tl.load(frequencies + PAIRS + pairs, dims < 2 * PAIRS, 0.0), rates)
         angles = position.to(tl.int32).to(tl.float32) * rates
         cos, sin = tl.cos(angles) * rope_scale, tl.sin(angles) * rope_scale
     if HEADS > 0:
         heads = tl.arange(0, HEAD_ROOM)[:, None]
-        rotated = _rotated_heads(x, cos, sin, HEADS, HEAD, PADDED, ROPE, HEAD_ROOM)
+        rotated = _rotated_heads(x, cos, sin, HEADS, HEAD, PADDED, PAIRS, INTERLEAVED, HEAD_ROOM)
         tl.store(queries + (token * HEADS + heads) * PADDED + dims, rotated, heads < HEADS)
     if KV_HEADS > 0:
         block, slot = tl.load(slots + 2 * token), tl.load(slots + 2 * token + 1)
         kv_heads = tl.arange(0, KV_ROOM)[:, None]
         parts = block * UNIT + (2 * layer * KV_HEADS + kv_heads) * PART
-        keys = _rotated_heads(x + HEADS * HEAD, cos, sin, KV_HEADS, HEAD, PADDED, ROPE, KV_ROOM)
-        values = _rotated_heads(x + (HEADS + KV_HEADS) * HEAD, cos, sin, KV_HEADS, HEAD, PADDED, "none", KV_ROOM)
+        keys = _rotated_heads(x + HEADS * HEAD, cos, sin, KV_HEADS, HEAD, PADDED, PAIRS, INTERLEAVED, KV_ROOM)
+        values = _rotated_heads(x + (HEADS + KV_HEADS) * HEAD, cos, sin, KV_HEADS, HEAD, PADDED, 0, False, KV_ROOM)
         wanted = kv_heads < tl.where(slot >= 0, KV_HEADS, 0)
         _store_cached(cache, scales, parts, slot, keys, wanted, BLOCK_SIZE, PADDED)
         _store_cached(cache, scales, parts + KV_HEADS * PART, slot, values, wanted, BLOCK_SIZE, PADDED)
@@ -157,7 +173,10 @@ def _shape_constants(operation: Attention) -> dict[str, int]:
 def rotate_and_store(
     operation: Attention, x: Pointer, frequencies: Pointer | None, cache: PagedCache, queries: Pointer | None, rows: int
 ) -> Launch:
-    """Writes the keys and values to the cache, and the queries to [rows, heads, padded head size]."""
+    """Writes the keys and values to the cache, and the queries to [rows, heads, padded head size].
+
+    With longrope, `frequencies` has the long ones after the others.
+    """
     spec, rope = operation.spec, operation.spec.rope
     pointers = {"x": x, "positions": cache.positions, "frequencies": frequencies, "slots": cache.slots}
     arguments = {**cache.arguments(), "queries": queries, "layer": operation.layer}
@@ -165,13 +184,15 @@ def rotate_and_store(
         "HEADS": spec.heads * operation.reads,
         "KV_HEADS": spec.kv_heads * operation.stores,
         **cache.constants(spec.head_dim),
-        "ROPE": "none" if rope is None else "interleaved" if rope.interleaved else "halves",
+        "PAIRS": len(rope.frequencies) if rope else 0,
+        "INTERLEAVED": bool(rope and rope.interleaved),
+        "LONG": bool(rope and rope.long_frequencies is not None),
         "GROWTH": float(rope.growth if rope else 0),
         "HEAD_ROOM": power_of_two(spec.heads),
         "KV_ROOM": power_of_two(spec.kv_heads),
     }
     scale = {"rope_scale": float(rope.scale if rope else 1)}
-    return Launch(_rotate_and_store, (rows,), {**pointers, **arguments, **scale}, constants, warps=8)
+    return Launch(_rotate_and_store, (rows,), {**pointers, **arguments, **scale}, constants, warps=8, registers=255)
 
 
 @triton.jit
@@ -202,11 +223,13 @@ def _scores(
     CAUSAL: tl.constexpr,
     WINDOW: tl.constexpr,
     REACH: tl.constexpr,
+    SOFTCAP: tl.constexpr,
 ):
     """The scores in base 2, minus infinity where hidden, and the offsets of the keys' parts."""
     parts = tl.load(table + keys // BLOCK_SIZE, held, 0) * UNIT + head_part
     lines = _load_cached(cache, scales, parts, keys, held, queries.dtype, BLOCK_SIZE, PADDED)
-    scores = tl.dot(queries, tl.trans(lines), input_precision="ieee") * (scale * _LOG2_E)
+    scores = tl.dot(queries, tl.trans(lines), input_precision="ieee")
+    scores = tanh(scores * (scale / SOFTCAP)) * (SOFTCAP * _LOG2_E) if SOFTCAP > 0 else scores * (scale * _LOG2_E)
     distance, visible = keys[None, :] - places[:, None], held[None, :]
     if bias is not None:
         clipped = tl.minimum(tl.maximum(distance, -REACH), REACH)
@@ -242,6 +265,7 @@ def _attend(
     CAUSAL: tl.constexpr,
     WINDOW: tl.constexpr,
     REACH: tl.constexpr,
+    SOFTCAP: tl.constexpr,
     SEGMENT: tl.constexpr,
     TILE_QUERIES: tl.constexpr,
     TILE_KEYS: tl.constexpr,
@@ -279,7 +303,7 @@ def _attend(
             held = (keys >= begin) & (keys < end)
             scores, parts = _scores(
                 own, places, heads, keys, held, cache, scales, head_part, table, bias, scale,
-                PADDED, BLOCK_SIZE, UNIT, CAUSAL, WINDOW, REACH,
+                PADDED, BLOCK_SIZE, UNIT, CAUSAL, WINDOW, REACH, SOFTCAP,
             )  # fmt: skip
             new_top = tl.maximum(top, tl.max(scores, 1))
             shares, kept = tl.exp2(scores - new_top[:, None]), tl.exp2(top - new_top)
@@ -303,7 +327,7 @@ def _attend(
             keys = start + tl.arange(0, TILE_KEYS)
             scores, parts = _scores(
                 own, places, heads, keys, (keys >= begin) & (keys < end), cache, scales, head_part, table, bias, scale,
-                PADDED, BLOCK_SIZE, UNIT, CAUSAL, WINDOW, REACH,
+                PADDED, BLOCK_SIZE, UNIT, CAUSAL, WINDOW, REACH, SOFTCAP,
             )  # fmt: skip
             wanted = real[:, None] & (keys[None, :] < longest)
             reported = tl.exp2(scores - all_top[:, None]) / all_total[:, None]
@@ -335,8 +359,8 @@ def attend(
     constants = {
         **_shape_constants(operation),
         **{**cache.constants(spec.head_dim), "CAUSAL": spec.causal, "WINDOW": spec.window},
-        **{"REACH": spec.bias.reach if spec.bias else 0, "SEGMENT": SEGMENT},
-        **{"TILE_QUERIES": TILE_QUERIES, "TILE_KEYS": _TILE_KEYS},
+        **{"REACH": spec.bias.reach if spec.bias else 0, "SOFTCAP": float(spec.softcap), "SEGMENT": SEGMENT},
+        **{"TILE_QUERIES": tile_queries(spec.head_dim), "TILE_KEYS": _TILE_KEYS},
     }
     grid = cache.tile_count, spec.kv_heads, segments or 1
     return Launch(_attend, grid, arguments, constants, warps=8, stages=3, registers=None if segments else 255)

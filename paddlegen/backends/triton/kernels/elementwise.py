@@ -1,6 +1,7 @@
-"""Kernels in which one program takes a few rows: norms, sums, and copies."""
+"""Kernels in which one program takes a few rows: norms, sums, gates and copies."""
 
 import math
+from typing import Any
 
 import triton
 import triton.language as tl
@@ -10,6 +11,44 @@ from paddlegen.backends.triton.launch import Launch, Pointer, ceil_div, power_of
 
 _ROWS = 4
 _COLUMNS = 1024
+
+
+def row_tiling(rows: int, width: int, columns: int = _COLUMNS) -> tuple[tuple[int, int], dict[str, Any]]:
+    """The grid and the constants of a kernel that writes [rows, width] by `row_tile`."""
+    columns = min(power_of_two(width), columns)
+    return (ceil_div(rows, _ROWS), ceil_div(width, columns)), {"WIDTH": width, "ROWS": _ROWS, "COLUMNS": columns}
+
+
+@triton.jit
+def row_tile(rows, WIDTH: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr):
+    """This program's rows and columns, and the mask of those that exist."""
+    row = (tl.program_id(0) * ROWS + tl.arange(0, ROWS))[:, None].to(tl.int64)
+    columns = (tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS))[None, :]
+    return row, columns, (row < rows) & (columns < WIDTH)
+
+
+@triton.jit
+def activate(x, ACTIVATION: tl.constexpr):
+    if ACTIVATION == "relu":
+        x = tl.where(x < 0, 0.0, x)
+    elif ACTIVATION == "sigmoid":
+        x = 1 / (1 + tl.exp(-x))
+    elif ACTIVATION == "silu":
+        x = x / (1 + tl.exp(-x))
+    elif ACTIVATION == "gelu":
+        x = 0.5 * x * (1 + tl.erf(x * 0.7071067811865476))
+    elif ACTIVATION == "gelu_tanh":
+        # (1 + tanh(u)) / 2 is the logistic function of 2u.
+        x = x / (1 + tl.exp(-1.5957691216057308 * (x + 0.044715 * x * x * x)))
+    return x
+
+
+@triton.jit
+def tanh(x):
+    """Triton's interpreter has none. Near zero, where the difference would cancel, it is the Taylor series."""
+    small, square = tl.exp(-2 * tl.abs(x)), x * x
+    far = (1 - small) / (1 + small)
+    return tl.where(square < 0.01, x * (1 + square * (square * (2 / 15) - 1 / 3)), tl.where(x < 0, -far, far))
 
 
 def statistics_constants(width: int) -> dict[str, int]:
@@ -106,9 +145,8 @@ def norm(
 
 @triton.jit
 def _scale_add(x, indices, addend, out, rows, scale, WIDTH: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr):
-    row = (tl.program_id(0) * ROWS + tl.arange(0, ROWS))[:, None].to(tl.int64)
-    columns = (tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS))[None, :]
-    inside, source = (row < rows) & (columns < WIDTH), row
+    row, columns, inside = row_tile(rows, WIDTH, ROWS, COLUMNS)
+    source = row
     if indices is not None:
         source = tl.load(indices + row, row < rows, 0)
     y = tl.load(x + source * WIDTH + columns, inside).to(tl.float32) * scale
@@ -127,27 +165,84 @@ def scale_add(
     indices: Pointer | None = None,
 ) -> Launch:
     """`x[indices] * scale + addend`."""
-    columns = min(power_of_two(width), _COLUMNS)
     arguments = {"x": x, "indices": indices, "addend": addend, "out": out, "rows": rows, "scale": float(scale)}
-    grid = ceil_div(rows, _ROWS), ceil_div(width, columns)
-    return Launch(_scale_add, grid, arguments, {"WIDTH": width, "ROWS": _ROWS, "COLUMNS": columns})
+    grid, constants = row_tiling(rows, width)
+    return Launch(_scale_add, grid, arguments, constants)
 
 
 @triton.jit
-def _reorder(x, order, out, rows, WIDTH: tl.constexpr, DEPTH: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr):
-    row = (tl.program_id(0) * ROWS + tl.arange(0, ROWS))[:, None].to(tl.int64)
-    places = (tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS))[None, :]
-    columns = tl.load(order + places, places < DEPTH, -1)
-    y = tl.load(x + row * WIDTH + columns, (row < rows) & (columns >= 0), 0.0)
-    tl.store(out + row * DEPTH + places, y, (row < rows) & (places < DEPTH))
+def _gate(
+    x,
+    gates,
+    out,
+    rows,
+    ACTIVATION: tl.constexpr,
+    GATES: tl.constexpr,
+    WIDTH: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+):
+    row, columns, inside = row_tile(rows, WIDTH, ROWS, COLUMNS)
+    own = tl.load(gates + row, row < rows) if GATES == 1 else tl.load(gates + row * WIDTH + columns, inside)
+    y = tl.load(x + row * WIDTH + columns, inside).to(tl.float32) * activate(own.to(tl.float32), ACTIVATION)
+    tl.store(out + row * WIDTH + columns, y, inside)
 
 
-def reorder(x: Pointer, order: Pointer, out: Pointer, rows: int, width: int, depth: int) -> Launch:
-    """`x[:, order]`, with zeros where `order` [depth] is -1."""
-    columns = min(power_of_two(depth), _COLUMNS)
-    constants = {"WIDTH": width, "DEPTH": depth, "ROWS": _ROWS, "COLUMNS": columns}
-    grid = ceil_div(rows, _ROWS), ceil_div(depth, columns)
-    return Launch(_reorder, grid, {"x": x, "order": order, "out": out, "rows": rows}, constants)
+def gate(x: Pointer, gates: Pointer, out: Pointer, rows: int, width: int, gate_width: int, activation: str) -> Launch:
+    """`x * activation(gates)`, where `gates` is as wide as `x`, or one column."""
+    grid, constants = row_tiling(rows, width)
+    arguments = {"x": x, "gates": gates, "out": out, "rows": rows}
+    return Launch(_gate, grid, arguments, constants | {"ACTIVATION": activation, "GATES": gate_width})
+
+
+@triton.jit
+def _soft_cap(x, out, rows, cap, WIDTH: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr):
+    row, columns, inside = row_tile(rows, WIDTH, ROWS, COLUMNS)
+    y = tanh(tl.load(x + row * WIDTH + columns, inside).to(tl.float32) / cap) * cap
+    tl.store(out + row * WIDTH + columns, y, inside)
+
+
+def soft_cap(x: Pointer, out: Pointer, rows: int, width: int, cap: float) -> Launch:
+    grid, constants = row_tiling(rows, width)
+    return Launch(_soft_cap, grid, {"x": x, "out": out, "rows": rows, "cap": float(cap)}, constants)
+
+
+@triton.jit
+def _reorder(
+    x,
+    second,
+    order,
+    out,
+    rows,
+    INPUTS: tl.constexpr,
+    SECOND_INPUTS: tl.constexpr,
+    WIDTH: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+):
+    row, places, inside = row_tile(rows, WIDTH, ROWS, COLUMNS)
+    columns = tl.load(order + places, places < WIDTH, -1)
+    y = tl.load(x + row * INPUTS + columns, inside & (columns >= 0) & (columns < INPUTS), 0.0)
+    if second is not None:
+        later = tl.load(second + row * SECOND_INPUTS + columns - INPUTS, inside & (columns >= INPUTS), 0.0)
+        y = tl.where(columns < INPUTS, y, later.to(y.dtype))
+    tl.store(out + row * WIDTH + places, y, inside)
+
+
+def reorder(
+    x: Pointer,
+    order: Pointer,
+    out: Pointer,
+    rows: int,
+    inputs: int,
+    width: int,
+    second: Pointer | None = None,
+    second_inputs: int = 0,
+) -> Launch:
+    """`[x | second][:, order]`, with zeros where `order` [width] is -1."""
+    grid, constants = row_tiling(rows, width)
+    arguments = {"x": x, "second": second, "order": order, "out": out, "rows": rows}
+    return Launch(_reorder, grid, arguments, constants | {"INPUTS": inputs, "SECOND_INPUTS": second_inputs})
 
 
 @triton.jit

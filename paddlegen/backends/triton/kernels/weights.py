@@ -16,6 +16,8 @@ from paddlegen.backends.triton.launch import Pointer
 
 TILE_DEPTH = 64
 TABLE_ROWS = 4  # so many of a table's smallest numbers fill a word
+# Those that `read_tile` takes, in its order.
+ARRAYS = "values", "high_bits", "scales", "offsets", "scale_factors", "offset_factors", "input_scales"
 
 
 class Section(NamedTuple):
@@ -38,8 +40,11 @@ class Section(NamedTuple):
     order: Pointer | None = None
 
     def arguments(self) -> dict[str, Pointer | None]:
-        names = "values", "high_bits", "scales", "offsets", "scale_factors", "offset_factors", "input_scales"
-        return {name: getattr(self, name) for name in names}
+        return {name: getattr(self, name) for name in ARRAYS}
+
+    def layout(self) -> tuple[Any, ...]:
+        """All but the addresses. Sections that agree in it run on one compiled kernel."""
+        return tuple(each.dtype if isinstance(each, Pointer) else each for each in self)
 
     def constants(self, tile_depth: int) -> dict[str, Any]:
         rows = self.outputs * (1 + self.gated)
