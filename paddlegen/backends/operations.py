@@ -187,6 +187,39 @@ class Experts(Operation):
 
 
 @dataclass(eq=False)
+class ExpertLinear(Operation):
+    """One product of `Experts` by itself, for ranks that exchange its result. Only the native backend has it.
+
+    Takes x and what `Route` gave, and gives a run of outputs for each of a token's experts, or zeros for one that is not
+    here. Gated matrices all read the token's x. Plain ones each read their own run of it.
+    """
+
+    backend: "Backend"
+    matrices: "Sequence[Matrix]"
+    activation: str
+    top_k: int
+    first_id: int = 0
+
+    def output_width(self, *widths: int) -> int:
+        first = self.matrices[0]
+        _require(self, widths, first.inputs * (1 if first.gated else self.top_k), 2 * self.top_k)
+        return self.top_k * first.outputs
+
+
+@dataclass(eq=False)
+class Combine(Operation):
+    """The end of `Experts`: takes each token's runs of terms, what `Route` gave, and an optional residual."""
+
+    backend: "Backend"
+    top_k: int
+
+    def output_width(self, *widths: int) -> int:
+        width = widths[0] // self.top_k
+        _require(self, widths, self.top_k * width, 2 * self.top_k, width)
+        return width
+
+
+@dataclass(eq=False)
 class Gate(Operation):
     """`x * activation(gate)`. The gate is as wide as x, or one column."""
 

@@ -122,6 +122,20 @@ class AllReduce(Collective):
 
     def __init__(self, axis: Any) -> None:
         super().__init__(lambda batch, x: axis.sum(x))
+        self.axis = axis
+
+
+class AllGather(Collective):
+    """Joins the ranks' columns, of which rank i has `widths[i]`. A row may hold several runs that are each joined."""
+
+    row_wise = True
+
+    def __init__(self, axis: Any, widths: Sequence[int], runs: int = 1) -> None:
+        def gather(batch: Any, x: Any) -> Any:
+            return axis.gather(x.reshape([-1, widths[axis.rank]]), widths, 1).reshape([-1, runs * sum(widths)])
+
+        super().__init__(gather, runs * sum(widths))
+        self.axis, self.widths, self.runs = axis, widths, runs
 
 
 @dataclass(eq=False)

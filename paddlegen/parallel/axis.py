@@ -13,6 +13,7 @@ class Axis:
 
     rank = 0
     size = 1
+    channel: Any = None  # if the native kernels can exchange with all its ranks through shared memory
 
     def share(self, count: int, rank: int | None = None) -> range:
         """A rank's part of `count` items. Parts differ by at most one item, and rank 0 has one of the largest."""
