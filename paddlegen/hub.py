@@ -19,13 +19,19 @@ _MANIFESTS = (".rank0.manifest.json", ".manifest.json")
 GGUF_SPLIT = re.compile(r"-\d{5}-of-(?P<count>\d{5})\.gguf$")
 
 
+def refuse_lfs_pointer(
+    path: str | os.PathLike[str], start: bytes, refusal: type[PaddlegenError] = CheckpointError
+) -> None:
+    if start.startswith(LFS_POINTER):
+        raise refusal(f"{path} is a Git LFS pointer, not the file itself. Run `git lfs pull` in its folder.")
+
+
 def read_bytes(path: str | os.PathLike[str], refusal: type[PaddlegenError] = CheckpointError) -> bytes:
     try:
         data = Path(path).read_bytes()
     except OSError as error:
         raise refusal(f"{path} cannot be read: {error.strerror}.") from error
-    if data.startswith(LFS_POINTER):
-        raise refusal(f"{path} is a Git LFS pointer, not the file itself. Run `git lfs pull` in its folder.")
+    refuse_lfs_pointer(path, data, refusal)
     return data
 
 

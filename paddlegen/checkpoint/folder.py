@@ -1,6 +1,7 @@
 """Finds a model's weight files, and writes a model's folder."""
 
 import contextlib
+import itertools
 import os
 import tempfile
 from collections.abc import Iterator
@@ -9,9 +10,10 @@ from typing import Any, NamedTuple
 
 from paddlegen.checkpoint import pdparams_file, safetensors_file
 from paddlegen.checkpoint.gguf.files import GGUFFiles, is_gguf
+from paddlegen.checkpoint.quantized.older import SETTINGS_FILES
 from paddlegen.checkpoint.source import Entry
 from paddlegen.errors import CheckpointError, OptionError
-from paddlegen.hub import LFS_POINTER, ModelFiles
+from paddlegen.hub import ModelFiles, refuse_lfs_pointer
 
 WEIGHTS = "model.safetensors"
 _PDPARAMS = "model_state.pdparams"
@@ -48,7 +50,7 @@ def open_folder(name_or_folder: str | os.PathLike[str], gguf_file: str | None = 
 def read_weights(files: ModelFiles) -> StoredWeights:
     if isinstance(files, GGUFFiles):
         return StoredWeights(files.name, files.entries(), False)
-    for form in filter(files.has, _FORMS):
+    for form in itertools.chain(filter(files.has, _FORMS), _older_forms(files)):
         return _read_shards(files, form) if form.endswith(_INDEX) else _read_file(files.path(form))
     if pickles := _named(files, ".bin"):
         raise CheckpointError(
@@ -56,6 +58,21 @@ def read_weights(files: ModelFiles) -> StoredWeights:
             f"call save_pretrained, which writes safetensors.{files.gguf_advice()}"
         )
     raise files.missing(f"weights: neither {WEIGHTS} nor {_PDPARAMS}, nor an index of their shards")
+
+
+def _older_forms(files: ModelFiles) -> Iterator[str]:
+    """Early GPTQ folders name their weights as they like, such as gptq_model-4bit-128g.safetensors."""
+    for settings in filter(files.has, SETTINGS_FILES):
+        found = _named(files, ".safetensors" + _INDEX) or _named(files, ".safetensors")
+        found = [name for name in found if not name.startswith(("adapter_model", "."))]
+        stem = files.read_json(settings).get("model_file_base_name")
+        found = [name for name in found if name.removesuffix(_INDEX) == f"{stem}.safetensors"] or found
+        if len(found) > 1:
+            raise CheckpointError(
+                f"{files.name} has several files of weights: {', '.join(found)}. "
+                f"Name one, without its ending, as model_file_base_name in {settings}."
+            )
+        yield from found
 
 
 def has_safetensors(files: ModelFiles) -> bool:
@@ -88,8 +105,7 @@ def _read_file(path: Path) -> StoredWeights:
             start = file.read(32)
     except OSError as error:
         raise CheckpointError(f"{path} cannot be read: {error.strerror}.") from error
-    if start.startswith(LFS_POINTER):
-        raise CheckpointError(f"{path} is a Git LFS pointer, not the weights. Run `git lfs pull` in its folder.")
+    refuse_lfs_pointer(path, start)
     if path.suffix == ".pdparams":
         return StoredWeights(str(path), pdparams_file.read(path), True)
     entries, metadata = safetensors_file.read(path)

@@ -73,7 +73,11 @@ PARALLEL = [
 
 # These go to LLM.
 ENGINE = [
-    _flag("--cache-bytes", _Size(), "The most memory for keys and values. By default 2G, or on a GPU a share of it."),
+    _flag(
+        "--cache-bytes",
+        _Size(),
+        "The most memory for the cache: keys, values and recurrent states. By default 2G, or on a GPU a share of it.",
+    ),
     _flag("--batch-size", click.IntRange(1), "The most sequences that run at once; 64 by default.", metavar="N"),
     _flag("--assistant-model", str, "A smaller model that guesses ahead. The text is the same.", metavar="MODEL"),
     _flag("--parse-special-tokens", bool, "Read <|im_end|> and its like in a user's message as control tokens."),

@@ -15,7 +15,13 @@ _GPT2 = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)
 _UPPER, _LOWER = r"(?:(?![a-z])[\p{L}\p{M}])", r"(?:(?![A-Z])[\p{L}\p{M}])"
 _CASED = rf"[^\r\n\p{{L}}\p{{N}}]?(?:{_UPPER}*{_LOWER}+|{_UPPER}+{_LOWER}*)"
 _ASIAN = "(?:(?!\\s)[\u0800-\u9fa5\uac00-\ud7ff])+"
-_REST = r"| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+_CONTRACTION = "(?i:'s|'t|'re|'ve|'m|'ll|'d)"
+_SPACES = r"|\s*[\r\n]+|\s+(?!\S)|\s+"
+_DEEPSEEK_V3 = r"[!-/:-@\[-`{-~][A-Za-z]+|[^\r\n\p{L}\p{P}\p{S}]?[\p{L}\p{M}]+| ?[\p{P}\p{S}]+[\r\n]*"
+_QWEN3_5 = _CONTRACTION + r"|[^\r\n\p{L}\p{N}]?[\p{L}\p{M}]+|\p{N}| ?[^\s\p{L}\p{M}\p{N}]+[\r\n]*"
+_REST = r"| ?[^\s\p{L}\p{N}]+[\r\n/]*" + _SPACES
+# llama.cpp goes by the model's name to drop the spaces after Phi-3's special tokens, except after these.
+_PHI3_NAMES, _UNSTRIPPED = ("phi-3", "phi3"), ("<unk>", "<s>", "<|endoftext|>")
 
 
 class _PreTokenizer(NamedTuple):
@@ -34,7 +40,9 @@ _PRE_TOKENIZERS = {
         "smaug-bpe dbrx": _PreTokenizer([WORDS % "{1,3}"]),
         "qwen2 deepseek-r1-qwen stablelm2 megrez": _PreTokenizer([WORDS % ""]),
         "tekken": _PreTokenizer([rf"{_CASED}|\p{{N}}{_REST}"], True, True),
-        "gpt-4o llama4": _PreTokenizer([rf"{_CASED}(?i:'s|'t|'re|'ve|'m|'ll|'d)?|\p{{N}}{{1,3}}{_REST}"]),
+        "gpt-4o llama4": _PreTokenizer([rf"{_CASED}{_CONTRACTION}?|\p{{N}}{{1,3}}{_REST}"]),
+        "qwen35": _PreTokenizer([_QWEN3_5 + _SPACES]),
+        "deepseek-v3": _PreTokenizer([r"\p{N}{1,3}", "[\u4e00-\u9fa5\u3040-\u30ff]+", _DEEPSEEK_V3 + _SPACES]),
         "deepseek-coder": _PreTokenizer([r"[\r\n]", r"\s?\p{L}+", r"\s?\p{P}+", _ASIAN, r"\p{N}"]),
     }.items()
     for name in names.split()
@@ -55,8 +63,10 @@ def from_gguf(vocabulary: dict[str, Any], path: Path) -> tuple[Spec, dict[str, A
             "are gpt2 (byte-level BPE) and llama (SentencePiece)."
         )
     spec, adds_bos = convert(vocabulary, ids, path)
+    strips = any(name in vocabulary["name"].lower() for name in _PHI3_NAMES)
     spec["added_tokens"] = [
         added_token(tokens[index], index, special=kind != USER_DEFINED, normalized=False)
+        | {"rstrip": strips and tokens[index] not in _UNSTRIPPED}
         for index, kind in enumerate(types)
         if kind in (UNKNOWN, CONTROL, USER_DEFINED)
     ]

@@ -10,7 +10,8 @@ from paddlegen import AutoConfig, AutoModelForCausalLM, GenerationConfig, Paddle
 from paddlegen.checkpoint.gguf import blocks
 from paddlegen.errors import MissingDependencyError
 from tests.loading.folders import assert_is_tiny, assert_refused, contents
-from tests.support.gguf_files import WIDE, dequantized_copy, tiny_contents, write_contents, write_gguf
+from tests.support.gguf_conversion import EXPRESSIBLE, tiny_contents
+from tests.support.gguf_files import WIDE, dequantized_copy, write_contents, write_gguf
 from tests.support.references import Reference
 from tests.support.tiny import TINY
 from tests.test_hub import COMMITS, NAME, OLD, hub  # noqa: F401
@@ -50,15 +51,19 @@ def test_each_type_keeps_its_numbers_and_its_size(kind, monkeypatch):
 
 
 @pytest.mark.parametrize("name", DECODERS)
-def test_each_family_has_transformers_logits(load, tmp_path, name):
-    assert_is_tiny(load(write_gguf(tmp_path / "model.gguf", name)), name)
+def test_each_family_has_the_logits_of_its_folder(load, load_tiny, tmp_path, name):
+    model = load(write_gguf(tmp_path / "model.gguf", name))
+    if name in EXPRESSIBLE:
+        np.testing.assert_allclose(logits(model), logits(load_tiny(name, **EXPRESSIBLE[name])), rtol=0, atol=1e-4)
+    else:
+        assert_is_tiny(model, name)
 
 
 @pytest.mark.parametrize("reference", Reference.all_in("llama_cpp/tiny"), ids=str)
 def test_each_family_has_llama_cpps_logits(load, tmp_path, reference):
     actual = logits(load(write_gguf(tmp_path / "model.gguf", str(reference))), reference.prompts[0])
     # llama.cpp looks GELU up in a table of float16.
-    bound = 1e-2 if str(reference) == "gpt2" else 1e-4
+    bound = 1e-2 if str(reference) in ("gpt2", "gemma2", "gemma3") else 1e-4
     np.testing.assert_allclose(actual, reference.arrays["logits_0"], rtol=0, atol=bound)
 
 
@@ -88,20 +93,97 @@ def test_the_logits_of_the_dequantized_weights(load, tmp_path, backend, name, ki
     assert_near(logits(load(path, backend)), expected, backend)
 
 
+_LATENT = {"q_lora_rank": 32, "kv_lora_rank": 32, "qk_nope_head_dim": 32, "v_head_dim": 16}
+_LINEAR = {"linear_key_head_dim": 16, "linear_value_head_dim": 16, "head_dim": 16, "partial_rotary_factor": 0.5}
+_LINEAR["shared_expert_intermediate_size"] = 32
+
+
+@pytest.mark.parametrize(
+    ("name", "sizes"),
+    [
+        ("granitemoe", {"num_experts_per_tok": 5}),
+        ("deepseek_v3", _LATENT | {"moe_intermediate_size": 32, "num_experts_per_tok": 9, "topk_group": 3}),
+        ("qwen3_5_moe", _LINEAR | {"moe_intermediate_size": 32, "num_experts_per_tok": 7}),
+    ],
+)
+def test_quantized_experts_keep_their_integers(load, tmp_path, name, sizes):
+    """A token takes all experts, since rounding the activations could change its choice."""
+    sizes = sizes | {"hidden_size": 96, "intermediate_size": 64, "num_hidden_layers": 2}
+    path = write_gguf(tmp_path / "model.gguf", name, "Q4_1", **sizes)
+    model, expected = load(path, "native"), logits(load(dequantized_copy(path, tmp_path / "F32.gguf"), "paddle"))
+    kept = [entry.quantized for key, entry in model._held.items() if ".experts." in key or "out_proj" in key]
+    assert kept
+    assert all(kept)
+    assert_near(logits(model), expected, "native")
+    assert_near(logits(load(path, "paddle")), expected, "paddle")
+
+
+def _joined(tensors, fused, *parts, axis=0):
+    for name in [name for name in tensors if f".{parts[0]}." in name]:
+        arrays = [tensors.pop(name.replace(parts[0], part)) for part in parts]
+        tensors[name.replace(parts[0], fused)] = np.concatenate(arrays, axis)
+
+
+def _as_early_mixtral(metadata, tensors):
+    for name in [name for name in tensors if "_exps" in name]:
+        tensors |= {name.replace("_exps", f".{index}"): x for index, x in enumerate(tensors.pop(name))}
+
+
+def _as_early_deepseek(metadata, tensors):
+    for name in ("key", "value"):
+        metadata[f"deepseek2.attention.{name}_length"] = metadata.pop(f"deepseek2.attention.{name}_length_mla")
+    tensors |= {name: x.swapaxes(1, 2) for name, x in tensors.items() if "attn_k_b" in name}
+    _joined(tensors, "attn_kv_b", "attn_k_b", "attn_v_b", axis=1)
+    tensors |= {name: x.reshape(-1, x.shape[-1]) for name, x in tensors.items() if "attn_kv_b" in name}
+
+
+def _fused_with_a_draft_block(metadata, tensors):
+    _joined(tensors, "attn_qkv_gate", "attn_qkv", "attn_gate")
+    _joined(tensors, "attn_qkv", "attn_q", "attn_k", "attn_v")
+    _joined(tensors, "ssm_beta_alpha", "ssm_beta", "ssm_alpha")
+    _joined(tensors, "ffn_gate_up_exps", "ffn_gate_exps", "ffn_up_exps", axis=1)
+    tensors["blk.3.nextn.enorm.weight"] = tensors["blk.3.attn_norm.weight"] = tensors["output_norm.weight"]
+    keys = {"block_count": 4, "nextn_predict_layers": 1, "attention.recurrent_layers": [True, False, True, False]}
+    metadata |= {f"qwen35moe.{key}": value for key, value in (keys | {"full_attention_interval": 4}).items()}
+
+
+@pytest.mark.parametrize(
+    ("name", "edit"),
+    [
+        ("llama-bias", lambda metadata, tensors: _joined(tensors, "attn_qkv", "attn_q", "attn_k", "attn_v")),
+        ("mixtral", _as_early_mixtral),
+        ("deepseek_v3", _as_early_deepseek),
+        ("qwen3_5_moe", _fused_with_a_draft_block),
+    ],
+)
+def test_the_converters_other_forms(load, tmp_path, name, edit):
+    metadata, tensors = tiny_contents(name)
+    expected = logits(load(write_contents(tmp_path / "usual.gguf", metadata, tensors)))
+    edit(metadata, tensors)
+    np.testing.assert_array_equal(logits(load(write_contents(tmp_path / "other.gguf", metadata, tensors))), expected)
+
+
+@pytest.mark.parametrize(
+    ("name", "key", "value", "cause"),
+    [
+        ("deepseek_v3", "deepseek2.expert_gating_func", None, "DeepSeek-V2"),
+        ("granite", "granite.rope.scaling.finetuned", False, "finetuned"),
+        ("granitemoe", "granitemoe.expert_shared_feed_forward_length", 8, "expert_shared"),
+        ("mixtral", "llama.expert_count", 4, r"ffn_gate_inp.*shape"),
+        ("qwen3_5", "qwen35.ssm.group_count", 2, "heads do not fit"),
+        ("qwen3_5", "qwen35.ssm.time_step_rank", 0, "time_step_rank"),
+    ],
+)
+def test_keys_that_do_not_fit_a_family(load, tmp_path, name, key, value, cause):
+    assert_refused(load, write_gguf(tmp_path / "model.gguf", name, metadata={key: value}), "FOLDER", cause)
+
+
 def test_other_types_are_dequantized_with_one_warning(load, tmp_path):
     path = write_gguf(tmp_path / "model.gguf", kind="TQ2_0", **WIDE)
     with pytest.warns(PaddlegenWarning, match=r"model\.gguf.*TQ2_0.*1\.6 MB in place of 0\.1 MB") as warnings:
         model = load(path)
     assert len(warnings) == 1
     np.testing.assert_array_equal(logits(model), logits(load(dequantized_copy(path, tmp_path / "F32.gguf"))))
-
-
-def test_queries_keys_and_values_in_one_tensor(load, tmp_path):
-    metadata, tensors = tiny_contents("llama-bias")
-    for name in [name for name in tensors if "attn_q" in name]:
-        parts = [tensors.pop(name.replace("attn_q", f"attn_{part}")) for part in "qkv"]
-        tensors[name.replace("attn_q", "attn_qkv")] = np.concatenate(parts)
-    assert_is_tiny(load(write_contents(tmp_path / "model.gguf", metadata, tensors)), "llama-bias")
 
 
 @pytest.mark.parametrize("name", ["llama-rope-llama3", "gpt2"])

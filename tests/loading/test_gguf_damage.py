@@ -11,7 +11,8 @@ import pytest
 from paddlegen import AutoTokenizer, PaddlegenError, PaddlegenWarning
 from tests.loading.folders import CUT_OFF, LFS_POINTER, assert_refused
 from tests.loading.test_random_damage import attempt, little_memory, logits  # noqa: F401
-from tests.support.gguf_files import recorded_vocabulary, tiny_contents, write_contents, write_gguf
+from tests.support.gguf_conversion import tiny_contents
+from tests.support.gguf_files import recorded_vocabulary, write_contents, write_gguf
 
 SIZES = {"hidden_size": 96, "intermediate_size": 64, "num_hidden_layers": 1}
 ODD_VALUES = [None, True, 0, -1, 1, 3, 2**30, 2**32 - 1, 0.5, -2.0, 1e38, float("nan"), "x\ny", [1], ["a"], [[1]]]
@@ -71,7 +72,7 @@ def test_a_header_that_lies(load, path, after, skipped, value, cause):
     [
         ({"general.architecture": "mamba"}, "architecture 'mamba'.*llama"),
         ({"general.type": "adapter"}, "no model.*adapter"),
-        ({"llama.expert_count": 8}, "expert_count.*not supported"),
+        ({"llama.expert_shared_count": 8}, "expert_shared_count.*not supported"),
         ({"llama.attention.causal": False}, "causal.*not supported"),
         ({"llama.rope.dimension_count": 4}, "dimension_count.*not supported"),
         ({"llama.rope.scaling.type": "longrope"}, "longrope.*not supported"),

@@ -6,52 +6,11 @@ from pathlib import Path
 import gguf
 import numpy as np
 
-from tests.support.tiny import tiny_config, tiny_weights
+from tests.support.gguf_conversion import tiny_contents
 
 # Widths that every type's blocks fit.
 WIDE = {"hidden_size": 256, "intermediate_size": 256, "num_attention_heads": 8, "num_hidden_layers": 1}
-_ARCHITECTURES = {"cohere": "command-r", "mistral": "llama"}
-_KEYS = {
-    "context_length": ("max_position_embeddings", "n_positions"),
-    "embedding_length": ("hidden_size", "n_embd"),
-    "feed_forward_length": ("intermediate_size", "n_inner"),
-    "block_count": ("num_hidden_layers", "n_layer"),
-    "attention.head_count": ("num_attention_heads", "n_head"),
-    "attention.head_count_kv": ("num_key_value_heads",),
-    "attention.key_length": ("head_dim",),
-    "attention.value_length": ("head_dim",),
-    "attention.sliding_window": ("sliding_window",),
-    "attention.layer_norm_rms_epsilon": ("rms_norm_eps",),
-    "attention.layer_norm_epsilon": ("layer_norm_eps", "layer_norm_epsilon"),
-    "rope.freq_base": ("rope_theta",),
-    "logit_scale": ("logit_scale",),
-    "vocab_size": ("vocab_size",),
-}
-
-
-def tiny_contents(name="llama", **overrides):
-    """The metadata and the float32 tensors of a tiny checkpoint, by GGUF's names."""
-    config = tiny_config(name, **overrides)
-    architecture = _ARCHITECTURES.get(config["model_type"], config["model_type"])
-    keys = {key: config[field] for key, fields in _KEYS.items() for field in fields if field in config}
-    (number,) = [number for number, known in gguf.MODEL_ARCH_NAMES.items() if known == architecture]
-    names, tensors = gguf.get_tensor_name_map(number, keys["block_count"]), {}
-    head_dim = config.get("head_dim") or keys["embedding_length"] // keys["attention.head_count"]
-    for key, array in tiny_weights(name, **overrides).items():
-        if architecture == "llama" and ("q_proj" in key or "k_proj" in key):
-            array = array.reshape(-1, 2, head_dim // 2, *array.shape[1:]).swapaxes(1, 2).reshape(array.shape)
-        tensors[names.get_name(key, (".weight", ".bias"))] = array.T if ".c_" in key else array
-    scaling = config.get("rope_scaling", {})
-    if scaling.get("rope_type") == "llama3":
-        trained = scaling["original_max_position_embeddings"]
-        turns = trained / (2 * np.pi) / config["rope_theta"] ** (np.arange(0, head_dim, 2) / head_dim)
-        kept = np.interp(turns, [scaling["low_freq_factor"], scaling["high_freq_factor"]], [0, 1])
-        tensors["rope_freqs.weight"] = np.float32(1 / (kept + (1 - kept) / scaling["factor"]))
-    elif scaling:
-        keys |= {"rope.scaling.type": scaling["rope_type"], "rope.scaling.factor": scaling["factor"]}
-        keys["rope.scaling.original_context_length"] = scaling.get("original_max_position_embeddings")
-    metadata = {f"{architecture}.{key}": value for key, value in keys.items()}
-    return {"general.architecture": architecture, "tokenizer.ggml.model": "none", **metadata}, tensors
+_KEPT_IN_FLOATS = ("norm", "ffn_gate_inp", "conv1d", "exp_probs")
 
 
 def write_contents(path, metadata, tensors, kind="F32", **writer_options):
@@ -66,7 +25,8 @@ def write_contents(path, metadata, tensors, kind="F32", **writer_options):
             writer.add_key_value(key, value, gguf.GGUFValueType.get_type(value) if stored is None else stored)
     for name, tensor in tensors.items():
         if not isinstance(tensor, tuple):
-            stored = gguf.GGMLQuantizationType[kind if tensor.ndim == 2 and "norm" not in name else "F32"]
+            is_matrix = tensor.ndim > 1 and not any(word in name for word in _KEPT_IN_FLOATS)
+            stored = gguf.GGMLQuantizationType[kind if is_matrix else "F32"]
             tensor = gguf.quantize(np.ascontiguousarray(tensor), stored), stored
         writer.add_tensor(name, tensor[0], raw_dtype=tensor[1])
     writer.write_header_to_file()
@@ -90,7 +50,7 @@ def dequantized_copy(source, target):
 
 
 def tokenizer_keys(**keys):
-    return {f"tokenizer.ggml.{name}": value for name, value in keys.items()}
+    return {name if "." in name else f"tokenizer.ggml.{name}": value for name, value in keys.items()}
 
 
 def recorded_vocabulary(name):

@@ -46,6 +46,15 @@ def test_llama_cpps_ids(write, name, variant, ids):
     assert tokenizer.batch_decode(tokenizer(texts)["input_ids"], skip_special_tokens=True) == texts
 
 
+def test_phi3s_special_tokens_take_the_spaces_after_them(write):
+    record = Reference("llama_cpp/tokenizers/phi3").record
+    assert len(record["cases"]) == 2
+    for case in record["cases"]:
+        for variant in case["variants"]:
+            tokenizer = AutoTokenizer.from_pretrained(write(recorded_vocabulary("phi3") | variant))
+            assert [tokenizer.encode(text) for text in record["texts"]] == case["ids"]
+
+
 def test_every_pre_tokenizer_is_on_record():
     assert {variant["pre"] for case in RECORDS["bpe"]["cases"] for variant in case["variants"]} == set(_PRE_TOKENIZERS)
 

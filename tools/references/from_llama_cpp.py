@@ -19,10 +19,12 @@ from tests.text.cases import RECORDED, TEXTS
 from tools.references.recording import Recording, run
 
 _FAMILIES = ["llama", "llama-bias", "llama-rope-linear", "llama-rope-llama3", "llama-rope-yarn"]
-_FAMILIES += ["qwen2", "qwen3", "ernie4_5", "cohere", "gpt2"]
+_FAMILIES += ["qwen2", "qwen3", "ernie4_5", "cohere", "gpt2", "ernie4_5_moe", "qwen3_moe", "mixtral", "granite"]
+_FAMILIES += ["granitemoe", "deepseek_v3", "qwen3_5", "qwen3_5_moe", "gemma2", "gemma3", "phi3", "phi3-longrope"]
+_FAMILIES += ["smollm3", "cohere2"]
 _PRE_TOKENIZERS = """default gpt-2 phi-2 mpt olmo jais gigachat a.x-4.0 mellum trillion granite-docling exaone4 smollm
     command-r starcoder refact codeshell exaone minerva-7b llama-bpe llama3 llama-v3 falcon3 midm-2.0 smaug-bpe dbrx
-    qwen2 deepseek-r1-qwen stablelm2 megrez tekken gpt-4o llama4 deepseek-coder"""
+    qwen2 deepseek-r1-qwen stablelm2 megrez tekken gpt-4o llama4 deepseek-coder deepseek-v3 qwen35"""
 # One text, which keeps the recording small. It has a place where any two of the pre-tokenizers differ.
 _TEXT = "|".join(
     [*TEXTS, "camelCase HTTPServer ÉcoleÉté it's WE'RE a/b;\n/c $5+x=12345 whole 한국어 x\u00a0\u2003y  \n z"]
@@ -133,7 +135,17 @@ def _sentencepiece(folder: Path) -> Recording:
     return _tokenizer(folder, metadata, [{}, {"add_space_prefix": False, "add_bos_token": False}], TEXTS)
 
 
+def _phi3(folder: Path) -> Recording:
+    """By its model's name, llama.cpp drops the spaces after most of its special tokens."""
+    tokens = ["<unk>", "<s>", "</s>", "<|endoftext|>", "<|user|>", "<tool>", "▁", "a", "▁a"]
+    tokens, types = [*tokens, *(f"<0x{byte:02X}>" for byte in range(256))], [2, 3, 4, 3, 3, 4, 1, 1, 1] + [6] * 256
+    metadata = tokenizer_keys(model="llama", tokens=tokens, token_type=types)
+    variants = [{"general.name": name} for name in ("Phi-3.5-mini", "phi3", "Phi 3 Mini")]
+    return _tokenizer(folder, metadata, variants, [f"a{token}\n a" for token in tokens[:6]])
+
+
 if __name__ == "__main__":
     llama.llama_backend_init()
     jobs = {f"tiny/{name}": functools.partial(_family, name) for name in _FAMILIES}
-    run(llama, jobs | {"Q4_K_M": _quantized, "tokenizers/bpe": _byte_level, "tokenizers/sentencepiece": _sentencepiece})
+    jobs |= {"tokenizers/bpe": _byte_level, "tokenizers/sentencepiece": _sentencepiece, "tokenizers/phi3": _phi3}
+    run(llama, jobs | {"Q4_K_M": _quantized})

@@ -23,6 +23,14 @@ class Adapter(NamedTuple):
     transposed: tuple[Kind, ...] = ()  # the kinds of overwrite that are stored as [inputs, outputs]
     targets: Callable[[str], bool] = lambda module: False  # whether the config promises to change a module
 
+    def renamed(self, rename: Callable[[dict[str, Entry]], dict[str, Entry]]) -> "Adapter":
+        return self._replace(
+            deltas=rename(self.deltas),
+            magnitudes=rename(self.magnitudes),
+            overwrites=rename(self.overwrites),
+            copies=rename(self.copies),
+        )
+
 
 class Settings:
     """An adapter's config. `known` are the fields that its reader applies, or that leave the arithmetic alone."""

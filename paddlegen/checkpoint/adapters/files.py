@@ -9,13 +9,14 @@ from typing import Any
 from paddlegen.checkpoint import folder
 from paddlegen.checkpoint.adapters import paddlenlp, peft
 from paddlegen.checkpoint.adapters.reading import read_vocab_size
+from paddlegen.checkpoint.quantized.older import SETTINGS_FILES
 from paddlegen.errors import CheckpointError, ModelNotFoundError, OptionError
 from paddlegen.hub import ModelFiles
 
 CONFIGS = (peft.CONFIG, paddlenlp.CONFIG)
 # Those of the hub's options that hold for every repository, unlike a revision or a subfolder.
 _ACCESS = ("cache_dir", "local_files_only", "token")
-_BASE_WEIGHTS = ("model.safetensors", "model_state.pdparams", "pytorch_model.bin")
+_BASE_WEIGHTS = ("model.safetensors", "model_state.pdparams", "pytorch_model.bin", *SETTINGS_FILES)
 _VOCABULARIES = (
     "tokenizer.json",
     "tokenizer.model",

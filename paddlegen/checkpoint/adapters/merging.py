@@ -1,15 +1,19 @@
 """A base model's tensors with an adapter merged in, each one when it is read."""
 
+import re
+
 import numpy as np
 
 from paddlegen._warnings import warn
 from paddlegen.backends.dtypes import convert
 from paddlegen.checkpoint.adapters.adapter import Adapter, floats
+from paddlegen.checkpoint.adapters.parts import unfused, unstacked
 from paddlegen.checkpoint.source import Entry, Kind, StoredSource
 from paddlegen.errors import CheckpointError
 
 # The modules that have a row for each token.
 TOKEN_TABLES = ("embed_tokens", "word_embeddings", "wte", "shared", "lm_head")
+_IN_MIXTURE = re.compile(r"\.(experts\.\d+|gate|router)\.")
 
 
 class AdaptedSource(StoredSource):
@@ -20,10 +24,12 @@ class AdaptedSource(StoredSource):
     """
 
     def __init__(self, base: StoredSource, adapter: Adapter, base_vocabulary: int | None, quantizing: bool) -> None:
-        super().__init__(base.name, base._entries, base._prefix, base._transposed)
+        super().__init__(base.name, unstacked(base._entries, adapter.deltas), base._prefix, base._transposed)
         self._adapter, self._base_vocabulary, self._warns = adapter, base_vocabulary, not quantizing
+        axis = int("linear" in self._transposed)
+        outputs = {self._short(name): x.shape[axis] for name, x in self._entries.items() if len(x.shape) == 2}
         self._deltas, self._magnitudes, self._overwrites, self._copies = (
-            {self._short(name): entry for name, entry in tensors.items()}
+            dict(unfused({self._short(name): entry for name, entry in tensors.items()}, outputs))
             for tensors in (adapter.deltas, adapter.magnitudes, adapter.overwrites, adapter.copies)
         )
         self._placed: set[str] = set()
@@ -61,7 +67,7 @@ class AdaptedSource(StoredSource):
             flipped = kind == "table"
             entry = self._merged(name, entry.transposed() if flipped else entry, delta, self._magnitudes.get(key))
             entry = entry.transposed() if flipped else entry
-        elif not replacement and name.endswith(".weight") and self._adapter.targets(name.removesuffix(".weight")):
+        elif not replacement and self._is_promised(name):
             raise self._misfit(f"it has nothing for {name}, though its config selects that module")
         if entry is base:
             return base
@@ -74,6 +80,11 @@ class AdaptedSource(StoredSource):
             )
         # Values are rounded to the base's dtype only later, and not at all under dtype="float32".
         return base._replace(shape=shape, read=entry.read, quantized=None)
+
+    def _is_promised(self, name: str) -> bool:
+        # In transformers 5, experts and routers are no linear modules, so target_modules does not select them.
+        is_module = name.endswith(".weight") and not _IN_MIXTURE.search(name)
+        return is_module and self._adapter.targets(name.removesuffix(".weight"))
 
     def _base_shape(self, name: str, shape: tuple[int, ...]) -> tuple[int, ...]:
         if self._base_vocabulary and name == "final_logits_bias":

@@ -16,7 +16,7 @@ WEIGHTS = ("adapter_model.safetensors",)
 _KNOWN = {
     *("peft_type", "base_model_name_or_path", "revision", "init_lora_weights", "use_rslora", "use_dora", "lora_bias"),
     *("r", "rank_pattern", "lora_alpha", "alpha_pattern", "modules_to_save"),
-    *("target_modules", "exclude_modules", "layers_to_transform", "layers_pattern"),
+    *("target_modules", "target_parameters", "exclude_modules", "layers_to_transform", "layers_pattern"),
     # The saved tensors show what these did. peft itself goes by a layer's class, whatever fan_in_fan_out says.
     *("bias", "ensure_weight_tying", "fan_in_fan_out"),
     # These matter only to training, or only together with an option that is refused.
@@ -27,6 +27,9 @@ _KNOWN = {
 # The other initialisations, such as PiSSA and LoftQ, train against base weights that they have changed.
 _PLAIN_INITS = (True, False, "gaussian", "eva", "orthogonal", "mica", "nora")
 _LORA_TENSOR = re.compile(r"(.+)\.(lora_[^.]+(?:\.bias)?)(?:\.weight)?")
+# An `experts` module's parameters. peft wraps the module once for each, in this order.
+_STACKS = ("gate_up_proj", "down_proj")
+_STACKS_SINCE = (0, 19, 1)  # earlier versions take a stack's outputs for its inputs
 _WRAPPER = re.compile(r"\.(base_layer|original_module|modules_to_save)(?=\.)")
 
 
@@ -54,9 +57,44 @@ def read(settings: Settings, file: str, entries: dict[str, Entry]) -> Adapter:
             copied = ".modules_to_save." in name or is_copied(name.rpartition(".")[0])
             (adapter.copies if copied else adapter.overwrites)[_WRAPPER.sub("", name)] = entry
     rank_of, alpha_of = _by_module(settings, "r", "rank_pattern"), _by_module(settings, "lora_alpha", "alpha_pattern")
+    is_parameter = _selects(settings, "target_parameters")
     for module, parts in modules.items():
-        _add_module(adapter, settings, module, parts, rank_of(module), alpha_of(module))
+        if (experts := module.removesuffix(".base_layer")).endswith(".experts"):
+            stacks = [stack for stack in _STACKS if is_parameter(f"{experts}.{stack}")]
+            for stack, wrapper in zip(stacks[::-1], (experts, f"{experts}.base_layer"), strict=False):
+                if wrapper not in modules:
+                    raise CheckpointError(f"{file} has nothing for {experts}.{stack}, which target_parameters names.")
+            if len(stacks) <= (depth := int(module != experts)):
+                raise CheckpointError(f"{file} has LoRA for {module!r}, which target_parameters does not name.")
+            name = f"{experts}.{stacks[-1 - depth]}"
+            _add_stack(adapter, settings, name, parts, rank_of(name), alpha_of(name))
+        else:
+            name = f"{module}.weight" if is_parameter(f"{module}.weight") else module  # as for a router
+            _add_module(adapter, settings, module, parts, rank_of(name), alpha_of(name))
     return adapter
+
+
+def _add_stack(adapter: Adapter, settings: Settings, name: str, parts: dict[str, Entry], rank: Any, alpha: Any) -> None:
+    """A delta for each expert. An expert's rows of A lie together, and its columns of B alternate with the others'."""
+    version = settings.get("peft_version", "")
+    if tuple(map(int, re.findall(r"\d{1,9}", version)[:3])) < _STACKS_SINCE:
+        raise CheckpointError(
+            f"{settings.file} has LoRA on stacked experts from peft {version or 'before 0.18':.20}, "
+            "but target_parameters is read only as 0.19.1 and later write it. Merge the adapter with peft."
+        )
+    scale = settings.scale(rank, alpha, settings.get("use_rslora", False))
+    b, a = ordered(parts, ("lora_B", "lora_A"), name)
+    count = max(a.shape[0] // rank, 1)
+    product((b, a), count * rank, scale)  # checks the shapes
+    experts, _, stack = name.rpartition(".")
+    for index in range(count):
+        own_b = _taken(b, (b.shape[0], rank), np.s_[:, index::count])
+        own_a = _taken(a, (rank, a.shape[1]), np.s_[index * rank : (index + 1) * rank])
+        adapter.deltas[f"{experts}.{index}.{stack}.weight"] = product((own_b, own_a), rank, scale)
+
+
+def _taken(entry: Entry, shape: tuple[int, int], index: Any) -> Entry:
+    return entry._replace(shape=shape, read=lambda: entry.read()[index])
 
 
 def _add_module(

@@ -10,7 +10,7 @@ from typing import Any
 from paddlegen.checkpoint.gguf import vocabulary
 from paddlegen.checkpoint.gguf.config import model_config
 from paddlegen.checkpoint.gguf.header import MAGIC, Header, Tensor, package, read_header
-from paddlegen.checkpoint.gguf.tensors import read_entries
+from paddlegen.checkpoint.gguf.layouts import read_entries
 from paddlegen.checkpoint.source import Entry
 from paddlegen.errors import CheckpointError
 from paddlegen.hub import GGUF_SPLIT, ModelFiles

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from paddlegen.errors import CheckpointError, MissingDependencyError
-from paddlegen.hub import LFS_POINTER
+from paddlegen.hub import LFS_POINTER, refuse_lfs_pointer
 
 MAGIC = b"GGUF"
 REQUIRED: Any = object()
@@ -81,8 +81,7 @@ def read_header(path: Path) -> Header:
 
 
 def _check_start(path: Path, start: bytes) -> None:
-    if start == LFS_POINTER:
-        raise CheckpointError(f"{path} is a Git LFS pointer, not the weights. Run `git lfs pull` in its folder.")
+    refuse_lfs_pointer(path, start)
     if not start.startswith(MAGIC):
         cause = (
             "is empty or cut off" if MAGIC.startswith(start) else f"is not a GGUF file: it starts with {start[:8]!r}"

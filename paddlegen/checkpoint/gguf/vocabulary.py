@@ -31,6 +31,7 @@ def vocabulary(header: Header) -> dict[str, Any]:
     while tokens and types[len(tokens) - 1] == UNUSED and len(tokens) - 1 not in named:
         tokens.pop()
     return {
+        "name": header.get("general.name", str, ""),
         "model": _model(header),
         "pre": header.get(f"{_PREFIX}pre", str, None),
         "tokens": tokens,

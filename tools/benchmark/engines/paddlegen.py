@@ -103,7 +103,7 @@ class Engine:
         from paddlegen.engine.kv_cache import KVCache
 
         cache = KVCache(self._model._network)
-        return sum(pool.storage.block_bytes for pool in cache.pools.values()) / cache.block_size
+        return sum(pool.block_bytes for pool in cache.block_pools.values()) / cache.block_size
 
     def weights_over_bf16(self) -> float:
         from paddlegen.backends.base import Matrix
