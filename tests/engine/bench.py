@@ -9,11 +9,14 @@ from paddlegen.generation.text_requests import TextIntake
 
 
 class Bench:
-    def __init__(self, model, tokenizer, blocks, batch_size=12, assistant=None):
+    def __init__(self, model, tokenizer, blocks, batch_size=12, assistant=None, states=0):
+        """The cache has the bytes of so many blocks of its pools' mean size, and of so many recurrent states."""
         self.model, self.tokenizer = model, tokenizer
-        pools = kv_cache.KVCache(model._network).pools
-        size = sum(pool.block_bytes for pool in pools.values()) // len(pools)
-        self.intake = TextIntake(model, tokenizer, blocks * size, batch_size, assistant)
+        cache = kv_cache.KVCache(model._network)
+        size = sum(pool.block_bytes for pool in cache.block_pools.values()) // max(len(cache.block_pools), 1)
+        self.bytes = blocks * size + states * sum(pool.block_bytes for pool in cache.state_pools.values())
+        self.intake = TextIntake(model, tokenizer, self.bytes, batch_size, assistant)
+        self.cache = self.intake.engine.scheduler.cache
         self.engine = self.intake.engine
         self._ids = itertools.count(1)
 
@@ -29,6 +32,7 @@ class Bench:
             if not self.engine.busy:
                 return
             self.engine.step()
+            assert sum(len(pool.counts) * pool.block_bytes for pool in self.cache.pools.values()) <= self.bytes
         pytest.fail("The engine is stuck.")
 
     def run(self, ids, **options):
@@ -36,9 +40,9 @@ class Bench:
         self.finish()
         return events[-1]
 
-    def check_alone(self, request, events):
+    def check_alone(self, request, events, **changes):
         """Against plain `generate`, which does not speculate."""
-        plain = request.call.keywords | {"assistant_model": None, "prompt_lookup_num_tokens": None}
+        plain = request.call.keywords | {"assistant_model": None, "prompt_lookup_num_tokens": None} | changes
         output = self.model.generate([(request.prompt.source or request.prompt).ids], tokenizer=self.tokenizer, **plain)
         alone = [row[:length] for row, length in zip(output.sequences.tolist(), output.lengths, strict=True)]
         *progress, done = events

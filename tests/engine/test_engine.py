@@ -42,24 +42,37 @@ def drafting_kinds(model, other):
     return kinds
 
 
+# Wide enough that requests outgrow the cache, and narrow enough that it slides.
+WINDOW = {"sliding_window": 24}
+ONLY_STATES = {"layer_types": ["linear_attention"] * 2, "num_hidden_layers": 2}
+
+
 @pytest.mark.parametrize(
-    ("seed", "family", "block_size", "blocks"),
+    ("seed", "family", "overrides", "block_size", "blocks", "states"),
     [
-        (0, "llama", 2, 80),
+        (0, "llama", {}, 2, 80, 0),
+        (4, "qwen3_5", {}, 4, 40, 7),
         *(
             pytest.param(*case, marks=pytest.mark.slow)
-            for case in [(1, "cohere", 5, 34), (2, "t5", 2, 130), (3, "mistral", 2, 68)]
+            for case in [
+                (1, "cohere", {}, 5, 34, 0),
+                (2, "t5", {}, 2, 130, 0),
+                (3, "mistral", WINDOW, 2, 68, 0),
+                (5, "qwen3_5", ONLY_STATES, 2, 0, 8),
+                (6, "qwen3_5_moe", {}, 2, 80, 7),
+                (7, "gemma3", WINDOW, 2, 150, 0),
+                (8, "phi3-longrope", {"original_max_position_embeddings": 30}, 2, 80, 0),
+                (9, "deepseek_v3", {}, 2, 80, 0),
+            ]
         ),
     ],
 )
 def test_each_request_gets_what_it_gets_alone(
-    bench, backend, load, tmp_path, monkeypatch, seed, family, block_size, blocks
+    bench, backend, load, tmp_path, monkeypatch, seed, family, overrides, block_size, blocks, states
 ):
     monkeypatch.setattr(kv_cache, "BLOCK_SIZE", block_size)
     monkeypatch.setattr(Backend, "step_tokens", 19)
-    # Wide enough that requests outgrow the cache, and narrow enough that it slides.
-    window = {"sliding_window": 24} if family == "mistral" else {}
-    rng, bench = random.Random(seed), bench(blocks, family, backend, window)
+    rng, bench = random.Random(seed), bench(blocks, family, backend, overrides, states=states)
     other = load(write_chat_model(tmp_path / "other", family, seed=8), backend, seq2seq=family == "t5")
     kinds = KINDS + drafting_kinds(bench.model, other)
     kinds = rng.sample(kinds, len(kinds)) + rng.choices(kinds, k=36 if backend == "native" else 4)
@@ -78,9 +91,9 @@ def test_each_request_gets_what_it_gets_alone(
         requests.append(bench.add(stems[0][:7], min_new_tokens=34, max_new_tokens=34, seed=len(requests), **kind))
     bench.finish()
     for request, events in requests:
-        bench.check_alone(request, events)
+        bench.check_alone(request, events, **{"use_cache": False} if seed > 3 else {})
     bench.check_no_block_is_lost()
-    assert bench.engine.load.preemptions
+    assert bench.engine.load.preemptions or not blocks  # states alone do not grow
     assert any(events[-1].cached_tokens for _, events in requests) == (family != "t5")
 
 
