@@ -14,13 +14,14 @@ from paddlegen.errors import InputError
 class StateTable:
     """The snapshots of one sequence in one pool. The last is its present state."""
 
-    __slots__ = ("length", "planned", "pool", "provisional", "snapshots", "wanted")
+    __slots__ = ("common", "length", "planned", "pool", "provisional", "snapshots", "wanted")
 
     def __init__(self, pool: "StatePool", snapshots: dict[int, int] | None = None) -> None:
         self.pool, self.snapshots = pool, dict(snapshots or {})  # from length to slot, in rising order
         self.length = max(self.snapshots, default=0)
-        # These three are the prefix cache's.
+        # The rest are the prefix cache's.
         self.wanted: set[int] = set()  # lengths from which later prompts are likely to go on
+        self.common = 0  # the one of those up to which an earlier prompt was the same
         self.planned: set[int] = set()  # lengths at which this step has a slot for a snapshot to offer
         self.provisional: bytes | None = None  # the key of the snapshot that the next one replaces
         for slot in self.snapshots.values():

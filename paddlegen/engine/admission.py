@@ -1,5 +1,6 @@
 """How many blocks of each pool a request needs, alone and beside the running ones."""
 
+from collections import Counter
 from collections.abc import Iterable
 from typing import Any
 
@@ -32,21 +33,24 @@ class Demand:
 
     def __init__(self, cache: KVCache, running: Iterable[RequestState], longest_span: int) -> None:
         self._cache, self._longest_span = cache, longest_span
-        self._held: dict[Spec, set[int]] = {spec: set() for spec in cache.pools}
-        self.blocks: dict[Spec, int] = dict.fromkeys(cache.pools, 0)
+        self._held: dict[Spec, set[int]] = {spec: set() for spec in cache.block_pools}
+        # An eighth of the states stay for the prefix cache, or a full batch would never reuse a system prompt.
+        self.blocks: Counter[Spec] = Counter({spec: (cache.shares[spec] + 4) // 8 for spec in cache.state_pools})
         for state in running:
-            for spec, wanted in self.present(state).items():
+            wanted = self.present(state)
+            for spec, held in self._held.items():
                 own = {block for each in state.group.sequences for block in each.cache[spec].held()}
-                self.blocks[spec] += len(own - self._held[spec]) + max(wanted - len(own), 0) + self._growth(spec, state)
-                self._held[spec] |= own
+                wanted[spec] = len(own - held) + max(wanted[spec] - len(own), 0) + state.width
+                held |= own
+            self.blocks.update(wanted)
 
     def add(self, state: RequestState) -> None:
         """Counts a waiting request in."""
         runner: Any = state.request.runner
         _, known = self._cache.find(state.request.prompt.ids, runner.salt(state.group.sequences[0]))
-        for spec, wanted in self.present(state).items():
-            shared = self._held[spec].intersection(known.get(spec, ())) if spec in self._cache.block_pools else ()
-            self.blocks[spec] += wanted + self._growth(spec, state) - len(shared)
+        self.blocks.update(self.present(state))
+        for spec, held in self._held.items():
+            self.blocks[spec] += state.width - len(held.intersection(known.get(spec, ())))
 
     def present(self, state: RequestState) -> dict[Spec, int]:
         """What a request needs by itself for the tokens that it has."""
@@ -57,6 +61,3 @@ class Demand:
             wide = most_blocks(self._cache, state.request, length, state.width, self._longest_span)
             most |= {spec: wide[spec] for spec in self._cache.state_pools}
         return most
-
-    def _growth(self, spec: Spec, state: RequestState) -> int:
-        return state.width if spec in self._cache.block_pools else 0

@@ -91,7 +91,7 @@ class KVCache:
         for spec, pool in self.pools.items():
             if pool.claimed > pool.limit:
                 if spec in self.prefixes:
-                    self.prefixes[spec].shrink(0)
+                    self.prefixes[spec].shrink(0, common_too=True)
                 pool.reset(self._storages[spec]())
 
     def reserve(self, spans: list[TokenSpan], promised: Counter[Spec]) -> bool:
@@ -102,7 +102,7 @@ class KVCache:
             if not self.provide(totals):
                 # A state that the prefix cache lets go of can be overwritten, and so needs no second slot.
                 full = [spec for spec in self.state_pools if totals[spec] > self.shares[spec]]
-                return any(self.prefixes[spec].clear() for spec in full) and self.reserve(spans, promised)
+                return any(self.prefixes[spec].give_way() for spec in full) and self.reserve(spans, promised)
         promised.update(needed)
         return True
 
@@ -122,10 +122,10 @@ class KVCache:
             needed[state] = states.needed(tables, counts, [span.sequence.settled for span in spans])
         return needed
 
-    def _make_room(self, spec: Spec, blocks: int) -> bool:
+    def _make_room(self, spec: Spec, blocks: int, common_too: bool = False) -> bool:
         """Drops cached prefixes until the pool has so many blocks free, and says whether it has."""
         if spec in self.prefixes:
-            self.prefixes[spec].shrink(self.shares[spec] - blocks)
+            self.prefixes[spec].shrink(self.shares[spec] - blocks, common_too)
         return self.pools[spec].used + blocks <= self.shares[spec]
 
     def plan_snapshots(self, spans: list[TokenSpan]) -> None:
@@ -134,14 +134,13 @@ class KVCache:
             return
         needed = self._needed(spans)
         for spec in self.state_pools:
-            self._make_room(spec, slots := needed[spec])
+            self._make_room(spec, slots := needed[spec], common_too=True)
             for sequence, stop, _ in spans:
-                table, settled = sequence.cache[spec], sequence.settled
-                for length in self.prefixes[spec].worth_keeping(table, min(stop, settled)):
-                    extra = length not in (stop, settled)
-                    if not extra or self._make_room(spec, slots + 1):
+                table = sequence.cache[spec]
+                for length in self.prefixes[spec].worth_keeping(table, min(stop, sequence.settled)):
+                    if self._make_room(spec, slots + 1, common_too=length == table.common):
                         table.planned.add(length)
-                        slots += extra
+                        slots += 1
 
     def find(self, tokens: list[int], salt: int) -> tuple[int, dict[Spec, list[int]]]:
         """The length in blocks of the longest known start of `tokens`, and each pool's blocks for it."""
@@ -155,9 +154,10 @@ class KVCache:
         """Skips as many of the tokens before `stop` as are known, and says how many."""
         if not self.prefixes or stop // self.block_size * self.block_size <= sequence.computed + 1:
             return 0
-        for state in () if sequence.computed else self.state_pools:
-            prompt = sequence.tokens[: len(sequence.prompt.ids)]
-            self.prefixes[state].meet(sequence.cache[state], block_keys(prompt, self.block_size, salt), len(prompt))
+        for state in self.state_pools:
+            if not (table := sequence.cache[state]).wanted:
+                prompt = sequence.tokens[: len(sequence.prompt.ids)]
+                self.prefixes[state].meet(table, block_keys(prompt, self.block_size, salt), len(prompt))
         count, found = self.find(sequence.tokens[:stop], salt)
         skipped = max(count * self.block_size - sequence.computed, 0)
         for spec, blocks in found.items() if skipped else ():

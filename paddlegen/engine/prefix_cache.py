@@ -3,6 +3,7 @@
 import hashlib
 from array import array
 from collections import OrderedDict
+from collections.abc import Container
 
 from paddlegen.cache import BlockPool, BlockTable, StatePool, StateTable
 from paddlegen.cache.blocks import NO_BLOCK
@@ -28,13 +29,16 @@ class PrefixCache:
         self._pool = pool
         self.blocks: OrderedDict[bytes, int] = OrderedDict()
 
-    def shrink(self, used: int) -> None:
+    def shrink(self, used: int, common_too: bool = False) -> None:
         """Lets go of blocks that no sequence holds, until the pool uses no more than so many."""
+        self._evict(used, ())
+
+    def _evict(self, used: int, spared: Container[bytes]) -> None:
         for _ in range(len(self.blocks)):
             if self._pool.used <= used:
                 return
             key, block = next(iter(self.blocks.items()))
-            if self._pool.counts[block] > 1:
+            if self._pool.counts[block] > 1 or key in spared:
                 self.blocks.move_to_end(key)
             else:
                 self._drop(key)
@@ -83,6 +87,8 @@ class StatePrefixes(PrefixCache):
 
     Those are the ends that later prompts are likely to go on from, and for each sequence its latest. That one is
     provisional: the sequence's next one replaces it, unless another sequence has used it.
+
+    A few states that prompts have had in common are evicted last, so that a busy batch cannot flush a system prompt.
     """
 
     _pool: StatePool
@@ -92,12 +98,19 @@ class StatePrefixes(PrefixCache):
         self._block_size = block_size
         self._seen: OrderedDict[bytes, None] = OrderedDict()
         self._provisional: set[int] = set()  # slots
+        self._common: OrderedDict[bytes, None] = OrderedDict()
+
+    def shrink(self, used: int, common_too: bool = False) -> None:
+        self._evict(used, self._common)
+        if common_too:
+            self._evict(used, ())
 
     def meet(self, table: StateTable, keys: list[bytes], length: int) -> None:
         """Notes a prompt, which is to leave a state where it parts from earlier ones, and near its end."""
         usable = keys[: (length - 1) // self._block_size]
         known = max((count for count, key in enumerate(usable, 1) if key in self._seen), default=0)
         counts = (known, len(usable), (length - _REWRITTEN) // self._block_size)
+        table.common = known * self._block_size
         table.wanted = {count * self._block_size for count in counts}
         for key in reversed(usable):
             self._seen[key] = None
@@ -115,12 +128,12 @@ class StatePrefixes(PrefixCache):
 
     def find(self, keys: list[bytes]) -> list[int]:
         for key in keys[-1:]:
-            self.blocks.move_to_end(key)
+            self._note_common(key)
         return [self.blocks[key] for key in keys[-1:]]
 
     def resume(self, table: StateTable, count: int, found: list[int]) -> StateTable:
         resumed = StateTable(self._pool, {count * self._block_size: found[0]})
-        resumed.wanted, resumed.provisional = table.wanted, table.provisional
+        resumed.wanted, resumed.common, resumed.provisional = table.wanted, table.common, table.provisional
         self._provisional.discard(found[0])
         table.truncate(0)
         return resumed
@@ -136,6 +149,8 @@ class StatePrefixes(PrefixCache):
                 self._provisional.add(slot)
                 table.provisional = key
             self._hold(key, slot)
+            if length == table.common:
+                self._note_common(key)
         table.planned = {length for length in table.planned if length > table.length}
 
     def withdraw(self, table: StateTable) -> None:
@@ -144,13 +159,21 @@ class StatePrefixes(PrefixCache):
         if key is not None and self.blocks.get(key) in self._provisional:
             self._drop(key)
 
-    def clear(self) -> bool:
-        """Lets go of all states, even those that sequences hold too, and says whether there were any."""
-        keys = list(self.blocks)
+    def give_way(self) -> bool:
+        """Lets go even of states that sequences hold, the common ones last, and says whether there were any."""
+        keys = [key for key in self.blocks if key not in self._common] or list(self._common)[:1]
         for key in keys:
             self._drop(key)
         return bool(keys)
 
+    def _note_common(self, key: bytes) -> None:
+        self.blocks.move_to_end(key)
+        self._common[key] = None
+        self._common.move_to_end(key)
+        while len(self._common) > max(self._pool.claimed // 4, 1):
+            self._common.popitem(last=False)
+
     def _drop(self, key: bytes) -> None:
+        self._common.pop(key, None)
         self._provisional.discard(self.blocks[key])
         super()._drop(key)

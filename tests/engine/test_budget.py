@@ -18,7 +18,7 @@ def test_windowed_layers_leave_the_rest_to_full_ones(gemma):
     # The windows take 3 blocks of 5 layers. With equal blocks for both pools, a text could have 576 tokens.
     longest = (216 - 15) * 16
     ids = [3 + 7 * index % 590 for index in range(longest + 1)]
-    request = gemma.add(ids[:-9], **exactly(10))
+    request = gemma.add(ids[:-10], **exactly(10))
     gemma.finish()
     gemma.check_alone(*request)
     assert gemma.engine.load.preemptions == 0
@@ -29,7 +29,7 @@ def test_windowed_layers_leave_the_rest_to_full_ones(gemma):
 def test_memory_that_prefixes_took_goes_to_a_growing_text_and_back_to_short_ones(gemma):
     for token in range(5, 15):
         gemma.run([token] * 100, max_new_tokens=1)
-    long = gemma.add([3 + 7 * index % 590 for index in range(1700)], **exactly(60))
+    long = gemma.add([3 + 7 * index % 590 for index in range(1750)], **exactly(60))
     gemma.finish()
     gemma.check_alone(*long)
     assert gemma.engine.load.preemptions == 1

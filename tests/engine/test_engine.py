@@ -51,7 +51,7 @@ ONLY_STATES = {"layer_types": ["linear_attention"] * 2, "num_hidden_layers": 2}
     ("seed", "family", "overrides", "block_size", "blocks", "states"),
     [
         (0, "llama", {}, 2, 80, 0),
-        (4, "qwen3_5", {}, 4, 40, 7),
+        (4, "qwen3_5", {}, 4, 26, 7),
         *(
             pytest.param(*case, marks=pytest.mark.slow)
             for case in [

@@ -62,7 +62,7 @@ def test_a_past_is_recomputed_when_it_crosses_the_boundary(load_tiny, given):
 
 def test_each_continuation_is_scored_for_its_whole_length(load, tmp_path):
     folder = write_chat_model(tmp_path, FAMILY)
-    llm, ids = LLM(load(folder), AutoTokenizer.from_pretrained(folder)), list(range(3, 13))
+    llm, ids = LLM(load(folder), tokenizer=AutoTokenizer.from_pretrained(folder)), list(range(3, 13))
     targets = [list(range(30, 30 + count)) for count in (7, 6, 20, 1)]
     losses = [llm.model([ids + each], labels=[[-100] * 10 + each]).loss.item() * len(each) for each in targets]
     assert [-score.logprob for score in llm.score(ids, targets)] == pytest.approx(losses, rel=1e-4)

@@ -52,6 +52,14 @@ def test_a_system_prompt_is_reused_from_the_third_prompt_on_even_in_a_full_cache
     assert [cached(bench, system + [token] * 45, 20)[0] for token in range(400, 408)] == [0, 0, *[64] * 6]
 
 
+def test_a_batch_that_wants_every_state_still_reuses_its_system_prompt(bench):
+    bench = bench(0, "qwen3_5", overrides=ONLY_STATES, states=6)
+    requests = [bench.add([*range(300, 500), *[last] * 30], **exactly(15 + last % 7)) for last in range(3, 23)]
+    bench.finish()
+    assert sum(events[-1].cached_tokens == 192 for _, events in requests) >= 17
+    bench.check_alone(*requests[-1])
+
+
 def test_prompts_that_arrive_together_compute_a_long_common_start_about_once(bench, computed):
     bench = bench(400, "qwen3_5", overrides=LONG, states=40)
     requests = [bench.add([*range(3, 703), *[last] * 20], max_new_tokens=2) for last in range(3, 9)]
