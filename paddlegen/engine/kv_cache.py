@@ -124,9 +124,12 @@ class KVCache:
 
     def _make_room(self, spec: Spec, blocks: int, common_too: bool = False) -> bool:
         """Drops cached prefixes until the pool has so many blocks free, and says whether it has."""
+        pool, most = self.pools[spec], self.shares[spec] - blocks
+        if pool.used <= most:
+            return True
         if spec in self.prefixes:
-            self.prefixes[spec].shrink(self.shares[spec] - blocks, common_too)
-        return self.pools[spec].used + blocks <= self.shares[spec]
+            self.prefixes[spec].shrink(most, common_too)
+        return pool.used <= most
 
     def plan_snapshots(self, spans: list[TokenSpan]) -> None:
         """Has a forward pass save states for the prefix cache, as far as there is room beside what it needs."""

@@ -51,7 +51,7 @@ ONLY_STATES = {"layer_types": ["linear_attention"] * 2, "num_hidden_layers": 2}
     ("seed", "family", "overrides", "block_size", "blocks", "states"),
     [
         (0, "llama", {}, 2, 80, 0),
-        (4, "qwen3_5", {}, 4, 26, 7),
+        (4, "qwen3_5", {}, 4, 32, 12),
         *(
             pytest.param(*case, marks=pytest.mark.slow)
             for case in [
@@ -59,7 +59,7 @@ ONLY_STATES = {"layer_types": ["linear_attention"] * 2, "num_hidden_layers": 2}
                 (2, "t5", {}, 2, 130, 0),
                 (3, "mistral", WINDOW, 2, 68, 0),
                 (5, "qwen3_5", ONLY_STATES, 2, 0, 8),
-                (6, "qwen3_5_moe", {}, 2, 80, 7),
+                (6, "qwen3_5_moe", {}, 2, 70, 12),
                 (7, "gemma3", WINDOW, 2, 150, 0),
                 (8, "phi3-longrope", {"original_max_position_embeddings": 30}, 2, 80, 0),
                 (9, "deepseek_v3", {}, 2, 80, 0),
