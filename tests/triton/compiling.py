@@ -1,5 +1,6 @@
-"""Prints a line about each kernel that one layer of an 8B model launches, compiled for the given capability."""
+"""Prints a line about each kernel that the layers of real models launch, compiled for the given capability."""
 
+import functools
 import io
 import json
 import re
@@ -11,11 +12,14 @@ import numpy as np
 import triton
 from triton.backends.compiler import GPUTarget
 
+from paddlegen.backends.attention import AttentionSpec, CacheShape, CacheSpec, ForwardBatch, Rope
 from paddlegen.backends.dtypes import DTYPES
+from paddlegen.backends.operations import Attention, Gate, Routing, SelectColumns, SoftCap
 from paddlegen.backends.sampling import EditKind, LogitEdit, SamplerRow
 from paddlegen.backends.triton.backend import TritonBackend
 from paddlegen.backends.triton.device import Device
 from paddlegen.backends.triton.launch import Pointer
+from paddlegen.cache import BlockPool, BlockTable
 from tools.gpu_check.llama import SIZES, Llama
 from tools.gpu_check.weights import LAYOUTS, random_weight
 
@@ -68,7 +72,46 @@ def launches():
     for name in ("Q4_0", "Q4_K", "Q6_K", "int8"):
         launch_quantized(backend, LAYOUTS[name], [2, 60, 1000])
     launch_quantized(backend, LAYOUTS["GPTQ"], [2])
+    backend = TritonBackend(device, "bfloat16")
+    launch_experts(backend, None, [2, 8192])
+    launch_experts(backend, LAYOUTS["Q6_K"], [8192])
+    launch_experts(backend, LAYOUTS["GPTQ"], [2])
+    launch_other_layers(backend)
     return device.launches
+
+
+def launch_experts(backend, layout, counts):
+    """Qwen3.5's largest mixture. The down projection is left out: it is the gated one's kernel with less to do."""
+    count, top_k, width, inner = 512, 10, 4096, 1024
+
+    def weight(*shape):
+        return random_weight(np.random.default_rng(0), layout, *shape) if layout else np.zeros(shape, np.uint16)
+
+    up, down = backend.matrix([weight(inner, width)] * 2, gated=True), backend.matrix([weight(width, inner)])
+    experts, empty = backend.experts([up] * count, [down] * count, "silu", top_k), backend.device.empty
+    experts.down_layouts.clear()
+    for rows in counts:
+        x = empty([rows, width], backend.dtype)
+        experts(x, backend.route(Routing(count, top_k), None)(empty([rows, count], "float32")), x)
+
+
+def launch_other_layers(backend):
+    """Gemma 2's and Phi-3's attention, DeepSeek-V3's router, and the operations without weights."""
+    empty, ones = backend.device.empty, functools.partial(np.ones, dtype=np.float32)
+    for spec in (
+        AttentionSpec(16, 8, 256, 0.0625, window=4096, rope=Rope(ones(128)), softcap=50.0),
+        AttentionSpec(32, 32, 96, 0.1, rope=Rope(ones(48), long_frequencies=ones(48))),
+    ):
+        cache = CacheSpec("decoder", spec.kv_heads, spec.head_dim)
+        pool = BlockPool(backend.cache_storage(CacheShape(1, spec.kv_heads, spec.head_dim), 16))
+        for rows in (40, 1):
+            batch = ForwardBatch(rows, {cache: pool.extend([BlockTable(pool)], [rows], np.arange(rows))})
+            x = empty([rows, (spec.heads + 2 * spec.kv_heads) * spec.head_dim], backend.dtype)
+            Attention(backend, cache, 0, spec)(x, batch=batch)
+    backend.route(Routing(256, 8, True, 8, 4), ones(256))(empty([2, 256], "float32"))
+    Gate(backend, "sigmoid")(x, x)
+    SoftCap(backend, 30.0)(x)
+    SelectColumns(backend, [range(4096), range(10240, 14336)])(x, x)
 
 
 def launch_quantized(backend, layout, counts):

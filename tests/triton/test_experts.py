@@ -1,7 +1,5 @@
 """The router and the experts on the Triton kernels, against plain loops in float64."""
 
-import dataclasses
-
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
@@ -14,7 +12,7 @@ from paddlegen.errors import InputError
 from tests.support import plain_operations as plain
 from tests.triton.test_kernels import TOLERANCE, normal, tensor
 from tools.gpu_check.interpreter import ordered_dots
-from tools.gpu_check.weights import LAYOUTS, random_weight
+from tools.gpu_check.weights import LAYOUTS, random_weight, with_own_inputs
 
 ROUTINGS = [
     Routing(1, 1),
@@ -26,6 +24,7 @@ ROUTINGS = [
 WIDTH, INNER = 70, 13
 
 
+@pytest.mark.filterwarnings("ignore:All-NaN slice")  # from the interpreter
 @pytest.mark.parametrize("routing", ROUTINGS, ids=lambda each: str(each.experts))
 @pytest.mark.parametrize("biased", [False, True])
 def test_route(triton_backend, routing, biased):
@@ -41,12 +40,9 @@ def test_route(triton_backend, routing, biased):
 
 
 def weight(rng, name, outputs, inputs, expert):
-    """Each expert has an order and input scales of its own."""
     if name == "floats":
         return normal(rng, outputs, inputs) / 8
-    part = random_weight(rng, LAYOUTS[name], outputs, inputs)
-    own = {key: np.roll(x, expert) for key in ("order", "input_scales") if (x := getattr(part, key)) is not None}
-    return dataclasses.replace(part, **own)
+    return with_own_inputs(random_weight(rng, LAYOUTS[name], outputs, inputs), expert)
 
 
 def mixture(backend, ups, downs, top_k, first_id=0):

@@ -6,9 +6,17 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 from paddlegen.backends.arrays import to_tensor
-from paddlegen.backends.attention import AttentionSpec, CacheShape, CacheSpec, DistanceBias, ForwardBatch, Rope
+from paddlegen.backends.attention import (
+    EXCESS_SHIFT,
+    AttentionSpec,
+    CacheShape,
+    CacheSpec,
+    DistanceBias,
+    ForwardBatch,
+    Rope,
+)
 from paddlegen.backends.native.backend import NativeBackend
-from paddlegen.backends.operations import ACTIVATIONS, Attention
+from paddlegen.backends.operations import ACTIVATIONS, Attention, Gate, SelectColumns, SoftCap
 from paddlegen.backends.paddle.backend import PaddleBackend
 from paddlegen.backends.program import INDICES, OUTPUTS, TOKENS, SelectRows, Tracer
 from paddlegen.backends.triton.check import check
@@ -103,7 +111,20 @@ def test_embedding_of_a_shard_with_sums_scales_and_selected_rows(kernels):
     assert_near(kernels, compute)
 
 
-def attend(backend, spec, steps, block_size=16, report=False):
+def test_gates_soft_caps_and_selected_columns(kernels):
+    def compute(backend):
+        rng = np.random.default_rng(0)
+        x, y, column = (tensor(backend, 3 * normal(rng, 5, width)) for width in (1030, 1030, 1))
+        yield Gate(backend, "silu")(x, y)
+        yield Gate(backend, "sigmoid")(x, column)
+        yield from (SoftCap(backend, cap)(x) for cap in (0.01, 30.0, 1e4))
+        yield SelectColumns(backend, [range(7, 1030), range(3), range(1, 9)])(x)
+        yield SelectColumns(backend, [range(1, 1031), range(1)])(column, x)
+
+    assert_near(kernels, compute)
+
+
+def attend(backend, spec, steps, block_size=16, report=False, trained=1 << 30):
     """Each step has a count of new tokens for each sequence. The last one is forked from the first on the way."""
     rng, results = np.random.default_rng(1), []
     pool = BlockPool(backend.cache_storage(CacheShape(2, spec.kv_heads, spec.head_dim), block_size), spec.window)
@@ -112,6 +133,7 @@ def attend(backend, spec, steps, block_size=16, report=False):
     for counts in steps:
         tables += [tables[0].fork() for _ in counts[len(tables) :]]
         places = np.concatenate([table.length + np.arange(n) for table, n in zip(tables, counts, strict=True)])
+        places |= (places - trained).clip(0) << EXCESS_SHIFT
         batch = ForwardBatch(len(places), {CACHE: pool.extend(tables, counts, places)}, [] if report else None)
         for layer in layers:
             x = normal(rng, len(places), (spec.heads + 2 * spec.kv_heads) * spec.head_dim)
@@ -141,6 +163,18 @@ SPECS = {
 def test_attention_on_prompts_forks_and_decoding(kernels, name, report):
     steps = [[37, 1], [1, 1, 1], [4, 1, 2]]
     assert_near(kernels, lambda backend: attend(backend, SPECS[name], steps, 5 if report else 16, report))
+
+
+@pytest.mark.parametrize(
+    "spec",
+    [
+        AttentionSpec(2, 1, 256, 0.1, rope=rope(64, scale=1.2, growth=0.3), softcap=1.5),
+        AttentionSpec(1, 1, 96, 0.1, rope=rope(72, interleaved=True, long_frequencies=rope(72).frequencies / 3)),
+    ],
+    ids=["soft cap", "longrope"],
+)
+def test_attention_with_wide_heads_and_partial_rotary_beyond_the_trained_context(kernels, spec):
+    assert_near(kernels, lambda backend: attend(backend, spec, [[19, 1], [1, 1]], report=bool(spec.softcap), trained=9))
 
 
 @pytest.mark.slow

@@ -28,8 +28,8 @@ def main() -> int:
 
     for dtype, quantize in [] if only == "timing" else [(half, None), (half, "int8"), ("float32", None)]:
         backend, size = TritonBackend(device, dtype, quantize), SIZES["tiny" if INTERPRETED else "small"]
-        # Attention does not depend on the weights' format, nor the sampler on the dtype.
-        parts = [checks.linears, checks.model] + [checks.attentions] * (not quantize)
+        # `quantize` adds nothing for attention or the experts, nor does the dtype for the sampler.
+        parts = [checks.linears, checks.model] + [checks.attentions, checks.experts, checks.mixture] * (not quantize)
         parts += [checks.sampler] if dtype != half else [] if quantize else [checks.quantized]
         for name, error, bound in (outcome for part in parts for outcome in part(backend, size)):
             failures += not error <= bound
@@ -42,7 +42,7 @@ def main() -> int:
         bandwidth = timing.read_bandwidth(1 << (20 if INTERPRETED else 32))
         print(f"Reading memory: {bandwidth / 1e9:.0f} GB/s")
         shapes, steps = ([(1, 4), (2, 8)], 1) if INTERPRETED else ([(1, 128), (64, 2048)], 30)
-        for name in ["tiny"] if INTERPRETED else ["8B", "1B"]:
+        for name in ["tiny", "tiny MoE"] if INTERPRETED else ["8B", "7B-A1B MoE", "1B"]:
             backend = TritonBackend(device, half)
             for line in timing.rates(backend, SIZES[name], shapes, steps, bandwidth, start + _SECONDS_FOR_PEERS):
                 print(f"{name}, {line}", flush=True)

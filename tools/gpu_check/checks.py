@@ -9,14 +9,14 @@ import transformers
 
 from paddlegen.backends.attention import AttentionSpec, CacheShape, CacheSpec, DistanceBias, ForwardBatch, Rope
 from paddlegen.backends.dtypes import convert
-from paddlegen.backends.operations import Attention
+from paddlegen.backends.operations import Attention, Routing
 from paddlegen.backends.sampling import EditKind, LogitEdit, SamplerRow, SamplingParams
 from paddlegen.backends.triton.backend import TritonBackend
 from paddlegen.cache import BlockPool, BlockTable
 
-from .llama import EPSILON, ROPE_THETA, Llama, Size
+from .llama import EPSILON, ROPE_THETA, SIZES, Llama, Size
 from .torch_device import PLACE, to_numpy
-from .weights import LAYOUTS, random_weight
+from .weights import LAYOUTS, random_weight, with_own_inputs
 
 # Of the error's norm over the result's. One operation rounds a few times, and a model in every layer.
 BOUNDS = {"float32": 1e-5, "float16": 2e-3, "bfloat16": 1.5e-2}
@@ -73,27 +73,54 @@ def _linear(backend: TritonBackend, name: str, parts: list[Any], activation: str
     yield f"{name}: forms differ by", max(_error(y[:3], found[0].double()) for y in found), 0
 
 
+def experts(backend: TritonBackend, size: Size) -> Iterator[Outcome]:
+    """The experts take turns at floats and at each quantized layout. The three batches take the three tilings."""
+    rng, layouts, count, top_k = np.random.default_rng(0), [None, *LAYOUTS.values()], 2 * len(LAYOUTS) + 2, 4
+    width, inner, batches = size.width + 8, size.inner // 8 + 3, (3, 100, 500) if PLACE == "cuda" else (3, 9)
+
+    def part(expert: int, outputs: int, inputs: int) -> Any:
+        if layout := layouts[expert % len(layouts)]:
+            return with_own_inputs(random_weight(rng, layout, outputs, inputs), expert)
+        return to_numpy(_random(backend, outputs, inputs, scale=inputs**-0.5)[0])
+
+    def held(matrices: list[Any], index: int) -> torch.Tensor:
+        return torch.from_numpy(np.stack([convert(each.part(index), "float32") for each in matrices])).to(exact)
+
+    up = [backend.matrix([part(each, inner, width) for _ in range(2)], gated=True) for each in range(count)]
+    down = [backend.matrix([part(each, width, inner)]) for each in range(count)]
+    (x, exact), logits = _random(backend, batches[-1], width), torch.randn(batches[-1], count, device=PLACE)
+    top, ids = logits.double().topk(top_k)
+    shares = torch.zeros_like(logits).double().scatter(1, ids, top.softmax(1))
+    hidden = torch.nn.functional.silu(exact @ held(up, 0).mT) * (exact @ held(up, 1).mT)
+    wanted = torch.einsum("re,erw->rw", shares, hidden @ held(down, 0).mT) + exact
+    route, layer = backend.route(Routing(count, top_k), None), backend.experts(up, down, "silu", top_k)
+    found = [layer(x[:rows], route(logits[:rows]), x[:rows]) for rows in batches]
+    yield "experts", max(_error(y, wanted[: len(y)]) for y in found), BOUNDS[backend.dtype]
+    yield "experts: forms differ by", max(_error(y[:3], found[0].double()) for y in found), 0
+
+
 def attentions(backend: TritonBackend, size: Size) -> Iterator[Outcome]:
-    heads, head_dim, length, cache = 4, size.width // size.heads, 300, CacheSpec("decoder", 2, 1)
-    frequencies, table = np.geomspace(1, 1e-4, head_dim // 2, dtype=np.float32), torch.randn(heads, 21)
+    heads, usual, length, cache = 4, size.width // size.heads, 300, CacheSpec("decoder", 2, 1)
+    frequencies, table = np.geomspace(1, 1e-4, usual // 2, dtype=np.float32), torch.randn(heads, 21)
     places = torch.arange(length, device=PLACE)
     distance = places - places[:, None]
-    for name, options in {
-        "rope": {"rope": Rope(frequencies)},
-        "window, bias": {"window": 70, "bias": DistanceBias(table.numpy())},
-    }.items():
+    for name, head_dim, options in [
+        ("rope", usual, {"rope": Rope(frequencies)}),
+        ("window, bias", usual, {"window": 70, "bias": DistanceBias(table.numpy())}),
+        ("wide heads, partial rope, soft cap", 256, {"rope": Rope(frequencies), "softcap": 2.0}),
+    ]:
         spec = AttentionSpec(heads, 2, head_dim, head_dim**-0.5, **options)
         x, exact = _random(backend, length, (heads + 4) * head_dim)
         q, k, v = exact.view(length, -1, head_dim).split([heads, 2, 2], 1)
         mask = torch.zeros(length, length).to(exact).masked_fill(distance > 0, -torch.inf)
         if spec.rope:
             turns = torch.exp(1j * (places.float()[:, None, None] * torch.from_numpy(frequencies).to(PLACE)).double())
-            q, k = (
-                torch.cat([z.real, z.imag], -1) for z in (torch.complex(*each.chunk(2, -1)) * turns for each in (q, k))
-            )
+            turned = [torch.complex(*each[..., :usual].chunk(2, -1)) * turns for each in (q, k)]
+            q, k = (torch.cat([z.real, z.imag, each[..., usual:]], -1) for z, each in zip(turned, (q, k), strict=True))
         else:
             mask = (mask + table.to(exact)[:, distance.clip(-10, 10) + 10]).masked_fill(distance <= -70, -torch.inf)
-        scores = torch.einsum("qhd,khd->hqk", q, k.repeat_interleave(2, 1)) * spec.scale + mask
+        scores = torch.einsum("qhd,khd->hqk", q, k.repeat_interleave(2, 1)) * spec.scale
+        scores = (spec.softcap * (scores / spec.softcap).tanh() if spec.softcap else scores) + mask
         wanted = torch.einsum("hqk,khd->qhd", scores.softmax(-1), v.repeat_interleave(2, 1)).flatten(1)
         found = []
         for counts in ([length], [length - 2, 1, 1]):
@@ -139,19 +166,25 @@ def sampler(backend: TritonBackend, size: Size) -> Iterator[Outcome]:
 
 
 def peer_model(size: Size, dtype: torch.dtype) -> Any:
-    """transformers' Llama with random weights."""
-    layers, width, inner, heads, kv_heads, vocabulary = size
-    config = transformers.LlamaConfig(
+    """transformers' Llama or Mixtral with random weights."""
+    layers, width, inner, heads, kv_heads, vocabulary, experts, top_k = size
+    config = (transformers.MixtralConfig if experts else transformers.LlamaConfig)(
         **{"num_hidden_layers": layers, "hidden_size": width, "intermediate_size": inner, "vocab_size": vocabulary},
         **{"num_attention_heads": heads, "num_key_value_heads": kv_heads, "max_position_embeddings": 8192},
         **{"rms_norm_eps": EPSILON, "rope_theta": ROPE_THETA, "initializer_range": width**-0.5},
+        **({"num_local_experts": experts, "num_experts_per_tok": top_k} if experts else {}),
     )
     with torch.device(PLACE):
         return transformers.AutoModelForCausalLM.from_config(config, dtype=dtype).eval()
 
 
 def twin(backend: TritonBackend, size: Size, peer: Any) -> Llama:
-    weights = (to_numpy(weight) for weight in peer.parameters())
+    def parts() -> Iterator[torch.Tensor]:
+        for name, weight in peer.named_parameters():
+            stacked = weight.view(2 * size.experts, size.inner, -1) if name.endswith("gate_up_proj") else weight
+            yield from stacked if stacked.ndim == 3 else [weight]
+
+    weights = map(to_numpy, parts())
     return Llama(backend, size, lambda *shape: next(weights).reshape(shape))
 
 
@@ -169,7 +202,15 @@ def model(backend: TritonBackend, size: Size) -> Iterator[Outcome]:
         steps += [ours.forward(sequences, [[token]] + [[1]] * (len(sequences) - 1)) for token in ids[long:]]
         return torch.stack([step[0] for step in steps])
 
-    alone, wanted = logits(0), peer.double()(torch.from_numpy(ids)[None].to(PLACE)).logits[0, long - 1 :]
-    yield "model", _error(alone, wanted), 0.05 if backend.quantize else _MODEL_FACTOR * BOUNDS[backend.dtype]
+    name, alone = "model with experts" if size.experts else "model", logits(0)
+    # Rounding may tip a router's choice, after which a token's error has no bound.
+    if not size.experts or backend.dtype == "float32":
+        peer.set_experts_implementation("eager")  # the others have no float64
+        wanted = peer.double()(torch.from_numpy(ids)[None].to(PLACE)).logits[0, long - 1 :]
+        yield name, _error(alone, wanted), 0.05 if backend.quantize else _MODEL_FACTOR * BOUNDS[backend.dtype]
     for others in (1, 20, 150) if PLACE == "cuda" else (1,):
-        yield f"model: in a batch of {others + 1} it differs by", _error(logits(others), alone.double()), 0
+        yield f"{name}: in a batch of {others + 1} it differs by", _error(logits(others), alone.double()), 0
+
+
+def mixture(backend: TritonBackend, size: Size) -> Iterator[Outcome]:
+    yield from model(backend, SIZES["small MoE" if PLACE == "cuda" else "tiny MoE"])

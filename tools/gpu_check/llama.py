@@ -1,4 +1,4 @@
-"""A Llama written straight as a program, since the package's model classes need Paddle."""
+"""A Llama, or with experts a Mixtral, written straight as a program, since the package's model classes need Paddle."""
 
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -7,7 +7,7 @@ import numpy as np
 
 from paddlegen.backends.attention import AttentionSpec, CacheShape, CacheSpec, ForwardBatch, Rope
 from paddlegen.backends.base import Backend
-from paddlegen.backends.operations import Attention
+from paddlegen.backends.operations import Attention, Routing
 from paddlegen.backends.program import INDICES, OUTPUTS, TOKENS, Program, Tracer
 from paddlegen.cache import BlockPool, BlockTable
 
@@ -21,6 +21,8 @@ class Size(NamedTuple):
     heads: int
     kv_heads: int
     vocabulary: int
+    experts: int = 0
+    top_k: int = 0
 
 
 SIZES = {
@@ -28,14 +30,20 @@ SIZES = {
     "small": Size(4, 1024, 2816, 8, 2, 32003),
     "1B": Size(16, 2048, 8192, 32, 8, 128256),
     "8B": Size(32, 4096, 14336, 32, 8, 128256),
+    "tiny MoE": Size(1, 64, 40, 4, 2, 101, 5, 2),
+    "small MoE": Size(2, 1024, 352, 8, 2, 32003, 24, 4),
+    "7B-A1B MoE": Size(16, 2048, 1024, 16, 4, 50304, 64, 8),
 }
 
 
 class Llama:
-    """`weight(*shape)` gives the weights, in the order of transformers' `named_parameters`."""
+    """`weight(*shape)` gives the weights, in the order of transformers' `named_parameters`, and expert by expert.
+
+    `step_bytes` counts the weights that one token reads.
+    """
 
     def __init__(self, backend: Backend, size: Size, weight: Callable[..., Any]) -> None:
-        layers, width, inner, heads, kv_heads, vocabulary = size
+        layers, width, inner, heads, kv_heads, vocabulary, experts, top_k = size
         head_dim, self.backend = width // heads, backend
         self._cache = CacheSpec("decoder", kv_heads, head_dim)
         self._pool = BlockPool(backend.cache_storage(CacheShape(layers, kv_heads, head_dim), 16))
@@ -43,19 +51,30 @@ class Llama:
         spec = AttentionSpec(heads, kv_heads, head_dim, head_dim**-0.5, rope=rope)
         self._embed, self._blocks, self.step_bytes = backend.matrix([weight(vocabulary, width)]).embedding(), [], 0
 
-        def matrix(inputs: int, *outputs: int, gated: bool = False) -> Any:
-            made = backend.matrix([weight(count, inputs) for count in outputs], gated)
-            self.step_bytes += made.nbytes
+        def matrix(inputs: int, *outputs: int, gated: bool = False, exact: bool = False, read: bool = True) -> Any:
+            made = backend.matrix([weight(count, inputs) for count in outputs], gated, exact)
+            self.step_bytes += made.nbytes * read
             return made
 
         def norm() -> Any:
             return backend.norm(weight(width), None, False, EPSILON)
 
+        def dense() -> Callable[[Any, Any], Any]:
+            up, down = matrix(width, inner, inner, gated=True), matrix(inner, width).linear()
+            return lambda x, norm: down(up.linear(norm=norm, activation="silu")(x), x)
+
+        def mixture() -> Callable[[Any, Any], Any]:
+            router = matrix(width, experts, exact=True).linear(gives_logits=True)
+            up = [matrix(width, inner, inner, gated=True, read=index < top_k) for index in range(experts)]
+            down = [matrix(inner, width, read=index < top_k) for index in range(experts)]
+            route, run = backend.route(Routing(experts, top_k), None), backend.experts(up, down, "silu", top_k)
+            return lambda x, norm: run(normed := norm(x), route(router(normed)), x)
+
         for layer in range(layers):
             qkv, out = matrix(width, width, kv_heads * head_dim, kv_heads * head_dim), matrix(width, width)
-            up, down = matrix(width, inner, inner, gated=True), matrix(inner, width)
+            mlp = mixture() if experts else dense()
             attention = qkv.linear(norm=norm()), Attention(backend, self._cache, layer, spec), out.linear()
-            self._blocks.append((*attention, up.linear(norm=norm(), activation="silu"), down.linear()))
+            self._blocks.append((*attention, mlp, norm()))
         last_norm = norm()
         self._head = matrix(width, vocabulary).linear(norm=last_norm, gives_logits=True)
         self._programs = {selects: backend.compile(self._program(selects)) for selects in (False, True)}
@@ -73,7 +92,7 @@ class Llama:
     def _program(self, selects: bool) -> Program:
         tracer = Tracer()
         x, last_tokens = self._embed(tracer.input(TOKENS, INDICES)), tracer.input(OUTPUTS, INDICES)
-        for qkv, attend, out, up, down in self._blocks:
+        for qkv, attend, out, mlp, norm in self._blocks:
             x = out(attend(qkv(x)), x)
-            x = down(up(x), x)
+            x = mlp(x, norm)
         return tracer.finish(self._head(tracer.select_early(x, last_tokens) if selects else x))

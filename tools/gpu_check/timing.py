@@ -1,4 +1,4 @@
-"""Greedy decoding on a random-weight Llama, beside transformers and the memory's bandwidth."""
+"""Greedy decoding on a random-weight Llama or Mixtral, beside transformers and the memory's bandwidth."""
 
 import functools
 import statistics
@@ -37,10 +37,16 @@ def read_bandwidth(size: int) -> float:
     return size / _seconds(lambda: x.sum().item(), 10)
 
 
+def _prompts(rows: int, context: int) -> np.ndarray:
+    """Equal rows would all choose the same experts."""
+    return np.random.default_rng(0).integers(100, size=(rows, context))
+
+
 def _our_step(model: Llama, rows: int, context: int) -> Callable[[], None]:
-    sequences, tokens = [model.sequence() for _ in range(rows)], [[1]] * rows
-    for sequence in sequences:
-        model.forward([sequence], [[1] * context])
+    sequences, prompts = [model.sequence() for _ in range(rows)], _prompts(rows, context)
+    for sequence, prompt in zip(sequences, prompts, strict=True):
+        model.forward([sequence], [prompt])
+    tokens = prompts[:, :1].tolist()
 
     def step() -> None:
         drawn = model.backend.sample(model.forward(sequences, tokens), [SamplerRow(row) for row in range(rows)])
@@ -50,7 +56,7 @@ def _our_step(model: Llama, rows: int, context: int) -> Callable[[], None]:
 
 
 def _peer_step(peer: Any, rows: int, context: int, room: int, compiled: bool) -> Callable[[], None]:
-    config, ids = peer.config, torch.ones(rows, context, dtype=torch.int64, device=PLACE)
+    config, ids = peer.config, torch.from_numpy(_prompts(rows, context)).to(PLACE)
     cache = (
         transformers.StaticCache(config, max_cache_len=context + room)
         if compiled
@@ -87,7 +93,9 @@ def rates(
         for rows, context in shapes:
             seconds = _seconds(_our_step(ours, rows, context), steps)
             name, share = f"{rows} x {context}: paddlegen, {weights}", ours.step_bytes / seconds / bandwidth
-            yield f"{name} {rows / seconds:.1f} tokens/s, weights at {share:.0%} of the bandwidth"
+            # How many experts a larger batch reads is known only on the GPU.
+            reading = f", weights at {share:.0%} of the bandwidth" if rows == 1 or not size.experts else ""
+            yield f"{name} {rows / seconds:.1f} tokens/s{reading}"
 
     for name in ("Q4_0", "Q4_K"):
         yield from our_rates(_quantized(backend, size, LAYOUTS[name]), name)

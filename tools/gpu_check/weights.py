@@ -1,5 +1,6 @@
 """Random quantized weights, in the layouts that people's files have."""
 
+import dataclasses
 from typing import NamedTuple
 
 import numpy as np
@@ -25,6 +26,12 @@ LAYOUTS = {
     "GPTQ": Layout(4, 128, dtype="float32", offsets=True, order=True),
     "scaled": Layout(5, 32, offsets=True, input_scales=True),
 }
+
+
+def with_own_inputs(weight: GroupedWeight, number: int) -> GroupedWeight:
+    """Gives it an order and input scales that differ for each number, as those of experts do, if it has any."""
+    own = {name: np.roll(x, number) for name in ("order", "input_scales") if (x := getattr(weight, name)) is not None}
+    return dataclasses.replace(weight, **own)
 
 
 def random_weight(rng: np.random.Generator, layout: Layout, outputs: int, inputs: int) -> GroupedWeight:

@@ -71,9 +71,9 @@ class TritonBatch:
             self.slots[:, 0] = self.table[np.repeat(table_starts, counts) + places // size]
             self.slots[:, 1] = places % size
 
-    def tiles(self, group: int) -> np.ndarray:
+    def tiles(self, group: int, dtype: str) -> np.ndarray:
         """The tiles of queries, where `group` heads share a key-value head."""
-        size = tile_queries(self.storage.shape.head_dim)
+        size = tile_queries(self.storage.shape.head_dim, dtype)
         counts = -(-self._sequences[:, 1] * group // size)
         numbers = np.arange(counts.sum()) - np.repeat(counts.cumsum() - counts, counts)
         return np.column_stack([self._sequences.repeat(counts, axis=0), numbers * size])

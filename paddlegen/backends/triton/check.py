@@ -7,14 +7,14 @@ import numpy as np
 from paddlegen.backends.attention import AttentionSpec, CacheShape, CacheSpec, ForwardBatch, PagedSequence, Rope
 from paddlegen.backends.base import Backend
 from paddlegen.backends.grouped import GroupedWeight
-from paddlegen.backends.operations import Attention
+from paddlegen.backends.operations import Attention, Routing
 from paddlegen.backends.paddle.backend import PaddleBackend
 from paddlegen.backends.parts import Weight
 from paddlegen.backends.program import INDICES, TOKENS, Tracer
 from paddlegen.backends.sampling import EditKind, LogitEdit, SamplerRow, SamplingParams
 from paddlegen.errors import GenerationError
 
-_WIDTH, _HEAD, _VOCABULARY, _BLOCK, _GROUP = 128, 64, 256, 16, 32
+_WIDTH, _HEAD, _VOCABULARY, _BLOCK, _GROUP, _EXPERTS = 128, 64, 256, 16, 32, 3
 # A prompt, and then decoding steps: the first captures a graph, and the second replays it.
 _COUNTS = (20, 1, 1)
 _WORST_ERROR = 0.05  # of the logits' norm; bfloat16 or int8 cause about 0.01
@@ -36,11 +36,11 @@ def check(backend: Backend) -> None:
 def _logits(backend: Backend) -> list[Any]:
     random = np.random.default_rng(0)
 
-    def part(rows: int, bits: int | None) -> Weight:
+    def part(rows: int, bits: int | None, inputs: int = _WIDTH) -> Weight:
         if bits is None:
-            return random.normal(0, _WIDTH**-0.5, (rows, _WIDTH)).astype(np.float32)
-        scales = random.uniform(2, 5, (rows, _WIDTH // _GROUP)) * _WIDTH**-0.5 / 2**bits
-        integers = random.integers(2**bits, size=(rows, _WIDTH), dtype=np.uint8)
+            return random.normal(0, inputs**-0.5, (rows, inputs)).astype(np.float32)
+        scales = random.uniform(2, 5, (rows, inputs // _GROUP)) * inputs**-0.5 / 2**bits
+        integers = random.integers(2**bits, size=(rows, inputs), dtype=np.uint8)
         return GroupedWeight.of(integers, bits, _GROUP, scales.astype(np.float16), None)
 
     def matrix(*rows: int, gated: bool = False, bits: int | None = None) -> Any:
@@ -53,6 +53,12 @@ def _logits(backend: Backend) -> list[Any]:
     x = table.embedding()(tracer.input(TOKENS, INDICES))
     x = matrix(_WIDTH, bits=6).linear()(attend(matrix(_WIDTH, _HEAD, _HEAD).linear(norm=norm)(x)), x)
     x = matrix(_WIDTH, _WIDTH, gated=True, bits=4).linear(norm=norm, activation="silu")(x)
+    # The bias decides among the experts, since rounding could tip a close choice. Their weights follow the router.
+    route = backend.route(Routing(_EXPERTS, 2), 2 * np.arange(_EXPERTS, dtype=np.float32))
+    router = backend.matrix([part(_EXPERTS, None)], exact=True).linear(gives_logits=True)
+    up = [matrix(_GROUP, _GROUP, gated=True, bits=4) for _ in range(_EXPERTS)]
+    down = [backend.matrix([part(_WIDTH, None, _GROUP)]) for _ in range(_EXPERTS)]
+    x = backend.experts(up, down, "silu", 2)(norm(x), route(router(x)), x)
     program = tracer.finish(table.linear(norm=norm, gives_logits=True)(x))
     run, storage = backend.compile(program), backend.cache_storage(CacheShape(1, 1, _HEAD), _BLOCK)
     storage.grow(2)

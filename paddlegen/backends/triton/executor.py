@@ -51,7 +51,7 @@ class TritonExecutable:
             if (tokens := rows[self._caches[cache][0]]) != own.tokens:
                 raise InputError(f"Attention over {tokens} tokens does not fit a step of {own.tokens}.")
             arrays |= {(cache, name): getattr(own, name) for name in ("positions", "slots", "table")}
-            arrays |= {(cache, group): own.tiles(group) for group in self._caches[cache][1]}
+            arrays |= {(cache, group): own.tiles(group, self._backend.dtype) for group in self._caches[cache][1]}
         decoding = bool(batches) and not reports and all(own.decoding for own in batches.values())
         if decoding and not tensors and len(rows) == 1 and max(rows.values()) <= _MOST_CAPTURED_ROWS:
             return self._replay(rows, arrays, batches)

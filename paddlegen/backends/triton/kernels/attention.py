@@ -17,11 +17,12 @@ import triton.language as tl
 
 from paddlegen.backends.operations import Attention
 from paddlegen.backends.triton.kernels.elementwise import tanh
-from paddlegen.backends.triton.launch import Launch, Pointer, ceil_div, power_of_two
+from paddlegen.backends.triton.launch import ARRAY_DTYPES, Launch, Pointer, ceil_div, power_of_two
 
 UNIT = 16
 SEGMENT = 256  # keys
 _TILE_KEYS = 32
+_TILE_QUERY_BYTES = 16384
 _LOG2_E = tl.constexpr(math.log2(math.e))
 _NO_SCORE = tl.constexpr(-1e30)  # finite, so that merging a segment without visible keys changes no bit
 
@@ -30,9 +31,9 @@ def padded(head_dim: int) -> int:
     return max(power_of_two(head_dim), 16)
 
 
-def tile_queries(head_dim: int) -> int:
+def tile_queries(head_dim: int, dtype: str) -> int:
     """Each is one head of one token, and they share their key-value head. More would not fit the registers."""
-    return 64 if head_dim <= 128 else 32
+    return min(max(_TILE_QUERY_BYTES // (padded(head_dim) * ARRAY_DTYPES[dtype].itemsize), 16), 64)
 
 
 def part_elements(block_size: int, head_dim: int, dtype: str) -> int:
@@ -360,7 +361,7 @@ def attend(
         **_shape_constants(operation),
         **{**cache.constants(spec.head_dim), "CAUSAL": spec.causal, "WINDOW": spec.window},
         **{"REACH": spec.bias.reach if spec.bias else 0, "SOFTCAP": float(spec.softcap), "SEGMENT": SEGMENT},
-        **{"TILE_QUERIES": tile_queries(spec.head_dim), "TILE_KEYS": _TILE_KEYS},
+        **{"TILE_QUERIES": tile_queries(spec.head_dim, queries.dtype), "TILE_KEYS": _TILE_KEYS},
     }
     grid = cache.tile_count, spec.kv_heads, segments or 1
     return Launch(_attend, grid, arguments, constants, warps=8, stages=3, registers=None if segments else 255)
