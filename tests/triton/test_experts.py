@@ -87,8 +87,9 @@ def test_every_pair_gets_one_place_in_a_tile_of_its_expert(triton_backend, monke
     monkeypatch.setattr(kernels, "_CHUNK", 16)
     device = triton_backend().device
     ids = np.random.default_rng(0).permutation([*np.arange(4).repeat(counts), *[np.nan, -1, 4][sum(counts) % 2 * 3 :]])
-    routes = to_tensor(np.float32([ids, ids]).T)
-    pairs = kernels.Pairs(device.pointer(routes), len(ids), None, 1, 0, 4)
+    # Two more rows stand for a graph's padding, whose choices must not count.
+    routes, live = to_tensor(np.float32([[*ids, 0, 3]] * 2).T), to_tensor(np.array([len(ids)]))
+    pairs = kernels.Pairs(device.pointer(routes), len(routes), device.pointer(live), 1, 0, 4)
     owners, members = (to_tensor(np.full((pairs.tiles(16) + 1, width), 99, np.int32)) for width in (1, 16))
     device.run([kernels.sort(pairs, device.pointer(owners), device.pointer(members), 16)])
     owners, members = owners.numpy()[:, 0], members.numpy()

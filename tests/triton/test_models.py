@@ -71,22 +71,28 @@ def test_a_row_has_the_same_logits_alone_and_in_a_batch(load, tiny, options, bou
     assert_allclose(alone[0], scores(reference, PROMPTS[:1])[0], atol=bound)
 
 
-@pytest.mark.parametrize("family", quick(["llama", "cohere-qk-norm", "qwen3", "gpt2"], "llama"))
-def test_a_decoding_step_is_one_graph_of_at_most_8_launches_a_layer(load_tiny, monkeypatch, family):
-    def step(layers):
-        model, graphs = (
-            load_tiny(family, "triton", **{"n_layer" if family == "gpt2" else "num_hidden_layers": layers}),
-            [],
-        )
-        device = model._network.backend.device
-        capture = device.capture
-        monkeypatch.setattr(device, "capture", lambda launches: graphs.append(launches) or capture(launches))
-        model.generate([[5]], max_new_tokens=3, eos_token_id=[])
-        (launches,) = graphs
-        assert all(isinstance(each, Launch) for each in launches)
-        return len(launches)
+def decoding_graph(model):
+    """The launches of the one graph that decoding captures."""
+    device, graphs = model._network.backend.device, []
+    capture = device.capture
+    device.capture = lambda launches: graphs.append(launches) or capture(launches)
+    model.generate([[5]], max_new_tokens=3, eos_token_id=[])
+    (launches,) = graphs
+    assert all(isinstance(each, Launch) for each in launches)
+    return launches
 
-    assert 0 < step(2) - step(1) <= 8
+
+@pytest.mark.parametrize("family", quick(["llama", "cohere-qk-norm", "qwen3", "gpt2"], "llama"))
+def test_a_decoding_step_is_one_graph_of_at_most_8_launches_a_layer(load_tiny, family):
+    field = "n_layer" if family == "gpt2" else "num_hidden_layers"
+    one, two = (len(decoding_graph(load_tiny(family, "triton", **{field: layers}))) for layers in (1, 2))
+    assert 0 < two - one <= 8
+
+
+@pytest.mark.slow
+def test_the_launches_of_a_graph_do_not_depend_on_the_experts(load_tiny):
+    few, many = (load_tiny("mixtral", "triton", num_hidden_layers=1, num_local_experts=count) for count in (3, 9))
+    assert len(decoding_graph(few)) == len(decoding_graph(many)) == 1 + 12 + 1  # the embedding, the layer and the head
 
 
 @pytest.mark.slow

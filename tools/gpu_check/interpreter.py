@@ -1,6 +1,7 @@
 """Makes Triton's interpreter fit for comparing bits, and less slow."""
 
 import contextlib
+import dataclasses
 from collections.abc import Iterator
 from typing import Any
 from unittest import mock
@@ -28,7 +29,10 @@ def ordered_dots() -> Iterator[None]:
 
 @contextlib.contextmanager
 def quicker_interpreter() -> Iterator[None]:
-    """The interpreter patches Triton's language again at every inner call, which is most of its time. Once will do."""
+    """The interpreter patches Triton's language again at every inner call, which is most of its time. Once will do.
+
+    It also repeats all 32-bit arithmetic in 64 bits, for an assertion that is made only in its debug mode.
+    """
     patched: dict[str, Any] = {}
     patch, run = interpreter._patch_lang, Launch.run
 
@@ -41,5 +45,11 @@ def quicker_interpreter() -> Iterator[None]:
         patched.clear()
         run(launch, stream)
 
-    with mock.patch.object(interpreter, "_patch_lang", patch_once), mock.patch.object(Launch, "run", run_afresh):
+    builder = interpreter.interpreter_builder
+    options = dataclasses.replace(builder.options, sanitize_overflow=builder.options.debug)
+    with (
+        mock.patch.object(interpreter, "_patch_lang", patch_once),
+        mock.patch.object(Launch, "run", run_afresh),
+        mock.patch.object(builder, "options", options),
+    ):
         yield

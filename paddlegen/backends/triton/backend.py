@@ -53,8 +53,8 @@ class TritonBackend(CompilingBackend):
         if not self._warned_of_operators:
             self._warned_of_operators = True
             warn(
-                f"The Triton backend has no kernels for {layers}. These layers run on Paddle's operators, and so the "
-                "model runs outside CUDA graphs, which makes decoding slower."
+                f"{layers} has no Triton kernel, so these layers run on Paddle's operators. The model then runs "
+                "outside CUDA graphs, which makes decoding slower."
             )
         return self._operators
 
