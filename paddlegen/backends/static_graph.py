@@ -22,6 +22,12 @@ def size(x: paddle.Tensor, axis: int) -> Any:
     return known if known >= 0 else paddle.shape(x)[axis].astype("int64")
 
 
+def by_row(x: paddle.Tensor, places: paddle.Tensor) -> paddle.Tensor:
+    """[rows * tokens, ...] to [rows, tokens, ...], for `places` of the shape [rows, tokens]."""
+    known = places.shape[1]
+    return x.reshape([*([-1, known] if known >= 0 else [size(places, 0), -1]), *x.shape[1:]])
+
+
 def repeat_rows(x: paddle.Tensor, times: int) -> paddle.Tensor:
     return x if times == 1 else paddle.gather(x, paddle.arange(size(x, 0) * times, dtype="int64") // times)
 

@@ -6,12 +6,15 @@ import paddle
 from paddle import Tensor
 
 from paddlegen.backends.attention import CacheSpec, ForwardBatch
-from paddlegen.backends.paddle.dense_cache import DenseBatch
-from paddlegen.backends.static_graph import repeat_rows, size
+from paddlegen.backends.paddle.dense_cache import DenseBatch, DenseStates, Layers
+from paddlegen.backends.recurrent import StateSpec
+from paddlegen.backends.static_graph import branch, repeat_rows, size
 from paddlegen.decoding.logits.vocabulary import vocabulary_of
 from paddlegen.export.loop import GraphDecoder
 from paddlegen.layers.loaded import LoadedNetwork
 from paddlegen.layers.stack import ProgramForm
+
+_Batches = dict[CacheSpec | StateSpec, DenseBatch | DenseStates]
 
 
 def _places(tokens: Tensor) -> Tensor:
@@ -45,7 +48,26 @@ class NetworkDecoder(GraphDecoder):
         return repeat_rows(logits, width), [repeat_rows(x, width) for x in cache]
 
     def step(self, tokens: Tensor, cache: list[Tensor], parents: Tensor | None) -> tuple[Tensor, list[Tensor]]:
-        return self._decode(tokens, cache if parents is None else [paddle.gather(x, parents) for x in cache])
+        if parents is not None:
+            cache = [paddle.gather(x, parents) for x in cache]
+        if cache and self._network.long_after is not None:
+            cache = self._lengthened(tokens, cache, self._network.long_after)
+        return self._decode(tokens, cache)
+
+    def _lengthened(self, tokens: Tensor, cache: list[Tensor], long_after: int) -> list[Tensor]:
+        """The cache, computed again with longrope's long frequencies for each row that has just become long."""
+        crossing = _places(tokens)[:, -1] == long_after
+
+        def recomputed() -> list[Tensor]:
+            rows = paddle.nonzero(crossing).reshape([-1])
+            past = paddle.gather(tokens, rows)[:, :-1]
+            places = _places(past)
+            caches = self._batches("decoder", places, places, [], excess=paddle.ones_like(rows).unsqueeze(1))
+            form, batch = self._form._replace(head=False), ForwardBatch(None, caches)
+            self._network.decoder.run(form, batch, _ids(past), self._positions(places))
+            return [paddle.scatter(old, rows, new) for old, new in zip(cache, _tensors(caches), strict=True)]
+
+        return branch(crossing.any(), recomputed, lambda: cache)
 
     def _encode(self, source: Tensor) -> None:
         network, places = self._network, _places(source)
@@ -77,16 +99,32 @@ class NetworkDecoder(GraphDecoder):
         # Clipped, since padding has the position -1, and finished rows keep running past the context length.
         return paddle.clip(places, 0, None if self._context is None else self._context - 1).reshape([-1])
 
-    def _batches(self, role: str, queries: Tensor, keys: Tensor, tensors: list[Tensor]) -> dict[CacheSpec, DenseBatch]:
-        """A `DenseBatch` for each cache with this role. `tensors` lists all their keys and values, cache by cache."""
-        batches, at = {}, 0
-        for spec, shape in self._network.caches.items():
+    def _excess(self, keys: Tensor) -> Tensor | None:
+        """How far each row is beyond the length at which its rope changes."""
+        after = self._network.dynamic_after or self._network.long_after
+        return None if after is None else paddle.clip(keys.max(1, keepdim=True) + 1 - after, min=0)
+
+    def _batches(
+        self, role: str, queries: Tensor, keys: Tensor, tensors: list[Tensor], excess: Tensor | None = None
+    ) -> _Batches:
+        """A batch for each cache with this role. `tensors` is empty, or what `_tensors` gave for the same role."""
+        network, remaining = self._network, iter(tensors)
+
+        def past(layers: int, parts: int) -> Layers:
+            return [[next(remaining) for _ in range(parts)] for _ in range(layers)] if tensors else []
+
+        batches: _Batches = {}
+        for spec, shape in network.caches.items():
             if spec.role == role:
-                own = tensors[at : (at := at + 2 * shape.layers)]
-                dtype, dynamic_after = self._network.backend.dtype, self._network.dynamic_after
-                batches[spec] = DenseBatch(self._positions(queries), queries, keys, dtype, own, dynamic_after)
+                excess, own = (
+                    self._excess(keys) if excess is None else excess,
+                    past(shape.layers, 1 if shape.latent else 2),
+                )
+                batches[spec] = DenseBatch(self._positions(queries), queries, keys, network.backend.dtype, own, excess)
+        if role == "decoder":
+            batches |= {spec: DenseStates(queries, past(shape.layers, 2)) for spec, shape in network.states.items()}
         return batches
 
 
-def _tensors(caches: dict[CacheSpec, DenseBatch]) -> list[Tensor]:
-    return [tensor for batch in caches.values() for tensor in batch.tensors]
+def _tensors(caches: _Batches) -> list[Tensor]:
+    return [x for batch in caches.values() for layer in sorted(batch.layers) for x in batch.layers[layer]]

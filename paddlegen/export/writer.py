@@ -11,7 +11,7 @@ import paddle
 
 from paddlegen._warnings import warn
 from paddlegen.backends import modes
-from paddlegen.backends.paddle.backend import PaddleBackend
+from paddlegen.backends.paddle.backend import GraphBackend
 from paddlegen.backends.static_graph import rewritten
 from paddlegen.decoding.plan import SearchPlan
 from paddlegen.errors import OptionError, PaddlegenWarning
@@ -94,7 +94,7 @@ def _decoder(model: Any, probe: intake.GenerateCall, context: int | None, dtype:
         )
     adjusts = hooks.overrides(model, "adjust_logits_during_generation")
     adjust = rewritten(model.adjust_logits_during_generation) if adjusts else None
-    return NetworkDecoder(model._rebuilt(PaddleBackend(dtype)), context, probe.plan.config.use_cache, adjust)
+    return NetworkDecoder(model._rebuilt(GraphBackend(dtype)), context, probe.plan.config.use_cache, adjust)
 
 
 def _dtype(model: Any, asked: str | None) -> str:

@@ -17,7 +17,7 @@ from paddlegen.backends.attention import (
 )
 from paddlegen.backends.dtypes import convert
 from paddlegen.backends.operations import Attention, Gate, Routing, SelectColumns, SoftCap
-from paddlegen.backends.paddle.backend import PaddleBackend
+from paddlegen.backends.paddle.backend import GraphBackend, PaddleBackend
 from paddlegen.backends.recurrent import StateShape, StateSpan, StateSpec
 from tests.support import plain_operations as plain
 
@@ -62,8 +62,8 @@ def test_logits_that_are_not_finite_get_valid_and_distinct_experts(routing):
     assert (np.diff(ids) > 0).all()
 
 
-def some_experts(count, first_id=0, activation="silu", outputs=11):
-    backend = PaddleBackend("float32")
+def some_experts(count, first_id=0, activation="silu", outputs=11, backend=None):
+    backend = backend or PaddleBackend("float32")
     gates, ups, downs = normal(count, 9, 11) / 3, normal(count, 9, 11, seed=1) / 3, normal(count, outputs, 9) / 3
     up = [backend.matrix(pair, gated=True) for pair in zip(gates, ups, strict=True)]
     return backend.experts(up, [backend.matrix([each]) for each in downs], activation, 3, first_id), (gates, ups, downs)
@@ -79,7 +79,7 @@ def test_experts_add_their_own_terms_to_the_residual(count, first_id, tokens):
 
 
 def test_stacked_experts_hold_each_weight_once_and_read_it_back():
-    operation, (gates, ups, downs) = some_experts(3)
+    operation, (gates, ups, downs) = some_experts(3, backend=GraphBackend("float32"))
     for index, (up, down) in enumerate(zip(operation.up, operation.down, strict=True)):
         for held, given in (up.part(0), gates), (up.part(1), ups), (down.part(0), downs):
             assert_array_equal(held, given[index], strict=True)
@@ -149,6 +149,12 @@ def test_attention_with_a_latent_a_cap_and_partial_long_rotary(latent, softcap, 
         assert_allclose(y, np.vstack([wanted[0][first], wanted[1][second]]), atol=1e-5)
 
 
+def test_a_pipeline_stage_without_linear_attention_holds_no_state():
+    storage = PaddleBackend("float32").state_storage(StateShape(0, StateSpec(2, 6, 5, 7, 4)))
+    assert (storage.grow(2), storage.slot_bytes) == (2, 0)
+    storage.batch([StateSpan(3, 0, [(3, 1)])])
+
+
 def linear_attention(spec, dtype="float32"):
     """One head hardly forgets, and another may forget everything in one token."""
     weights = (
@@ -181,4 +187,35 @@ def test_linear_attention_goes_on_from_any_saved_state(taps, dtype):
     storage.grow(4)
     check((0, 2, 5, 1, [(1, 3), (2, 4), (3, 1)]), (2, 1, 100, 0, [(99, 0)]), (0, 70, 71, 2, [(1, 5), (1, 6)]))
     check(*((0, at, at + 1, slot, [(1, slot)]) for slot, at in {1: 5, 2: 70, 3: 3, 4: 4, 5: 71, 6: 71}.items()))
-    check((2, 100, 150, 0, []), (0, 72, 74, 6, []), (1, 0, 3, None, [(3, 2)]))
+    check((2, 100, 150, 0, []), (2, 100, 101, 0, []), (0, 72, 74, 6, []), (1, 0, 3, None, [(3, 2)]))
+
+
+def traced(function, *shapes):
+    """`function` as a graph of float32 inputs with these shapes."""
+    hidden = paddle.jit.not_to_static(function)
+
+    def forward(inputs):
+        return hidden(*inputs)
+
+    specs = [paddle.static.InputSpec(shape, "float32", stop_gradient=True) for shape in shapes]
+    return paddle.jit.to_static(forward, input_spec=[specs], full_graph=True, backend=None)
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_a_graph_loops_over_the_chosen_experts_of_its_shard():
+    routing, logits, x, sizes = ROUTINGS[2], normal(9, 12).round(), normal(9, 11), set()
+    logits[0, 10:] = -9  # so that this token alone leaves the last shard without work
+
+    def check(count, first_id):
+        experts, weights = some_experts(count, first_id, backend=GraphBackend("float32"))
+        router = experts.backend.route(routing, None)
+        graph = traced(lambda x, logits: experts(x, router(logits)), [None, 11], [None, 12])
+        wanted = plain.experts(x, plain.route(logits, routing), *weights, first_id)
+        for rows in 9, 1:
+            assert_allclose(graph([to_tensor(x[:rows]), to_tensor(logits[:rows])]).numpy(), wanted[:rows], atol=1e-5)
+        sizes.add(str(graph.main_program).count("matmul"))
+
+    with paddle.no_grad():
+        check(12, 0)
+        check(2, 10)
+    assert sizes == {2}

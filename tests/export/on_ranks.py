@@ -9,7 +9,7 @@ import paddlegen
 from paddlegen.errors import OptionError
 from tests.export.comparing import PROMPTS, assert_same, calls, eager
 
-CONFIGS = {"llama": {"repetition_penalty": 1.2}, "t5": {"num_beams": 2}}
+CONFIGS = {"llama": {"repetition_penalty": 1.2}, "t5": {"num_beams": 2}, "qwen3_5_moe": {}}
 task, folder, *names = sys.argv[1:]
 
 

@@ -9,7 +9,7 @@ import pytest
 
 from paddlegen import ExportedModel
 from tests.conftest import SMOLLM
-from tests.export.comparing import DRAWS, assert_same, batch, calls, eager, run_bare
+from tests.export.comparing import DRAWS, PROMPTS, assert_same, batch, calls, eager, run_bare
 from tests.support.tiny import TINY
 
 # Many end tokens, so that rows end at different steps.
@@ -44,7 +44,12 @@ FURTHER = {
     "power": ("llama", {**BEAMS, "length_normalization": "power", "length_penalty": 2.0, "early_stopping": "never"}),
     "siblings": ("llama", {**BEAMS, "diversity_rate": 0.5, "early_stopping": True}),
     "uncached": ("t5", {**BEAMS, "use_cache": False}),
+    **{f"{name}-uncached": (name, {**ENDS, "use_cache": False}) for name in ("qwen3_5", "phi3-longrope")},
 }
+# Beams reorder a recurrent state, a latent cache, and a cache that longrope computes again beyond 16 tokens.
+CACHES = {name: (name, BEAMS) for name in ("qwen3_5_moe", "deepseek_v3", "phi3-longrope")}
+# The first prompt takes three chunks of the delta rule, so whole chunks of the others are padding.
+AROUND_LIMITS = [[*range(3, 99), *range(40, 79)], list(range(3, 19)), list(range(30, 47)), *PROMPTS[:2]]
 
 
 def answers(models, folder, tolerance=1e-4, **shapes):
@@ -64,13 +69,13 @@ def answers(models, folder, tolerance=1e-4, **shapes):
     return compare
 
 
-def tiny_answers(cases, load_tiny, folder):
+def tiny_answers(cases, load_tiny, folder, **shapes):
     depths = ("num_hidden_layers", "n_layer", "num_decoder_layers", "decoder_layers")
     models = {
         name: (load_tiny(tiny, **{key: 2 for key in depths if key in TINY[tiny]}), config)
         for name, (tiny, config) in cases.items()
     }
-    return answers(models, folder)
+    return answers(models, folder, **shapes)
 
 
 @pytest.fixture(scope="module")
@@ -81,6 +86,16 @@ def usual(load_tiny, tmp_path_factory):
 @pytest.fixture(scope="module")
 def further(load_tiny, tmp_path_factory):
     return tiny_answers(FURTHER, load_tiny, tmp_path_factory.mktemp("further"))
+
+
+@pytest.fixture(scope="module")
+def caches(load_tiny, tmp_path_factory):
+    return tiny_answers(CACHES, load_tiny, tmp_path_factory.mktemp("caches"), prompts=AROUND_LIMITS)
+
+
+@pytest.mark.parametrize("name", CACHES)
+def test_beams_carry_each_kind_of_cache(caches, name):
+    caches(name)
 
 
 @pytest.mark.slow

@@ -33,7 +33,8 @@ def test_each_rank_exports_its_own_program(llama_export, tmp_path):
 
 @pytest.mark.slow
 def test_another_job_runs_the_programs(tmp_path):
-    for name in ("llama", "t5"):
+    names = "llama", "t5", "qwen3_5_moe"
+    for name in names:
         write_tiny(tmp_path / name, name)
     for task in ("write", "read"):
-        run(SCRIPT, 2, task, tmp_path, "llama", "t5")
+        run(SCRIPT, 2, task, tmp_path, *names)

@@ -13,7 +13,7 @@ from paddle import Tensor
 from paddlegen.backends.arrays import Constant, cast, integers, to_tensor
 from paddlegen.backends.attention import AttentionSpec, DistanceBias, Rope, has_excess
 from paddlegen.backends.operations import Attention
-from paddlegen.backends.static_graph import size
+from paddlegen.backends.static_graph import by_row
 
 # The mask value for hidden keys. It is finite, so that a padding query that sees no key gives no NaN. Flash attention
 # gives NaN even for -1e30, so half precision has smaller values.
@@ -73,11 +73,6 @@ class PaddedBatch(ABC):
         self._write(layer, keys, *values)
         return self._mix(operation, queries, attentions)
 
-    def _by_row(self, x: Tensor) -> Tensor:
-        """[rows * queries, ...] to [rows, queries, ...]."""
-        known = self._query_places.shape[1]
-        return x.reshape([*([-1, known] if known >= 0 else [size(self._query_places, 0), -1]), *x.shape[1:]])
-
     def _angles(self, rope: Rope) -> Tensor:
         """[tokens, 1, pairs]"""
         if has_excess(self._positions):
@@ -130,7 +125,7 @@ class PaddedBatch(ABC):
         keys, values = self._gather(operation.layer, heads_first=not fused)
         if self._single and self._dtype == "float32" and attentions is None:
             return single_attention(queries, keys, values, self._mask(spec), spec)
-        queries = self._by_row(self._pad(queries))
+        queries = by_row(self._pad(queries), self._query_places)
         if fused:
             mixed = fused_attention(queries, keys, values, self._mask(spec), spec)
         else:

@@ -55,14 +55,6 @@ class PaddleBackend(Backend):
     def matrix(self, parts: Sequence[Weight], gated: bool = False, exact: bool = False) -> Matrix:
         return PaddleMatrix(self, parts, gated)
 
-    def experts(
-        self, up: Sequence[Matrix], down: Sequence[Matrix], activation: str, top_k: int, first_id: int = 0
-    ) -> Experts:
-        experts = super().experts(up, down, activation, top_k, first_id)
-        if self.quantize is None:  # only an export needs the stacks, and it refuses quantized weights
-            experts.up, experts.down = StackedMatrices(up), StackedMatrices(down)
-        return experts
-
     def state_storage(self, shape: StateShape) -> StateStorage:
         return PaddleStateStorage(shape)
 
@@ -98,6 +90,17 @@ class PaddleBackend(Backend):
             return [values[x] for x in program.outputs]
 
         return execute
+
+
+class GraphBackend(PaddleBackend):
+    """The backend that an export is traced from. Its experts are stacked, since a graph cannot index a list."""
+
+    def experts(
+        self, up: Sequence[Matrix], down: Sequence[Matrix], activation: str, top_k: int, first_id: int = 0
+    ) -> Experts:
+        experts = super().experts(up, down, activation, top_k, first_id)
+        experts.up, experts.down = StackedMatrices(up), StackedMatrices(down)
+        return experts
 
 
 def _embed(operation: Any, batch: ForwardBatch, ids: Any) -> Tensor:
