@@ -53,12 +53,20 @@ template <int kBits>
 INLINE Words integers(const char* words, int step) {
   const auto word = [&](int index) { return load<Words>(words + index * 4 * kPanel); };
   if constexpr (kBits == 8) return word(step);
-  Words result = word(step % 4) >> step / 4 * 4 & 0x0f0f0f0f;
-  UNROLL for (int bit = 4; bit < kBits; ++bit) {
-    result |= (step > bit ? word(bit) >> (step - bit) : word(bit) << (bit - step)) & 0x01010101u << bit;
+  const Words low = word(step % 4) >> step / 4 * 4 & 0x0f0f0f0f;
+  if constexpr (kBits == 4) return low;
+  Words high = word(4);
+  int place = step;
+  if constexpr (kBits == 6) {
+    // The two top bits of every other step are brought side by side, which four steps then share.
+    const Words fifth = high >> step % 2, sixth = word(5) << (1 - step % 2);
+    high = ((fifth ^ sixth) & 0x55555555) ^ sixth, place = step & -2;
   }
-  return result;
+  return low | ((place > 4 ? high >> (place - 4) : high << (4 - place)) & (kBits == 6 ? 0x30303030 : 0x10101010));
 }
+
+// So many steps' pairs of products fit in 16 bits: 2 * 127 * 15 * 8 is less than 2 ** 15.
+constexpr int run_steps(Int bits) { return kSumsPairs && bits < 8 ? 128 >> bits : 1; }
 
 // Calls body.run<bits>().
 template <class Body>
@@ -88,30 +96,53 @@ class ChunkReader {
   }
 
   INLINE void read(Chunk& chunk) {
+    constexpr Int kVectors = kPanel / kWidth;
     const Groups groups = groups_;
-    const Int length = least(kChunk, left_), step = least(kWord, groups.group), bytes = groups.halves ? 2 : 4;
-    const float symmetric = -(1 << (groups.bits - 1));
+    const Int length = least(kChunk, left_), step = least(kWord, groups.group);
     chunk.words = words_, chunk.blocks = length / kWord, chunk.halves = step < kWord;
     words_ += length * groups.bits * 4;
-    const auto number = [&](const char* numbers, const int8_t* factors, Int column) {
-      const char* at = numbers + (span_ + column) * bytes;
-      const Floats value = groups.halves ? widen(load<Halves>(at)) : load(at);
-      if (column == 0) prefetch(at + kLeadBytes / 8);
-      if (column == 0 && factors) prefetch(factors + group_ + kLeadBytes / 8);
-      return factors ? value * widen(load<Bytes>(factors + group_ + column)) : value;
+    const auto of_span = [&](const char* numbers, Floats* out) __attribute__((always_inline)) {
+      const char* at = numbers + span_ * (groups.halves ? 2 : 4);
+      prefetch(at + kLeadBytes / 4);
+      if (groups.halves) UNROLL for (Int v = 0; v < kVectors; ++v) out[v] = widen(load<Halves>(at + 2 * v * kWidth));
+      else UNROLL for (Int v = 0; v < kVectors; ++v) out[v] = load(at + 4 * v * kWidth);
     };
-    for (Int at = 0, index = 0; at < length; at += step, ++index) {
-      UNROLL for (Int column = 0; column < kPanel; column += kWidth) {
-        const Floats scale = number(groups.scales, groups.scale_factors, column);
-        store(chunk.scales[index] + column, scale);
-        store(chunk.offsets[index] + column,
-              groups.offsets ? number(groups.offsets, groups.offset_factors, column) : scale * symmetric);
+    const auto factor = [&](const int8_t* factors, Int v) { return widen(load<Bytes>(factors + group_ + v * kWidth)); };
+    const float symmetric = -(1 << (groups.bits - 1));
+    float *scale_row = chunk.scales[0], *offset_row = chunk.offsets[0];
+    for (Int at = 0; at < length;) {
+      Floats scales[kVectors], offsets[kVectors];
+      of_span(groups.scales, scales);
+      if (groups.offsets) of_span(groups.offsets, offsets);
+      else UNROLL for (Int v = 0; v < kVectors; ++v) offsets[v] = scales[v] * symmetric;
+      const Int run = least(length - at, groups.span - in_span_);
+      for (const Int end = at + run; at < end; at += step, scale_row += kPanel, offset_row += kPanel) {
+        if (groups.offset_factors) {
+          prefetch(groups.scale_factors + group_ + kLeadBytes / 4);
+          prefetch(groups.offset_factors + group_ + kLeadBytes / 4);
+          UNROLL for (Int v = 0; v < kVectors; ++v) {
+            store(scale_row + v * kWidth, scales[v] * factor(groups.scale_factors, v));
+            store(offset_row + v * kWidth, offsets[v] * factor(groups.offset_factors, v));
+          }
+        } else if (groups.scale_factors) {
+          prefetch(groups.scale_factors + group_ + kLeadBytes / 4);
+          UNROLL for (Int v = 0; v < kVectors; ++v) {
+            const Floats shared = factor(groups.scale_factors, v);
+            store(scale_row + v * kWidth, scales[v] * shared), store(offset_row + v * kWidth, offsets[v] * shared);
+          }
+        } else {
+          UNROLL for (Int v = 0; v < kVectors; ++v) {
+            store(scale_row + v * kWidth, scales[v]), store(offset_row + v * kWidth, offsets[v]);
+          }
+        }
+        if ((in_group_ += step) == groups.group) in_group_ = 0, group_ += kPanel;
       }
-      const bool panel_ends = (left_ -= step) == 0;
-      if ((in_group_ += step) == groups.group || panel_ends) in_group_ = 0, group_ += kPanel;
-      if ((in_span_ += step) == groups.span || panel_ends) in_span_ = 0, span_ += kPanel;
+      if ((in_span_ += run) == groups.span) in_span_ = 0, span_ += kPanel;
     }
-    if (left_ == 0) left_ = depth_;
+    if ((left_ -= length) > 0) return;
+    // The panel's last group and span may be short.
+    left_ = depth_, group_ += in_group_ ? kPanel : 0, span_ += in_span_ ? kPanel : 0;
+    in_group_ = in_span_ = 0;
   }
 
  private:
@@ -122,7 +153,9 @@ class ChunkReader {
   Int in_span_ = 0, in_group_ = 0;  // the inputs that have passed in them
 };
 
-// The microkernel: a tile of rows times a chunk.
+// The microkernel: a tile of rows times a chunk, whose integers have kBits as they are stored. The products of kRun
+// steps are summed in 16 bits.
+template <int kBits, int kRun>
 struct MultiplyChunk {
   const Chunk& chunk;
   const GroupedBlock* x;  // [blocks][rows]
@@ -130,39 +163,50 @@ struct MultiplyChunk {
   const char* ahead;      // what to prefetch
   Int ahead_lines;        // for each block
 
-  template <int kRows, int kBits = 8>
+  template <int kRows>
   NOINLINE void run() const {
-    const bool halves = chunk.halves;
+    // A single row takes more columns at once, so that it reads memory in order.
+    constexpr int kVectors = 2 * (kRows == 1 ? least(kParts, 2) : 1), kPasses = kPanel / kWidth / kVectors;
+    const auto column_of = [](int v) { return v / 2 * kWidth + v % 2 * kLanes; };
+    const bool halves = kRun < 8 && chunk.halves;
     const char* fetch = ahead;
-    const Int lines = kBits < 8 ? 2 * kBits : ahead_lines;
-    for (Int column = 0; column < kLanes; column += kWidth) {
-      Floats totals[kRows][2] = {};
-      Ints dots[kRows][2];
-      const char* words = chunk.words + 4 * column;
-      const float *scales = chunk.scales[0] + column, *offsets = chunk.offsets[0] + column;
+    const Int lines = ceil_div(kBits < 8 ? 2 * kBits : ahead_lines, kPasses);
+    for (Int first = 0; first < kLanes; first += kLanes / kPasses) {
+      Floats totals[kRows][kVectors] = {};
+      Ints dots[kRows][kVectors];
+      Shorts pairs[kRows][kVectors];
+      const char* words = chunk.words + 4 * first;
+      const float *scales = chunk.scales[0] + first, *offsets = chunk.offsets[0] + first;
       for (const GroupedBlock *row = x, *end = x + chunk.blocks * kRows; row < end; row += kRows) {
-        for (Int line = 0; column == 0 && line < lines; ++line, fetch += 64) prefetch(fetch);
+        for (Int line = 0; line < lines; ++line, fetch += 64) prefetch(fetch);
         UNROLL for (int half = 0; half < 2; ++half) {
           if (half == 0 || halves) {
             UNROLL for (int r = 0; r < kRows; ++r) {
-              dots[r][0] = dots[r][1] = Ints{} + (kWeightOffset == kOffsetInProducts ? 0 : row[r].starts[half]);
+              const int32_t start = kWeightOffset == kOffsetInProducts ? 0 : row[r].starts[half];
+              UNROLL for (Ints& dot : dots[r]) dot = Ints{} + start;
             }
           }
           UNROLL for (int step = 4 * half; step < 4 * half + 4; ++step) {
-            const Words low = for_products(integers<kBits>(words, step));
-            const Words high = for_products(integers<kBits>(words + 4 * kLanes, step));
+            Words weights[kVectors];
+            UNROLL for (int v = 0; v < kVectors; ++v) {
+              weights[v] = for_products(integers<kBits>(words + 4 * column_of(v), step));
+            }
             UNROLL for (int r = 0; r < kRows; ++r) {
               const Words value = Words{} + load<uint32_t>(row[r].values + 4 * step);
-              dots[r][0] = dot_bytes(dots[r][0], low, value);
-              dots[r][1] = dot_bytes(dots[r][1], high, value);
+              UNROLL for (int v = 0; v < kVectors; ++v) {
+                Shorts& own = pairs[r][v];
+                if constexpr (kRun == 1) dots[r][v] = dot_bytes(dots[r][v], weights[v], value);
+                else own = step % kRun ? add_byte_pairs(own, weights[v], value) : dot_byte_pairs(weights[v], value);
+                if (kRun > 1 && step % kRun == kRun - 1) dots[r][v] += join_pairs(own);
+              }
             }
           }
           if (half == 0 && !halves) continue;
           UNROLL for (int r = 0; r < kRows; ++r) {
-            UNROLL for (int side = 0; side < 2; ++side) {
-              const Floats dot = __builtin_convertvector(dots[r][side], Floats);
-              totals[r][side] = fma(load(offsets + side * kLanes), splat(row[r].sums[half]), totals[r][side]);
-              totals[r][side] = fma(dot, load(scales + side * kLanes) * row[r].scale, totals[r][side]);
+            UNROLL for (int v = 0; v < kVectors; ++v) {
+              const Floats dot = __builtin_convertvector(dots[r][v], Floats);
+              totals[r][v] = fma(load(offsets + column_of(v)), splat(row[r].sums[half]), totals[r][v]);
+              totals[r][v] = fma(dot, load(scales + column_of(v)) * row[r].scale, totals[r][v]);
             }
           }
           scales += kPanel, offsets += kPanel;
@@ -170,22 +214,12 @@ struct MultiplyChunk {
         words += kBits * 4 * kPanel;
       }
       UNROLL for (int r = 0; r < kRows; ++r) {
-        UNROLL for (int side = 0; side < 2; ++side) {
-          float* to = sums + r * kSumPitch + side * kLanes + column;
-          store(to, load(to) + totals[r][side]);
+        UNROLL for (int v = 0; v < kVectors; ++v) {
+          float* to = sums + r * kSumPitch + first + column_of(v);
+          store(to, load(to) + totals[r][v]);
         }
       }
     }
-  }
-};
-
-// A single row is bound by memory, and uses each weight once. So it unpacks in registers.
-struct MultiplyPacked {
-  MultiplyChunk multiply;
-
-  template <int kBits>
-  void run() const {
-    multiply.run<1, kBits>();
   }
 };
 
@@ -209,31 +243,43 @@ struct UnpackChunk {
   }
 };
 
-inline void multiply_groups(const Matrix& matrix, const RowBlock& rows, Int first_panel, Int panels) {
-  const Int bits = matrix.groups.bits, blocks = matrix.depth / kWord, count = rows.start(rows.tile_count);
+template <int kBits, int kRun = run_steps(kBits)>
+void multiply_chunks(const Matrix& matrix, const RowBlock& rows, Int first_panel, Int panels) {
+  const Int blocks = matrix.depth / kWord, count = rows.start(rows.tile_count);
   const GroupedBlock* x = reinterpret_cast<const GroupedBlock*>(rows.x);
-  // Each tile prefetches its share of the chunk after the next.
-  const Int lines = ceil_div(2 * bits, rows.tile_count);
+  // Each tile prefetches its share of the chunk after the next. With AVX2, a single row was measured to want less lead.
+  const Int lead = count == 1 && kWidth == 8 ? 3072 : 2 * kChunk * kBits * 4;
+  const Int lines = ceil_div(2 * kBits, rows.tile_count);
   ChunkReader reader(matrix, first_panel);
   Chunk chunk;
   for (Int panel = 0; panel < panels; ++panel) {
     for (Int block = 0; block < blocks; block += kChunk / kWord) {
       reader.read(chunk);
-      const char* ahead = chunk.words + 2 * kChunk * bits * 4;
+      const char* ahead = chunk.words + lead;
       float* sums = rows.sums + panel * kPanel;
+      // A single row uses each weight once, so it unpacks in registers.
       if (count == 1) {
-        with_bits(bits, MultiplyPacked{{chunk, x + block, sums, ahead, lines}});
+        MultiplyChunk<kBits, kRun>{chunk, x + block, sums, ahead, lines}.template run<1>();
         continue;
       }
-      with_bits(bits, UnpackChunk{chunk});
+      UnpackChunk{chunk}.run<kBits>();
       for (Int tile = 0, start = 0; tile < rows.tile_count; ++tile, ahead += lines * chunk.blocks * 64) {
         const Int size = rows.start(tile + 1) - start;
         const GroupedBlock* tile_x = x + start * blocks + block * size;
-        with_count<kGroupedRows>(size, MultiplyChunk{chunk, tile_x, sums + start * kSumPitch, ahead, lines});
+        with_count<kGroupedRows>(size, MultiplyChunk<8, kRun>{chunk, tile_x, sums + start * kSumPitch, ahead, lines});
         start += size;
       }
     }
   }
+}
+
+inline void multiply_groups(const Matrix& matrix, const RowBlock& rows, Int first_panel, Int panels) {
+  const Int bits = matrix.groups.bits;
+  if (bits == 8) multiply_chunks<8>(matrix, rows, first_panel, panels);
+  else if (bits == 6) multiply_chunks<6>(matrix, rows, first_panel, panels);
+  else if (bits == 5) multiply_chunks<5>(matrix, rows, first_panel, panels);
+  else if (matrix.groups.group >= kWord) multiply_chunks<4>(matrix, rows, first_panel, panels);
+  else multiply_chunks<4, run_steps(5)>(matrix, rows, first_panel, panels);  // a run must end with its group
 }
 
 // Dequantizes one column, for an embedding lookup.

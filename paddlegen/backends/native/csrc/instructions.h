@@ -91,6 +91,46 @@ constexpr int32_t kOffsetInProducts = kWeightOffset;
 INLINE Words for_products(Words weights) { return weights; }
 #endif
 
+// Where products of bytes are first summed in pairs, in 16 bits, those of small weights can stay there for longer.
+#if defined(VNNI) || defined(NEON)
+constexpr bool kSumsPairs = false;
+#else
+constexpr bool kSumsPairs = true;
+#endif
+
+// In each 16 bits, the dot product of its two bytes of w and of x.
+INLINE Shorts dot_byte_pairs(Words w, Words x) {
+#if defined(AVX512)
+  return (Shorts)_mm512_maddubs_epi16((__m512i)w, (__m512i)x);
+#elif defined(AVX2)
+  return (Shorts)_mm256_maddubs_epi16((__m256i)w, (__m256i)x);
+#else
+  const Shorts even = (Shorts)(w & 0x00ff00ff) * ((Shorts)(x << 8) >> 8);
+  return even + (Shorts)(w >> 8 & 0x00ff00ff) * ((Shorts)x >> 8);
+#endif
+}
+
+INLINE Shorts add_byte_pairs(Shorts sums, Words w, Words x) {
+#if defined(AVX2) || defined(AVX512)
+  Shorts pairs;
+  asm("vpmaddubsw %3, %2, %1; vpaddw %1, %0, %0" : "+v"(sums), "=&v"(pairs) : "v"(w), "v"(x));
+  return sums;
+#else
+  return sums + dot_byte_pairs(w, x);
+#endif
+}
+
+// The sum of each lane's two halves.
+INLINE Ints join_pairs(Shorts pairs) {
+#if defined(AVX512)
+  return (Ints)_mm512_madd_epi16((__m512i)pairs, (__m512i)(Shorts{} + 1));
+#elif defined(AVX2)
+  return (Ints)_mm256_madd_epi16((__m256i)pairs, (__m256i)(Shorts{} + 1));
+#else
+  return ((Ints)pairs >> 16) + ((Ints)((Words)pairs << 16) >> 16);
+#endif
+}
+
 // Adds to each lane the dot product of its four bytes of w and of x. Without a dot-product instruction, each pair of
 // products is first summed in 16 bits; size_with_room leaves room for that. Most forms are assembly, because with
 // intrinsics GCC copies and spills the sums.
@@ -108,9 +148,7 @@ INLINE Ints dot_bytes(Ints sums, Words w, Words x) {
   const int8x16_t a = (int8x16_t)w, b = (int8x16_t)x;
   sums = vpadalq_s16(sums, vpaddq_s16(vmull_s8(vget_low_s8(a), vget_low_s8(b)), vmull_high_s8(a, b)));
 #else
-  const Shorts even = (Shorts)(w & 0x00ff00ff) * ((Shorts)(x << 8) >> 8);
-  const Ints pairs = (Ints)(even + (Shorts)(w >> 8 & 0x00ff00ff) * ((Shorts)x >> 8));
-  sums += (pairs >> 16) + ((Ints)((Words)pairs << 16) >> 16);
+  sums += join_pairs(dot_byte_pairs(w, x));
 #endif
   return sums;
 }
