@@ -1,4 +1,4 @@
-"""Runs the thread pool under ThreadSanitizer, and the kernel tests under AddressSanitizer and UBSan.
+"""Runs the thread pool and the exchange under ThreadSanitizer, and the kernel tests under AddressSanitizer and UBSan.
 
 Needs Linux and GCC. It builds in a temporary copy, so the checkout's own extension stays as it is.
 """
@@ -29,7 +29,7 @@ def library(name: str) -> str:
 
 
 def check_threads(folder: Path) -> None:
-    sources = ["tests/backends/thread_pool_stress.cpp", f"{SOURCES}/threads.cpp"]
+    sources = ["tests/backends/thread_pool_stress.cpp", f"{SOURCES}/threads.cpp", f"{SOURCES}/exchange.cpp"]
     flags = ["-std=c++17", "-O1", "-g", "-fsanitize=thread", "-pthread", f"-I{SOURCES}"]
     run(folder, COMPILER, *flags, *sources, "-o", "stress")
     run(folder, "./stress", TSAN_OPTIONS="halt_on_error=1")

@@ -62,8 +62,9 @@ void check_experts(const Kernels& kernels, const std::string& name, const Matrix
     Floats routes(rows * 2 * kTop), out(rows * kOutputs);
     kernels.route({kExperts, kTop, rows == 2, 3, 2, true, 1e-20, 2.5, bias.data(), logits.data(), rows, routes.data()});
     const Span next{};
-    kernels.experts({up.data(), down.data(), kHeld, 6, kTop, kOutputs, kSilu, &next, x.data(), rows, routes.data(),
-                     x.data(), out.data()});
+    kernels.experts({{up.data(), kHeld, 6, kColumns / 2, true, kSilu, &next},
+                     {down.data(), kHeld, 6, kOutputs, false, kIdentity, &next},
+                     x.data(), rows, kTop, routes.data(), x.data(), out.data()});
     report("route-" + name + "-" + std::to_string(rows), routes);
     report("experts-" + name + "-" + std::to_string(rows), out);
   }

@@ -11,7 +11,8 @@ from paddlegen.backends.arrays import to_tensor
 from paddlegen.backends.dtypes import convert
 from paddlegen.backends.grouped import GroupedWeight
 from paddlegen.backends.native.backend import NativeBackend
-from paddlegen.backends.operations import Routing
+from paddlegen.backends.operations import Combine, ExpertLinear, Routing
+from paddlegen.backends.rotated import RotatedWeight
 from paddlegen.errors import InputError
 from tests.backends.kernels import INSTRUCTION_SETS, generators, in_each_set, normal, running_on, seeded
 from tests.support import plain_operations as plain
@@ -104,6 +105,30 @@ def test_experts_of_all_formats_give_the_linear_kernels_bits_in_any_batch(instru
             assert_array_equal(np.concatenate([experts(*map(to_tensor, each)).numpy() for each in pieces]), wanted)
 
 
+@pytest.mark.parametrize("quantize", [None, "int8"])
+@pytest.mark.parametrize("rows", [1, 50])
+def test_sliced_and_dealt_experts_give_the_bits_of_whole_ones(quantize, rows):
+    rng, backend = np.random.default_rng(0), NativeBackend(quantize)
+    weights = [list(normal(rng, 2, 70, 90) / 9) for _ in range(5)], [[normal(rng, 90, 70) / 8] for _ in range(5)]
+    x, routes, residual = map(to_tensor, (normal(rng, rows, 90), routes_for(rng, rows, 5, 3), normal(rng, rows, 90)))
+    whole = ([backend.matrix(parts, len(parts) == 2) for parts in each] for each in weights)
+    wanted = backend.experts(*whole, "silu", 3)(x, routes, residual).numpy()
+
+    def share(x, experts, activation, first_id, outputs):
+        cut = np.ndarray.__getitem__ if quantize is None else RotatedWeight.rows
+        parts = [[cut(part, outputs) for part in backend.quantized(each, len(each) == 2)] for each in experts]
+        matrices = [backend.matrix(each, len(each) == 2) for each in parts]
+        return ExpertLinear(backend, matrices, activation, 3, first_id)(x, routes).numpy().reshape(rows, 3, -1)
+
+    for experts, activation in zip(weights, ("silu", "identity"), strict=True):
+        slices = [
+            share(x, experts[:2], activation, 0, outputs) + share(x, experts[2:], activation, 2, outputs)
+            for outputs in (slice(23), slice(23, None))
+        ]
+        x = to_tensor(np.concatenate(slices, axis=2).reshape(rows, -1))
+    assert_array_equal(Combine(backend, 3)(x, routes, residual).numpy(), wanted)
+
+
 def small_experts(backend):
     weight = np.ones((4, 4), np.float32)
     pairs = [(backend.matrix([weight] * 2, gated=True), backend.matrix([weight])) for _ in range(3)]
@@ -111,7 +136,7 @@ def small_experts(backend):
 
 
 def test_ids_of_no_expert_add_nothing():
-    routes = np.float32([[np.nan, 3, 1, 1], [-1, 1e30, 1, 1], [2, np.inf, 0.5, 1]])
+    routes = np.float32([[np.nan, 3, 1, 1], [-1, 1e30, 1, 1], [2, np.inf, 0.5, np.nan]])
     result = small_experts(NativeBackend())(to_tensor(np.ones((3, 4), np.float32)), to_tensor(routes)).numpy()
     assert_array_equal(result, [[0] * 4, [0] * 4, [32] * 4])
 
@@ -119,6 +144,7 @@ def test_ids_of_no_expert_add_nothing():
 def test_the_matrix_after_the_experts_is_prefetched_and_no_expert_is():
     backend, weight = NativeBackend(), np.ones((3, 4), np.float32)
     router, experts, later = backend.matrix([weight]), small_experts(backend), backend.matrix([weight])
+    experts(*(to_tensor(np.ones((1, 4), np.float32)) for _ in range(2)))
     prefetched = [each.sections[0].successor[0] for each in (router, *experts.up, *experts.down)]
     assert prefetched == [0] * 6 + [later.sections[0].arguments["data"]]
 

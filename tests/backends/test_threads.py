@@ -35,6 +35,17 @@ def test_the_default_count(monkeypatch, cores, quotas, environment, expected):
     assert runtime.default_threads() == expected
 
 
+@pytest.mark.parametrize(("quotas", "expected"), [([], 4), ([6], 3)])
+def test_a_pinned_rank_shares_only_the_quota(monkeypatch, quotas, expected):
+    with running_on(threads=1), monkeypatch.context() as patch:
+        patch.setattr(os, "environ", {"PADDLE_LOCAL_SIZE": "2"})
+        patch.setattr(runtime, "physical_cores", lambda: 4)
+        patch.setattr(runtime, "cpu_quotas", lambda: quotas)
+        patch.setattr(runtime, "_owns_cores", False)
+        runtime.own_cores()
+        assert runtime.settings().threads == expected
+
+
 @pytest.mark.parametrize(
     ("siblings", "usable", "expected"),
     [

@@ -1,4 +1,5 @@
-// Drives the thread pool for `python -m tools.sanitize`, since Python and Paddle do not run under ThreadSanitizer.
+// Drives the thread pool and the ranks' exchange for `python -m tools.sanitize`, since Python and Paddle do not run
+// under ThreadSanitizer.
 #include <chrono>
 #include <cstdio>
 #include <cstdlib>
@@ -42,9 +43,34 @@ void call_often(Int caller) {
   }
 }
 
+constexpr Int kRanks = 3;
+alignas(64) char regions[kRanks][1 << 17];
+
+// A thread stands for each rank.
+void exchange_often(Int rank) {
+  char* const all[] = {regions[0], regions[1], regions[2]};
+  for (Int round = 0; round < 300; ++round) {
+    const Int count = 1 + round * round % 40000;
+    const std::vector<float> x(count, rank + round);
+    std::vector<float> out(count);
+    if (round % 100 == rank) std::this_thread::sleep_for(std::chrono::milliseconds(60));
+    for (bool done = false; !done;) {
+      try {
+        exchange({all, sizeof regions[0], kRanks, rank, round % 2 * 50, nullptr, x.data(), 1, count, out.data()});
+        done = true;
+      } catch (const Stalled&) {
+      }
+    }
+    require(out == std::vector<float>(count, 3 + 3 * round), "A sum is wrong.");
+  }
+}
+
 int main() {
   std::vector<std::thread> callers;
   for (Int caller = 0; caller < 3; ++caller) callers.emplace_back(call_often, caller);
   for (auto& caller : callers) caller.join();
   call_often(0);
+  std::vector<std::thread> ranks;
+  for (Int rank = 0; rank < kRanks; ++rank) ranks.emplace_back(exchange_often, rank);
+  for (auto& rank : ranks) rank.join();
 }

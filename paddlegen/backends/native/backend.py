@@ -1,24 +1,25 @@
 """The native backend."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
 from paddlegen.backends.attention import CacheShape, CacheStorage
 from paddlegen.backends.base import CompilingBackend, Executable, Matrix
 from paddlegen.backends.dtypes import DTYPES, convert
+from paddlegen.backends.grouped import GroupedWeight
 from paddlegen.backends.native import runtime, sampler
 from paddlegen.backends.native.cache import NativeStorage
 from paddlegen.backends.native.executor import NativeExecutable
 from paddlegen.backends.native.kernels import PAIRS, checked
 from paddlegen.backends.native.matrix import NativeMatrix
-from paddlegen.backends.native.memory import Arena, keep_freed_memory
-from paddlegen.backends.native.panels import FloatPanels
+from paddlegen.backends.native.memory import Arena, keep_freed_memory, zeroed
+from paddlegen.backends.native.panels import FloatPanels, Int8Panels
 from paddlegen.backends.native.recurrent import NativeStates
-from paddlegen.backends.operations import Experts, HeadLinear
-from paddlegen.backends.parts import Weight
-from paddlegen.backends.program import Program
+from paddlegen.backends.operations import HeadLinear
+from paddlegen.backends.parts import Weight, sections
+from paddlegen.backends.program import AllGather, AllReduce, Operation, Program
 from paddlegen.backends.recurrent import StateShape, StateStorage
 from paddlegen.errors import InputError, OptionError
 
@@ -54,17 +55,19 @@ class NativeBackend(CompilingBackend):
             panels.predecessor, self._successor = self._successor, panels.successor
         return matrix
 
-    def experts(
-        self, up: Sequence[Matrix], down: Sequence[Matrix], activation: str, top_k: int, first_id: int = 0
-    ) -> Experts:
-        operation = super().experts(up, down, activation, top_k, first_id)
-        for matrix in (*up, *down):
-            if not isinstance(matrix, NativeMatrix) or len(matrix.sections) > 1:
-                raise InputError("Each of an expert's matrices must be the native backend's, and in one format.")
-            # Which experts a token needs is not known ahead, so nothing prefetches them.
-            if (link := matrix.sections[0].predecessor) is not None:
-                link[:] = 0
-        return operation
+    def quantized(self, parts: Sequence[Weight], gated: bool) -> Sequence[Weight]:
+        if not self.quantize:
+            return parts
+        rounded: list[Weight] = []
+        for run in sections(parts, gated):
+            if isinstance(run[0], GroupedWeight):
+                rounded += run
+            else:
+                rounded += map(Int8Panels(zeroed, cast(Any, run), gated).part, range(len(run)))
+        return rounded
+
+    def rounds_activations(self, quantized: bool) -> bool:
+        return quantized or bool(self.quantize) or self._in_pairs or self._cache_format != "float32"
 
     def head_linear(self, weight: np.ndarray) -> HeadLinear:
         if weight.ndim != 3 or not weight.size or weight.dtype not in DTYPES.values():
@@ -78,6 +81,11 @@ class NativeBackend(CompilingBackend):
 
     def state_storage(self, shape: StateShape) -> StateStorage:
         return NativeStates(shape)
+
+    def _runs_apart(self, operation: Operation) -> bool:
+        if isinstance(operation, AllReduce | AllGather):
+            return operation.axis.channel is None
+        return super()._runs_apart(operation)
 
     def _width(self, x: Any) -> int:
         return checked(x).shape[1]

@@ -3,18 +3,20 @@
 import itertools
 import math
 from array import array
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from paddlegen.backends import operations
+from paddlegen.backends.base import Matrix
 from paddlegen.backends.native.cache import NativeBatch
 from paddlegen.backends.native.kernels import address, encode
+from paddlegen.backends.native.matrix import NativeMatrix
 from paddlegen.backends.native.panels import Panels
 from paddlegen.backends.native.recurrent import NativeStateBatch, layer_floats
 from paddlegen.backends.operations import ACTIVATIONS
-from paddlegen.backends.program import Add, Buffer, Instruction, Scale, SelectRows
+from paddlegen.backends.program import Add, AllGather, AllReduce, Buffer, Instruction, Scale, SelectRows
 from paddlegen.errors import InputError
 
 
@@ -24,7 +26,12 @@ class Encoding:
     def __init__(self, instructions: Sequence[Instruction], slots: Mapping[Hashable, int]) -> None:
         self._slots = slots
         self._tables: list[array] = []
-        self.code = array("q", itertools.chain.from_iterable(map(self._encode, instructions)))
+        self.code = array("q")
+        self.stalls: dict[int, Callable[[], None]] = {}
+        for instruction in instructions:
+            if isinstance(instruction.operation, AllReduce | AllGather):
+                self.stalls[len(self.code)] = instruction.operation.axis.channel.stalled
+            self.code += self._encode(instruction)
 
     def _encode(self, instruction: Instruction) -> array:
         slots, (operation, inputs, output) = self._slots, instruction
@@ -64,8 +71,25 @@ class Encoding:
                 )
             case operations.Route():
                 return _encode_route(operation, logits=x, **result)
-            case operations.Experts():
-                return self._encode_experts(operation, x=x, routes=second, residual=third, **result)
+            case operations.Experts() | operations.ExpertLinear() | operations.Combine() if len(inputs) < 2:
+                raise InputError("Experts need each token's route.")
+            case operations.Experts(up=up, down=down, activation=activation, top_k=top_k, first_id=first_id):
+                both = {
+                    "up": self._experts(up, activation, first_id),
+                    "down": self._experts(down, "identity", first_id),
+                }
+                return encode("experts", **both, x=x, top_k=top_k, routes=second, residual=third, **result)
+            case operations.ExpertLinear(matrices=matrices, activation=activation, top_k=top_k, first_id=first_id):
+                experts = self._experts(matrices, activation, first_id)
+                return encode("expert_linear", experts=experts, x=x, top_k=top_k, routes=second, **result)
+            case operations.Combine(top_k=top_k):
+                return encode(
+                    "combine", terms=x, top_k=top_k, width=output.width, routes=second, residual=third, **result
+                )
+            case AllReduce(axis=axis):
+                return axis.channel.encode_sum(first.width, x=x, **result)
+            case AllGather(axis=axis):
+                return axis.channel.encode_gather(first.width, operation.widths, operation.runs, x=x, **result)
             case operations.Attention():
                 return self._encode_attention(operation, first, output)
             case operations.LinearAttention():
@@ -79,22 +103,17 @@ class Encoding:
     def _matrices(self, panels: Sequence[Panels]) -> int:
         return self._table(b"".join(each.record for each in panels))
 
-    def _encode_experts(self, operation: Any, **buffers: int) -> array:
-        if not buffers["routes"]:
-            raise InputError("Experts need each token's route.")
-        up, down = ([matrix.sections[0] for matrix in each] for each in (operation.up, operation.down))
-        return encode(
-            "experts",
-            up=self._matrices(up),
-            down=self._matrices(down),
-            count=len(up),
-            first_id=operation.first_id,
-            top_k=operation.top_k,
-            outputs=down[0].outputs,
-            activation=ACTIVATIONS.index(operation.activation),
-            next=address(down[-1].successor),
-            **buffers,
-        )
+    def _experts(self, matrices: Sequence[Matrix], activation: str, first_id: int) -> dict[str, Any]:
+        panels = [panels for each in matrices if isinstance(each, NativeMatrix) for panels in each.sections]
+        if len(panels) != len(matrices) or len({(each.gated, each.inputs, each.outputs) for each in matrices}) != 1:
+            raise InputError("Experts need the native backend's matrices, all of one size and each in one format.")
+        # Which experts a token needs is not known ahead, so nothing may prefetch them.
+        for each in panels:
+            if each.predecessor is not None:
+                each.predecessor[:] = 0
+        sizes = {"count": len(panels), "first_id": first_id, "outputs": panels[0].outputs, "gated": matrices[0].gated}
+        tables = {"matrices": self._matrices(panels), "next": address(panels[-1].successor)}
+        return {**sizes, **tables, "activation": ACTIVATIONS.index(activation)}
 
     def _encode_attention(self, operation: operations.Attention, x: Buffer, output: Buffer) -> array:
         slots, spec, rope, bias = self._slots, operation.spec, operation.spec.rope, operation.spec.bias

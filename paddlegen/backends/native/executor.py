@@ -101,7 +101,7 @@ class NativeExecutable:
             state_use.check(batch.caches[state], rows[state_use.rows])
             frame += batch.caches[state].values
         frame += self._attention_weights(batch)
-        run(self._encoding.code, array("q", frame))
+        run(self._encoding.code, array("q", frame), self._encoding.stalls)
         return outputs
 
     def _attention_weights(self, batch: ForwardBatch) -> list[int]:

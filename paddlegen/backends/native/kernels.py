@@ -74,11 +74,15 @@ def packer(name: str) -> Callable[..., bytes]:
     return lambda **arguments: pack(*in_order(arguments))
 
 
-def run(code: array, frame: array | None = None) -> None:
+def run(code: array, frame: array | None = None, stalls: Mapping[int, Callable[[], None]] | None = None) -> None:
+    """`stalls` says, by an exchange's place in the code, what to call when it has waited long for a peer."""
     at, (start, end) = 0, code.buffer_info()
     try:
         while at < end:
             at = runtime.kernels.run(start, at, end, frame.buffer_info()[0] if frame else 0)
+            if at < 0:
+                at = ~at
+                (stalls or {})[at]()
     except IndexError as error:
         raise InputError(str(error)) from None
 

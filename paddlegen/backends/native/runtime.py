@@ -23,6 +23,7 @@ class KernelSettings(NamedTuple):
 
 
 _settings: KernelSettings | None = None
+_owns_cores = False
 
 
 def settings() -> KernelSettings:
@@ -50,8 +51,17 @@ def default_threads() -> int:
         if not given.isdecimal() or not 1 <= int(given) <= _MOST_THREADS:
             raise OptionError(f"PADDLEGEN_NUM_THREADS must be a whole number from 1 to {_MOST_THREADS}, not {given!r}.")
         return int(given)
-    cores = min([_MOST_THREADS, physical_cores(), *cpu_quotas()])
-    return max(1, math.floor(cores / int(os.environ.get("PADDLE_LOCAL_SIZE") or 1)))
+    ranks = int(os.environ.get("PADDLE_LOCAL_SIZE") or 1)
+    cores = physical_cores() / (1 if _owns_cores else ranks)
+    return max(1, math.floor(min([_MOST_THREADS, cores, *(quota / ranks for quota in cpu_quotas())])))
+
+
+def own_cores() -> None:
+    """Notes that this rank has been pinned to cores of its own, so that it shares only a cgroup's quota."""
+    global _owns_cores
+    _owns_cores = True
+    if _settings is not None:
+        configure(_settings.instruction_set, default_threads())
 
 
 def physical_cores(root: Path = Path("/sys/devices/system/cpu")) -> int:

@@ -42,6 +42,9 @@ struct BadIndex {
   Int index, count;
 };
 
+// What an exchange throws when it has waited long for a peer. The same call then goes on where it stopped.
+struct Stalled {};
+
 inline void check_indices(const Int* indices, Int size, Int count) {
   for (Int at = 0; at < size; ++at) {
     if (indices[at] < 0 || indices[at] >= count) throw BadIndex{indices[at], count};
@@ -190,17 +193,45 @@ struct RouteCall {
   )
 };
 
-struct ExpertsCall {
+// The matrices of the experts from `first_id` on, of one size.
+struct ExpertMatrices {
   FIELDS(
-    const Matrix* up;    // [count], gated
-    const Matrix* down;  // [count]
-    Int count, first_id, top_k, outputs;
+    const Matrix* matrices;
+    Int count, first_id, outputs;
+    Int gated;  // then all of a token's experts read its row of x, and otherwise each reads its own run of it
     Activation activation;
     const Span* next;
+  )
+};
+
+struct ExpertLinearCall {
+  FIELDS(
+    ExpertMatrices experts;
     const float* x;
-    Int rows;
-    const float* routes;    // as RouteCall gives them
+    Int rows, top_k;
+    const float* routes;  // as RouteCall gives them
+    float* out;           // [rows, top_k, outputs], with zeros for an expert that is not among these
+  )
+};
+
+struct CombineCall {
+  FIELDS(
+    const float* terms;  // [rows, top_k, width]
+    Int rows, top_k, width;
+    const float* routes;
     const float* residual;  // may be null
+    float* out;
+  )
+};
+
+// Two ExpertLinearCalls and a CombineCall.
+struct ExpertsCall {
+  FIELDS(
+    ExpertMatrices up, down;
+    const float* x;
+    Int rows, top_k;
+    const float* routes;
+    const float* residual;
     float* out;
   )
 };
@@ -333,6 +364,26 @@ struct RecurCall {
   )
 };
 
+struct ExchangeCall {
+  FIELDS(
+    char* const* regions;  // [ranks], in shared memory
+    Int region_bytes, ranks, rank, spin_microseconds;
+    // [ranks]: each one's columns in a run, which are joined. Null: a run is one number, and the ranks' are summed.
+    const Int* widths;
+    const float* x;
+    Int rows, runs;  // a row has so many runs
+    float* out;
+  )
+};
+
+// Makes a rank's next exchange the first of the series with this number.
+struct RestartCall {
+  FIELDS(
+    char* region;
+    Int number;
+  )
+};
+
 struct LogitEdit {
   FIELDS(
     EditKind kind;
@@ -370,27 +421,31 @@ struct SampleCall {
   )
 };
 
-#define FOR_EACH_KERNEL(X)       \
-  X(pack, PackCall)              \
-  X(quantize, QuantizeCall)      \
-  X(round_groups, RoundCall)     \
-  X(embed, EmbedCall)            \
-  X(linear, LinearCall)          \
-  X(head_linear, HeadLinearCall) \
-  X(route, RouteCall)            \
-  X(experts, ExpertsCall)        \
-  X(norm, NormCall)              \
-  X(scale_add, ScaleAddCall)     \
-  X(select_rows, SelectCall)     \
-  X(select_columns, ColumnsCall) \
-  X(gate, GateCall)              \
-  X(soft_cap, SoftCapCall)       \
-  X(attend, AttendCall)          \
-  X(recur, RecurCall)            \
+#define FOR_EACH_KERNEL(X)           \
+  X(pack, PackCall)                  \
+  X(quantize, QuantizeCall)          \
+  X(round_groups, RoundCall)         \
+  X(embed, EmbedCall)                \
+  X(linear, LinearCall)              \
+  X(head_linear, HeadLinearCall)     \
+  X(route, RouteCall)                \
+  X(expert_linear, ExpertLinearCall) \
+  X(combine, CombineCall)            \
+  X(experts, ExpertsCall)            \
+  X(norm, NormCall)                  \
+  X(scale_add, ScaleAddCall)         \
+  X(select_rows, SelectCall)         \
+  X(select_columns, ColumnsCall)     \
+  X(gate, GateCall)                  \
+  X(soft_cap, SoftCapCall)           \
+  X(attend, AttendCall)              \
+  X(recur, RecurCall)                \
+  X(exchange, ExchangeCall)          \
+  X(restart, RestartCall)            \
   X(sample, SampleCall)
 
 // The other structs that Python fills.
-#define FOR_EACH_STRUCT(X) X(Groups) X(Matrix) X(Norm) X(LogitEdit) X(SamplerRow)
+#define FOR_EACH_STRUCT(X) X(Groups) X(Matrix) X(ExpertMatrices) X(Norm) X(LogitEdit) X(SamplerRow)
 
 struct Product;
 
@@ -401,7 +456,9 @@ struct Kernels {
   void (*multiply)(const Product&, Int task);  // for a set that builds on this one
 };
 
-// Packing does no arithmetic, so one version serves all instruction sets.
+// These are bound by memory, so one version serves all instruction sets.
 void pack(const PackCall& call);
+void exchange(const ExchangeCall& call);
+void restart(const RestartCall& call);
 
 }  // namespace paddlegen

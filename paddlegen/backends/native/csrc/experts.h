@@ -59,67 +59,81 @@ inline void route(const RouteCall& call) {
   });
 }
 
-// The pairs of a token and one of its experts, sorted by expert. A pair's index there is its place.
+// The pairs of a token and one of its experts, sorted by expert. A pair's number is token * top_k + k.
 struct Assignments {
-  Int* starts;  // [experts + 1]: each expert's first place
-  Int* tokens;  // the token at each place
-  Int* places;  // [tokens][top_k], and -1 for an expert that is not among these
+  Int* starts;  // [count + 2] into the other two. The last run is of the experts that are not among these.
+  Int *pairs, *tokens;
 
-  explicit Assignments(const ExpertsCall& call) {
-    const Int pairs = call.rows * call.top_k;
-    starts = scratch<Int>(kSharedIndex, call.count + 1 + 2 * pairs);
-    tokens = starts + call.count + 1, places = tokens + pairs;
-    std::fill(starts, tokens, 0);
-    for (Int pair = 0; pair < pairs; ++pair) {
-      const float index = call.routes[pair + pair / call.top_k * call.top_k] - call.first_id;
-      places[pair] = index >= 0 && index < call.count ? Int(index) : -1;
-      if (places[pair] >= 0) ++starts[places[pair]];
+  explicit Assignments(const ExpertLinearCall& call) {
+    const Int count = call.experts.count, size = call.rows * call.top_k;
+    starts = scratch<Int>(kSharedIndex, count + 2 + 2 * size), pairs = starts + count + 2, tokens = pairs + size;
+    const auto expert_of = [&](Int token, Int k) {
+      const float index = call.routes[2 * token * call.top_k + k] - call.experts.first_id;
+      return index >= 0 && index < count ? Int(index) : count;
+    };
+    // A counting sort: each expert's end moves down to its start as its pairs are dealt.
+    std::fill(starts, pairs, 0);
+    for (Int token = 0; token < call.rows; ++token) {
+      for (Int k = 0; k < call.top_k; ++k) ++starts[expert_of(token, k)];
     }
-    // A counting sort: each expert's end moves down to its start as its places are dealt.
-    for (Int expert = 1; expert <= call.count; ++expert) starts[expert] += starts[expert - 1];
-    for (Int pair = pairs - 1; pair >= 0; --pair) {
-      if (places[pair] >= 0) places[pair] = --starts[places[pair]], tokens[places[pair]] = pair / call.top_k;
+    for (Int expert = 0; expert <= count; ++expert) starts[expert + 1] += starts[expert];
+    for (Int token = call.rows - 1; token >= 0; --token) {
+      for (Int k = 0; k < call.top_k; ++k) {
+        const Int place = --starts[expert_of(token, k)];
+        pairs[place] = token * call.top_k + k, tokens[place] = token;
+      }
     }
   }
 };
 
-// Sums a token's weighted terms in the order of its route, and then adds the residual.
-inline void combine(const ExpertsCall& call, Int token, const Int* places, const float* terms, Int pitch) {
-  const float* weights = call.routes + (2 * token + 1) * call.top_k;
-  for (Int at = 0, offset = token * call.outputs; at < call.outputs; at += kWidth) {
-    const Int left = call.outputs - at;
-    Floats sum = {};
-    for (Int k = 0; k < call.top_k; ++k) {
-      if (places[k] >= 0) sum = fma(splat(weights[k]), load_some(terms + places[k] * pitch + at, left), sum);
-    }
-    if (call.residual) sum += load_some(call.residual + offset + at, left);
-    store_some(call.out + offset + at, sum, left);
+inline void expert_linear(const ExpertLinearCall& call) {
+  const ExpertMatrices& experts = call.experts;
+  const Assignments sorted(call);
+  const Int inputs = experts.matrices->inputs, outputs = experts.outputs;
+  Product* products = scratch<Product>(kProducts, experts.count);
+  Int chosen = 0;
+  for (Int expert = 0; expert < experts.count; ++expert) {
+    const Int first = sorted.starts[expert], rows = sorted.starts[expert + 1] - first;
+    if (rows == 0) continue;
+    Product& product = products[chosen++];
+    product = plain_product(experts.matrices[expert], call.x, inputs, rows, call.out, outputs, outputs);
+    product.call.gated = experts.gated, product.call.activation = experts.activation;
+    product.sources = (experts.gated ? sorted.tokens : sorted.pairs) + first, product.targets = sorted.pairs + first;
   }
+  multiply_all(products, chosen);
+  expect(*experts.next);
+  const Int* absent = sorted.pairs + sorted.starts[experts.count];
+  parallel_runs(sorted.tokens - absent, 32, [&](Int begin, Int end) {
+    for (Int at = begin; at < end; ++at) __builtin_memset(call.out + absent[at] * outputs, 0, outputs * sizeof(float));
+  });
+}
+
+// Sums a token's weighted terms in the order of its route, and then adds the residual.
+inline void combine(const CombineCall& call) {
+  parallel_runs(call.rows, 4, [&](Int begin, Int end) {
+    for (Int token = begin; token < end; ++token) {
+      const float* weights = call.routes + (2 * token + 1) * call.top_k;
+      const float* terms = call.terms + token * call.top_k * call.width;
+      for (Int at = 0, offset = token * call.width; at < call.width; at += kWidth) {
+        const Int left = call.width - at;
+        Floats sum = {};
+        for (Int k = 0; k < call.top_k; ++k) {
+          // An absent expert's zeros add nothing, even with a weight that is not finite.
+          const Floats term = load_some(terms + k * call.width + at, left);
+          sum = fma(term == 0.f ? Floats{} : splat(weights[k]), term, sum);
+        }
+        if (call.residual) sum += load_some(call.residual + offset + at, left);
+        store_some(call.out + offset + at, sum, left);
+      }
+    }
+  });
 }
 
 inline void experts(const ExpertsCall& call) {
-  const Assignments sorted(call);
-  const Int pairs = sorted.starts[call.count], inputs = call.up->inputs, width = call.down->inputs;
-  const Int hidden_pitch = round_up(width, kLanes), term_pitch = round_up(call.outputs, kLanes);
-  float* hidden = scratch<float>(kSharedScratch, pairs * (hidden_pitch + term_pitch));
-  float* terms = hidden + pairs * hidden_pitch;
-  Product *ups = scratch<Product>(kProducts, 2 * call.count), *downs = ups + call.count;
-  Int chosen = 0;
-  for (Int expert = 0; expert < call.count; ++expert) {
-    const Int first = sorted.starts[expert], rows = sorted.starts[expert + 1] - first;
-    if (rows == 0) continue;
-    float* own = hidden + first * hidden_pitch;
-    Product& up = ups[chosen] = plain_product(call.up[expert], call.x, inputs, rows, own, width, hidden_pitch);
-    up.call.gated = true, up.call.activation = call.activation, up.sources = sorted.tokens + first;
-    downs[chosen++] =
-        plain_product(call.down[expert], own, hidden_pitch, rows, terms + first * term_pitch, call.outputs, term_pitch);
-  }
-  multiply_all(ups, chosen);
-  multiply_all(downs, chosen);
-  expect(*call.next);
-  parallel_runs(call.rows, 4, [&](Int begin, Int end) {
-    for (Int token = begin; token < end; ++token) {
-      combine(call, token, sorted.places + token * call.top_k, terms, term_pitch);
-    }
-  });
+  const Int pairs = call.rows * call.top_k, hidden_floats = round_up(pairs * call.up.outputs, kLanes);
+  float* hidden = scratch<float>(kSharedScratch, hidden_floats + pairs * call.down.outputs);
+  float* terms = hidden + hidden_floats;
+  expert_linear({call.up, call.x, call.rows, call.top_k, call.routes, hidden});
+  expert_linear({call.down, hidden, call.rows, call.top_k, call.routes, terms});
+  combine({terms, call.rows, call.top_k, call.down.outputs, call.routes, call.residual, call.out});
 }

@@ -50,6 +50,7 @@ bool run_own(const Call&) {
 }
 
 bool run_own(const LinearCall& call) { return linear(call), true; }
+bool run_own(const ExpertLinearCall& call) { return expert_linear(call), true; }
 bool run_own(const ExpertsCall& call) { return experts(call), true; }
 
 #ifdef BF16

@@ -36,7 +36,8 @@ struct MultiplyPanel {
 
 // The epilogue for some rows' sums: adds the bias, applies the activation and gate, adds the residual, and stores.
 template <Activation kActivation>
-void finish_rows(const LinearCall& call, const float* sums, Int first_row, Int rows, Int first_panel, Int panels) {
+void finish_rows(const Product& product, const float* sums, Int first_row, Int rows, Int first_panel, Int panels) {
+  const LinearCall& call = product.call;
   const bool gated = call.gated;
   const Int per_panel = gated ? kLanes : kPanel, first = first_panel * per_panel;
   const Int count = least(panels * per_panel, call.outputs - first);
@@ -44,7 +45,7 @@ void finish_rows(const LinearCall& call, const float* sums, Int first_row, Int r
   float* out = call.out;
   const auto biased = [&](Int at) { return bias ? load(sums + at) + load(bias + at) : load(sums + at); };
   for (Int row = first_row; row < first_row + rows; ++row, sums += kSumPitch) {
-    const Int offset = row * call.pitch + call.first_output + first;
+    const Int offset = (product.targets ? product.targets[row] : row) * call.pitch + call.first_output + first;
     for (Int column = 0; column < count; column += kWidth) {
       const Int at = gated ? column + (column & -kLanes) : column;
       Floats value = activate<kActivation>(biased(at));
@@ -145,7 +146,7 @@ void multiply_in(const Product& product, Int task) {
   else multiply_panels<kFormat>(call.matrix, block, first_panel, panels);
   constexpr decltype(&finish_rows<kRelu>) by_activation[] = {
       finish_rows<kIdentity>, finish_rows<kRelu>, finish_rows<kGelu>, finish_rows<kGeluTanh>, finish_rows<kSilu>};
-  by_activation[call.activation](call, sums, first_row, rows, first_panel, panels);
+  by_activation[call.activation](product, sums, first_row, rows, first_panel, panels);
 }
 
 // Runs one of a product's tasks. A set with a base compiles only the formats that its own instruction serves.
@@ -217,11 +218,11 @@ inline void multiply_all(Product* products, Int count) {
 // A product with no norm, bias, activation or residual.
 inline Product plain_product(const Matrix& matrix, const float* x, Int x_pitch, Int rows, float* out, Int outputs,
                              Int pitch) {
-  return {{matrix, outputs, 0, pitch, nullptr, false, kIdentity, {}, nullptr, x, rows, nullptr, out}, x_pitch, nullptr};
+  return {{matrix, outputs, 0, pitch, nullptr, false, kIdentity, {}, nullptr, x, rows, nullptr, out}, x_pitch};
 }
 
 inline void linear(const LinearCall& call) {
-  Product product{call, call.matrix.inputs, nullptr};
+  Product product{call, call.matrix.inputs};
   multiply_all(&product, 1);
   expect(*call.next);
 }

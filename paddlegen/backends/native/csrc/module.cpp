@@ -39,7 +39,8 @@ constexpr Int (*kExecute[])(const Kernels&, const Int*, const Int*) = {FOR_EACH_
 #undef X
 
 // run(code, start, end, frame) executes the instructions at the address `code`, and returns where it stopped.
-// It stops early after 100 ms, so that Python sees a Ctrl-C.
+// It stops early after 100 ms, so that Python sees a Ctrl-C. If an instruction has stalled, and must be run again, the
+// result is the complement of its place.
 PyObject* run(PyObject*, PyObject* arguments) {
   long long code, at, end, frame;
   if (!PyArg_ParseTuple(arguments, "LLLL", &code, &at, &end, &frame)) return nullptr;
@@ -57,6 +58,8 @@ PyObject* run(PyObject*, PyObject* arguments) {
     out_of_memory = true;
   } catch (const BadIndex& error) {
     bad = error;
+  } catch (const Stalled&) {
+    at = ~at;
   }
   Py_END_ALLOW_THREADS
   if (out_of_memory) return PyErr_NoMemory();

@@ -17,8 +17,9 @@ struct Tiles {
 
 struct Product {
   LinearCall call;
-  Int x_pitch;         // from one row of x to the next
-  const Int* sources;  // the row of x for each row of the result; null: all in turn
+  Int x_pitch;  // from one row of x to the next
+  // For each of the product's rows, its row of x and its row of `out`. Null: all in turn.
+  const Int *sources = nullptr, *targets = nullptr;
 
   // `multiply_all` fills in the rest. A task is one block of tiles times one group of panels.
   Tiles tiles = {}, blocks = {}, groups = {};

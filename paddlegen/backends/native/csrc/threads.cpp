@@ -21,8 +21,6 @@ namespace {
 // Idle workers spin long enough to cover the Python between two decoding steps, since waking one costs about 50 us.
 constexpr auto kSpinTime = std::chrono::microseconds(1500);
 
-// The most that an idle worker prefetches, so that it stays in its L2 cache.
-constexpr Int kFetchBytes = 384 << 10;
 // After this many spins the caller yields, since the worker that it waits for has probably been descheduled.
 constexpr Int kPatience = 16384;
 
@@ -32,17 +30,6 @@ int current_core() {
   return sched_getcpu();
 #else
   return 0;
-#endif
-}
-
-// A spin-wait pause. Yielding gives any background process a whole time slice, so it is only for when one of our own
-// threads may be waiting for this core.
-void relax(bool yield) {
-  if (yield) return std::this_thread::yield();
-#if defined(__x86_64__)
-  __builtin_ia32_pause();
-#elif defined(__aarch64__)
-  asm volatile("yield");
 #endif
 }
 
@@ -89,6 +76,10 @@ class Pool {
   void expect(Span span) {
     expected_bytes_.store(span.bytes, std::memory_order_relaxed);
     expected_.store(span.address, std::memory_order_relaxed);
+  }
+
+  Span expected() const {
+    return {expected_.load(std::memory_order_relaxed), expected_bytes_.load(std::memory_order_relaxed)};
   }
 
  private:
@@ -202,6 +193,17 @@ void run_tasks(Int count, void (*task)(const void*, Int), const void* context) {
 }
 
 void expect(Span span) { pool->expect(span); }
+
+Span expected() { return pool->expected(); }
+
+void relax(bool yield) {
+  if (yield) return std::this_thread::yield();
+#if defined(__x86_64__)
+  __builtin_ia32_pause();
+#elif defined(__aarch64__)
+  asm volatile("yield");
+#endif
+}
 
 void* scratch_bytes(Scratch kind, Int bytes) {
   thread_local struct {

@@ -28,6 +28,13 @@ inline __attribute__((always_inline)) void prefetch(const void* at) { __builtin_
 
 // Announces memory that the next job will read in order. Each idle worker prefetches the start of its own part.
 void expect(Span span);
+Span expected();
+// The most that an idle thread prefetches, so that it stays in its L2 cache.
+constexpr Int kFetchBytes = 384 << 10;
+
+// A spin-wait pause. Yielding gives any background process a whole time slice, so it is only for when one of our own
+// threads may be waiting for this core.
+void relax(bool yield);
 
 // Kinds of scratch buffer. The kCall ones are for data that must outlive one task. The rest are filled by the calling
 // thread for several parallel regions, whose tasks may use all the other kinds.
