@@ -18,6 +18,7 @@ from tests.engine.models import plain_texts, user, write_chat_model
 from tests.loading.adapters import CONFIG, WEIGHTS, adapter_tensors, write_adapter, write_both, write_paddlenlp
 from tests.loading.folders import assert_refused, contents
 from tests.parallel.launching import run
+from tests.support.gguf_files import write_gguf
 from tests.support.references import Reference
 from tests.support.tensor_files import read_safetensors, write_safetensors
 from tests.support.tiny import edit_json, tiny_weights
@@ -49,6 +50,26 @@ def test_pefts_logits(load, tmp_path, reference, backend):
     reference.check_forward(model, "alone")
     model.save_pretrained(tmp_path / "merged")
     reference.check_forward(load(tmp_path / "merged", backend, seq2seq=reference.seq2seq), "alone")
+
+
+def test_fused_projections_on_a_base_that_has_them_apart(load, tmp_path):
+    reference = Reference("peft/phi3")
+    path = write_gguf(tmp_path / "model.gguf", "phi3", num_hidden_layers=2, sliding_window=13)
+    reference.check_forward(load(path, adapter=write_adapter(tmp_path / "lora", reference.record)), "alone")
+
+
+@pytest.mark.parametrize(
+    ("fields", "cause"),
+    [
+        ({"peft_version": "0.18.1"}, "stacked experts from peft 0.18.1"),
+        ({"target_parameters": ["down_proj"]}, "base_layer.*target_parameters does not name"),
+        ({"rank_pattern": {".*gate_up_proj": 4}}, "which the model does not have"),
+    ],
+)
+def test_stacked_experts_that_cannot_be_placed(load, tmp_path, fields, cause):
+    adapter = write_both(tmp_path, Reference("peft/ernie4_5_moe").record)[1]
+    edit_json(adapter / CONFIG, **fields)
+    assert_refused(load, adapter, "FOLDER", cause)
 
 
 def test_by_itself_and_beside_its_base(load, tmp_path):

@@ -25,8 +25,14 @@ def stored(tiny, load, tmp_path):
     return tmp_path / "stored"
 
 
-@pytest.mark.parametrize("quantize", ["int4", "int8"])
-@pytest.mark.parametrize("name", ["llama", "llama-tied", "qwen2", "gpt2", "t5", "bart"])
+_BOTH = ["llama", "llama-tied", "qwen2", "gpt2", "t5", "bart", "granitemoe", "phi3"]
+
+
+@pytest.mark.parametrize(
+    ("name", "quantize"),
+    [(name, "int4") for name in (*_BOTH, "ernie4_5_moe", "deepseek_v3", "gemma3")]
+    + [(name, "int8") for name in (*_BOTH, "mixtral", "qwen3_5_moe")],
+)
 def test_a_stored_model_is_the_same_model(tiny, load, tmp_path, name, quantize):
     seq2seq = "is_encoder_decoder" in TINY[name]
     model = load(

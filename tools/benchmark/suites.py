@@ -66,7 +66,8 @@ PEERS_16_BIT = ("ctranslate2", "openvino", "llama.cpp")
 INT8_PEERS = ("ctranslate2-int8", "openvino-int8", "llama.cpp-q8")
 _INT4_PEERS = ("llama.cpp-q4_0", "openvino-int4")
 HEADLINE = ("decode", "prefill", "batch16", "beam4")
-_OURS, _ONE_THREAD = ("paddlegen",), ("paddlegen-1-thread",)
+_OURS = ("paddlegen",)
+_ON_EXPERTS = ("experts-decode", "experts-prefill")
 _CACHES = ("paddlegen-float16-cache", "paddlegen-int8-cache")
 
 
@@ -200,12 +201,16 @@ _ON_ANY_PROCESSOR = {
             )
         )
     ),
+    # Two ranks of one thread, against one process of two.
     "parallel": Suite(
         (
-            Ratio("paddlegen-pipeline2", _ONE_THREAD, ("batch16",), 1.5),
-            Ratio("paddlegen-pipeline2", _ONE_THREAD, ("decode",)),
-            Ratio("paddlegen-tensor2", _ONE_THREAD, ("prefill", "large-prefill"), 1.4),
-            Ratio("paddlegen-tensor2", _ONE_THREAD, ("decode", "large-decode")),
+            Ratio("paddlegen-tensor2", _OURS, ("large-decode", "large-prefill", *_ON_EXPERTS), 0.9),
+            Ratio("paddlegen-experts2", _OURS, _ON_EXPERTS),
+            Ratio("paddlegen-tensor2", _OURS, ("decode",), 0.65),
+            *(
+                Ratio(f"{system}-pipeline2", (system,), ("batch16",), 0.8)
+                for system in ("paddlegen", "paddlegen-llm-batch", "paddlegen-server")
+            ),
         )
     ),
     "export": Suite(

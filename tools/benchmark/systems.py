@@ -58,6 +58,10 @@ def _four_bits(name: str, *conversion: str, **options: Any) -> System:
     return System(name, ".paddlegen", None, (Setting("", options, {}, conversion),), _OUR_THREADS)
 
 
+def _server(name: str, **options: Any) -> System:
+    return replace(_native(name, ".server", **options), shows_ids=False)
+
+
 def _one_thread(system: System) -> System:
     return replace(system, threads=1, thread_variables=_ALL_THREADS)
 
@@ -129,16 +133,19 @@ SYSTEMS = {
         replace(_native("release-int8", ".release", quantize="int8"), environment="release"),
         System("paddlegen-paddle", ".paddlegen", None, (Setting("", {"backend": "paddle"}, _PADDLE_MKL),)),
         System("paddlegen-export", ".exported", None, (Setting("", {}, _PADDLE_MKL),), _ALL_THREADS),
-        _one_thread(_native("paddlegen-1-thread")),
         _one_thread(_native("paddlegen-pipeline2", ".ranks", degrees={"pipeline": 2})),
         _one_thread(_native("paddlegen-tensor2", ".ranks", degrees={"tensor": 2})),
+        _one_thread(_native("paddlegen-experts2", ".ranks", degrees={"tensor": 2}, expert_parallel=True)),
+        _one_thread(_native("paddlegen-llm-batch-pipeline2", ".ranks", degrees={"pipeline": 2}, through_llm=True)),
+        _one_thread(_server("paddlegen-server-pipeline2", flags=["--pipeline-parallel", "2"])),
         _native("paddlegen-lookup", keywords={"prompt_lookup_num_tokens": 10}),
         _native("paddlegen-draft", assistant=SMOLLM.hub_name),
         _native("paddlegen-batches", batch_size=16),
         _native("paddlegen-llm", ".llm"),
         _native("paddlegen-llm-int8", ".llm", quantize="int8"),
-        replace(_native("paddlegen-server", ".server", stream=False), shows_ids=False),
-        replace(_native("paddlegen-server-stream", ".server", stream=True), shows_ids=False),
+        _native("paddlegen-llm-batch", ".llm", one_call=True),
+        _server("paddlegen-server"),
+        _server("paddlegen-server-stream", stream=True),
         System("paddlenlp", ".paddlenlp", "paddlenlp", (Setting("", {}, _PADDLE_MKL, ("paddlenlp",)),)),
         System("transformers", ".transformers", "peers", _TORCH_TYPES),
         System("transformers-float32", ".transformers", "peers", _TORCH_TYPES[:1]),
@@ -155,6 +162,6 @@ SYSTEMS = {
     )
 }
 
-_PLAIN = ("paddlegen", "paddlegen-1-thread", "paddlegen-batches", "paddlegen-bf16", "paddlegen-int8")
+_PLAIN = ("paddlegen", "paddlegen-batches", "paddlegen-bf16", "paddlegen-int8")
 # The others' tokens are held to those of the first of these systems and settings that ran a model.
 REFERENCES = (("transformers", "float32"), ("transformers-float32", "float32"), *((name, "") for name in _PLAIN))

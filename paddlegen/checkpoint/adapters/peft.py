@@ -57,7 +57,7 @@ def read(settings: Settings, file: str, entries: dict[str, Entry]) -> Adapter:
             copied = ".modules_to_save." in name or is_copied(name.rpartition(".")[0])
             (adapter.copies if copied else adapter.overwrites)[_WRAPPER.sub("", name)] = entry
     rank_of, alpha_of = _by_module(settings, "r", "rank_pattern"), _by_module(settings, "lora_alpha", "alpha_pattern")
-    is_parameter = _selects(settings, "target_parameters")
+    is_parameter, placed = _selects(settings, "target_parameters"), []
     for module, parts in modules.items():
         if (experts := module.removesuffix(".base_layer")).endswith(".experts"):
             stacks = [stack for stack in _STACKS if is_parameter(f"{experts}.{stack}")]
@@ -71,6 +71,9 @@ def read(settings: Settings, file: str, entries: dict[str, Entry]) -> Adapter:
         else:
             name = f"{module}.weight" if is_parameter(f"{module}.weight") else module  # as for a router
             _add_module(adapter, settings, module, parts, rank_of(name), alpha_of(name))
+        placed.append(name)
+    if (named := settings.get("target_parameters", [])) and not any(map(is_parameter, placed)):
+        raise CheckpointError(f"{settings.file} sets target_parameters to {named!r:.60}, but {file} has none of those.")
     return adapter
 
 

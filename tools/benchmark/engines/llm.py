@@ -1,4 +1,4 @@
-"""`paddlegen.LLM`, with a calling thread for each request."""
+"""`paddlegen.LLM`, with a calling thread for each request, or with one call for all."""
 
 from concurrent.futures import ThreadPoolExecutor
 from itertools import repeat
@@ -14,10 +14,15 @@ from .paddlegen import keywords_for, versions
 class Engine:
     versions = staticmethod(versions)
 
-    def __init__(self, folder: Path, config: dict[str, Any], threads: int, **options: Any) -> None:
-        self._llm = LLM(folder, **options)
+    def __init__(
+        self, folder: Path, config: dict[str, Any], threads: int, one_call: bool = False, **options: Any
+    ) -> None:
+        self._llm, self._one_call = LLM(folder, **options), one_call
 
     def prepare(self, job: Job) -> Call:
+        if self._one_call:
+            return lambda: [list(x.token_ids) for x in self._llm.generate(job.prompts, **keywords_for(job, job.new))]
+
         def request(prompt: list[int], new: int, own: dict[str, Any]) -> list[int]:
             return list(self._llm.generate(prompt, **keywords_for(job, new), **own).token_ids)
 

@@ -1,5 +1,6 @@
 """paddlegen on several ranks, on loopback. The worker is rank 0, and runs this module as each of the others."""
 
+import functools
 import json
 import math
 import os
@@ -11,12 +12,15 @@ from typing import Any
 from paddlegen import init_parallel
 from paddlegen.parallel.launch import rank_environments
 
-from . import Call, Job, paddlegen
+from . import Call, Job, llm, paddlegen
 
 
-def _join(folder: str, degrees: dict[str, int], options: dict[str, Any]) -> tuple[Any, paddlegen.Engine]:
-    mesh = init_parallel(**degrees)
-    return mesh.world, paddlegen.Engine(Path(folder), {}, 1, parallel=mesh, **options)
+def _join(
+    folder: str, degrees: dict[str, int], through_llm: bool = False, expert_parallel: bool = False, **options: Any
+) -> tuple[Any, Any]:
+    mesh = init_parallel(**degrees, **{"expert_parallel": True} if expert_parallel else {})
+    engine = functools.partial(llm.Engine, one_call=True) if through_llm else paddlegen.Engine
+    return mesh.world, engine(Path(folder), {}, 1, parallel=mesh, **options)
 
 
 class Engine:
@@ -30,14 +34,15 @@ class Engine:
         # They stay in the worker's process group, so they stop and end with it.
         self._others = [subprocess.Popen(command, env=os.environ | each, stdin=subprocess.DEVNULL) for each in others]
         os.environ.update(own)
-        self._world, self._engine = _join(str(folder), degrees, options)
+        self._world, self._engine = _join(str(folder), degrees, **options)
 
     def prepare(self, job: Job) -> Call:
         # The job travels inside the timed call, so that no rank has a head start.
-        return lambda: self._engine.prepare(self._world.broadcast_object(job))()
+        return lambda: self._engine.prepare(Job(**self._world.broadcast_object(vars(job))))()
 
 
 if __name__ == "__main__":
-    world, engine = _join(*json.loads(sys.argv[1]))
+    folder, degrees, options = json.loads(sys.argv[1])
+    world, engine = _join(folder, degrees, **options)
     while True:
-        engine.prepare(world.broadcast_object(None))()
+        engine.prepare(Job(**world.broadcast_object(None)))()
