@@ -24,9 +24,9 @@ from paddlegen.modeling.devices import check_device_map
 from paddlegen.text.auto import AutoTokenizer
 
 # One class reads every family's tokenizer.
-_TOKENIZERS = ["PreTrainedTokenizerFast"] + [
+_TOKENIZERS = ["PreTrainedTokenizerFast", "Qwen3_5Tokenizer", "TokenizersBackend"] + [
     f"{family}Tokenizer{speed}"
-    for family in ("Bart", "Cohere", "GPT2", "Llama", "Qwen2", "T5")
+    for family in ("Bart", "Cohere", "Gemma", "GPT2", "Llama", "Qwen2", "T5")
     for speed in ("", "Fast")
 ]
 _LOADING = ("dtype", "torch_dtype", "device_map", "trust_remote_code")

@@ -4,12 +4,12 @@ import os
 import re
 from typing import Any
 
-from paddlegen.checkpoint import folder
+from paddlegen.checkpoint import folder, paddle_forms
 from paddlegen.checkpoint.adapters.files import AdaptedFiles, with_adapter
 from paddlegen.checkpoint.adapters.merging import AdaptedSource
 from paddlegen.checkpoint.adapters.reading import check_trained_on, read_adapter
-from paddlegen.checkpoint.paddle_forms import translate_config, translate_entries, transposed_kinds
 from paddlegen.checkpoint.quantized import read_quantized
+from paddlegen.checkpoint.quantized.older import with_current_key, with_settings
 from paddlegen.checkpoint.source import Entry, StoredSource
 from paddlegen.hub import ModelFiles
 
@@ -25,10 +25,18 @@ def open_checkpoint(
 
 
 def read_config(files: ModelFiles) -> dict[str, Any]:
-    fields = translate_config(files.read_json(CONFIG), str(files.path(CONFIG)))
+    fields = with_current_key(paddle_forms.translate_config(files.read_json(CONFIG), str(files.path(CONFIG))))
+    text = _text_part(fields)
+    if text.get("quantization_config") and not fields.get("quantization_config"):
+        fields["quantization_config"] = text["quantization_config"]
     if isinstance(files, AdaptedFiles) and files.vocab_size:
-        fields["vocab_size"] = files.vocab_size
+        text["vocab_size"] = files.vocab_size
     return fields
+
+
+def _text_part(fields: dict[str, Any]) -> dict[str, Any]:
+    """The fields of the text model, which a multimodal config nests."""
+    return fields["text_config"] if isinstance(fields.get("text_config"), dict) else fields
 
 
 def read_source(files: ModelFiles, config: Any, prefix: str, quantizing: bool = False) -> StoredSource:
@@ -36,20 +44,24 @@ def read_source(files: ModelFiles, config: Any, prefix: str, quantizing: bool = 
     heads = getattr(config, "num_attention_heads", 1)
     kv_heads = getattr(config, "num_key_value_heads", None) or heads
     if isinstance(files, AdaptedFiles):
-        adapter = read_adapter(files.adapter, heads, kv_heads)
+        adapter = read_adapter(files.adapter, heads, kv_heads).renamed(lambda tensors: _renamed(tensors, config))
         if files.adapter is not files.base:
             check_trained_on(files.adapter, config)
-        base_vocabulary = read_config(files.base).get("vocab_size") if files.vocab_size else None
+        base_vocabulary = _text_part(read_config(files.base)).get("vocab_size") if files.vocab_size else None
         return AdaptedSource(read_source(files.base, config, prefix), adapter, base_vocabulary, quantizing)
     stored = folder.read_weights(files)
     entries = stored.entries
     if files.has(CONFIG):
-        entries = read_quantized(entries, read_config(files), str(files.path(CONFIG)))
+        entries = read_quantized(entries, *with_settings(files, read_config(files), entries))
+        paddle_forms.check_fused_order(entries, files.read_json(CONFIG))
     entries = _renamed(entries, config)
+    # ERNIEKit's names show Paddle's layout, also where a file's metadata is silent.
+    by_erniekit = paddle_forms.is_by_erniekit(entries)
+    paddle_layout = stored.paddle_layout or by_erniekit
     # Phi-3 calls its fused projection qkv_proj too, but in another layout than Paddle's libraries.
     if config.model_type != "phi3":
-        entries = translate_entries(entries, heads, kv_heads, stored.paddle_layout)
-    transposed = transposed_kinds(files.read_json(CONFIG)) if stored.paddle_layout else ()
+        entries = paddle_forms.translate_entries(entries, heads, kv_heads, paddle_layout)
+    transposed = paddle_forms.transposed_kinds(files.read_json(CONFIG), by_erniekit) if paddle_layout else ()
     return StoredSource(stored.name, entries, prefix, transposed)
 
 

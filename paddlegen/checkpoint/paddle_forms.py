@@ -1,7 +1,10 @@
-"""Translate PaddleNLP's and PaddleFormers' config fields and tensor names to Hugging Face's."""
+"""Translate the config fields and tensor names of PaddleNLP, PaddleFormers and ERNIEKit to Hugging Face's.
+
+ERNIEKit's form is that of Baidu's repositories whose names end in "-Paddle".
+"""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import numpy as np
@@ -21,6 +24,7 @@ _GPT_FIELDS = {
 # Config fields that describe Paddle's weight layout. They are dropped, since models are saved in Hugging Face's.
 _LAYOUT_FIELDS = ("paddlenlp_version", "paddleformers_version", "fuse_attention_qkv", "fuse_attention_ffn")
 
+_ERNIEKIT_PREFIX = "ernie."
 _RENAMES = [
     (r"^(llama|qwen2|qwen3|mistral|ernie)\.", "model."),
     (r"^t5\.", ""),
@@ -58,31 +62,51 @@ def translate_config(fields: dict[str, Any], file: str) -> dict[str, Any]:
         fields.update(model_type="gpt2", tie_word_embeddings=True, layer_norm_epsilon=1e-5)
         if fields.get("activation_function") == "gelu":
             fields["activation_function"] = "gelu_new"
+    if fields.get("model_type") == "ernie4_5_moe" and "moe_gate" in fields:
+        # Only Baidu's own configs have moe_gate, and their default differs from transformers' 2.
+        fields.setdefault("moe_num_shared_experts", 0)
     if fields.get("model_type") == "t5" and by_paddlenlp:
         # PaddleNLP saves this field but ignores it, and always uses 128.
         fields["relative_attention_max_distance"] = 128
     return fields
 
 
-def transposed_kinds(fields: dict[str, Any]) -> tuple[Kind, ...]:
+def is_by_erniekit(names: Collection[str]) -> bool:
+    return any(name.startswith(_ERNIEKIT_PREFIX) for name in names)
+
+
+def check_fused_order(entries: dict[str, Entry], fields: dict[str, Any]) -> None:
+    """ERNIEKit and PaddleFormers order the columns of ERNIE's qkv_proj differently, so the writer must be known."""
+    if str(fields.get("model_type")).startswith("ernie4_5") and "paddleformers_version" not in fields:
+        for name, entry in entries.items():
+            if ".qkv_proj." in name and not name.startswith(_ERNIEKIT_PREFIX):
+                raise CheckpointError(
+                    f"{entry.name} in {entry.file} is fused in an unknown order: its name does not start with "
+                    f"{_ERNIEKIT_PREFIX!r}, as ERNIEKit's do, and config.json has no paddleformers_version."
+                )
+
+
+def transposed_kinds(fields: dict[str, Any], by_erniekit: bool) -> tuple[Kind, ...]:
     """The kinds of weight that a Paddle checkpoint stores transposed, as [in_features, out_features].
 
     "head" matters only for a square LM head. Otherwise the head's shape shows whether it is transposed.
     """
-    return ("linear",) if "paddleformers_version" in fields else ("linear", "head")
+    return ("linear",) if "paddleformers_version" in fields and not by_erniekit else ("linear", "head")
 
 
 def translate_entries(entries: dict[str, Entry], heads: int, kv_heads: int, paddle_layout: bool) -> dict[str, Entry]:
     """Renames tensors, and splits fused QKV and gate/up weights into parts laid out like the other linear weights."""
     renamed = {}
     for name, entry in entries.items():
+        # With grouped queries, ERNIEKit stores [q | k | v]. Otherwise each key-value head's parts lie together.
+        groups = 1 if name.startswith(_ERNIEKIT_PREFIX) and heads != kv_heads else kv_heads
         for pattern, replacement in _RENAMES:
             name = re.sub(pattern, replacement, name)
         if fused := re.search(r"\b(gate_up_fused_proj|up_gate_proj)\b", name):
             parts = dict(zip(("gate_proj", "up_proj"), _split(entry, 1, (1, 1)), strict=True))
         elif fused := re.search(r"\bqkv_proj\b", name):
-            shares = (heads // kv_heads, 1, 1)
-            parts = dict(zip(("q_proj", "k_proj", "v_proj"), _split(entry, kv_heads, shares), strict=True))
+            shares = (heads // groups, kv_heads // groups, kv_heads // groups)
+            parts = dict(zip(("q_proj", "k_proj", "v_proj"), _split(entry, groups, shares), strict=True))
         else:
             renamed[name] = entry
             continue

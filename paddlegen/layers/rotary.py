@@ -91,9 +91,11 @@ def make_rope(parameters: dict[str, Any], head_dim: int, context: int, interleav
             scale = (1 + growth * number("mscale")) / (1 + growth * number("mscale_all_dim"))
         scale = number("attention_factor", scale)
     elif kind == "longrope":
+        for name in sorted(parameters.keys() & {"short_mscale", "long_mscale"}):
+            raise CheckpointError(f"Rope of type 'longrope' with {name} is not supported.")
         if long_after(parameters, context):
-            long_frequencies = frequencies / _divisors(parameters.get("long_factor"), rotated // 2)
-        frequencies = frequencies / _divisors(parameters.get("short_factor"), rotated // 2)
+            long_frequencies = frequencies / _divisors(parameters, "long_factor", rotated // 2)
+        frequencies = frequencies / _divisors(parameters, "short_factor", rotated // 2)
         trained = number("original_max_position_embeddings", context)
         growth = math.log(max(number("factor", context / trained), 1)) / math.log(max(trained, 2))
         scale = number("attention_factor", math.sqrt(1 + growth))
@@ -105,11 +107,11 @@ def make_rope(parameters: dict[str, Any], head_dim: int, context: int, interleav
     return Rope(frequencies.astype(np.float32), scale, interleaved, dynamic_growth, long_frequencies)
 
 
-def _divisors(listed: Any, count: int) -> np.ndarray:
+def _divisors(parameters: dict[str, Any], name: str, count: int) -> np.ndarray:
+    listed = parameters.get(name)
     if not isinstance(listed, list) or len(listed) != count:
-        raise CheckpointError(f"Rope needs a factor for each of its {count} frequencies, not {listed!r:.60}.")
-    checked = [_number({"rope_type": "longrope", "each factor": each}, "each factor") for each in listed]
-    return np.array(checked, np.float32)
+        raise CheckpointError(f"Rope of type 'longrope' needs {count} numbers for {name}, not {listed!r:.60}.")
+    return np.array([_number(parameters | {name: each}, name) for each in listed], np.float32)
 
 
 def _stretch(frequencies: np.ndarray, factor: float, measure: np.ndarray, low: float, high: float) -> np.ndarray:

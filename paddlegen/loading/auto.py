@@ -66,6 +66,10 @@ def register_model(family: Family) -> Family:
     model_type = getattr(getattr(family, "config_class", None), "model_type", None)
     if not isinstance(family, type) or not issubclass(family, CausalLM | Seq2SeqLM) or not isinstance(model_type, str):
         raise OptionError(f"{family!r} must be a CausalLM or a Seq2SeqLM whose config_class has a model_type.")
+    # A multimodal type follows the type of its text model.
+    for name, known in _FAMILIES.items():
+        if known.config_class.model_type == model_type and name == family.config_class._multimodal_type:
+            _FAMILIES[name] = family
     _FAMILIES[model_type] = family
     return family
 

@@ -54,6 +54,7 @@ class ModelConfig:
     # Common names for fields that a family has its own names for.
     aliases: ClassVar[dict[str, str]] = {}
     # Fields of published configs that would change the arithmetic, with the one value of each that is implemented.
+    # A tuple lists that value's spellings.
     _only: ClassVar[dict[str, Any]] = {}
     _multimodal_type: ClassVar[str | None] = None  # the model_type of a config that has this one as its text_config
 
@@ -94,8 +95,9 @@ class ModelConfig:
         for name, hint in self.declared().items():
             _check_field(name, hint, getattr(self, name))
         for name, value in self._only.items():
-            if getattr(self, name, None) not in (None, value):
-                raise CheckpointError(f"{name} is {getattr(self, name)!r:.80}, but only {value!r} is supported.")
+            allowed = value if isinstance(value, tuple) else (value,)
+            if getattr(self, name, None) not in (None, *allowed):
+                raise CheckpointError(f"{name} is {getattr(self, name)!r:.80}, but only {allowed[0]!r} is supported.")
         try:
             GenerationConfig(**stored.token_ids(self))
         except OptionError as error:
@@ -106,6 +108,10 @@ class ModelConfig:
         divisor, dividend = getattr(self, part), getattr(self, whole)
         if divisor and dividend % divisor:
             raise CheckpointError(f"{part}={divisor} does not divide {whole}={dividend}.")
+
+    def _check_at_most(self, part: str, whole: str) -> None:
+        if getattr(self, part) > getattr(self, whole):
+            raise CheckpointError(f"{part}={getattr(self, part)} is more than {whole}={getattr(self, whole)}.")
 
     def _check_each_layer(self, name: str, *allowed: Any) -> None:
         listed = getattr(self, name)
@@ -168,8 +174,11 @@ def _text_fields(fields: dict[str, Any]) -> dict[str, Any]:
     text = fields.get("text_config")
     if not isinstance(text, dict):
         raise CheckpointError(f"text_config must be dict, not {text!r:.80}.")
-    tied = {name: fields[name] for name in fields.keys() & {"tie_word_embeddings"}}
-    return tied | text | {name: fields[name] for name in _SHARED_WITH_TEXT if fields.get(name) is not None}
+    shared = {name: fields[name] for name in _SHARED_WITH_TEXT if fields.get(name) is not None}
+    # Either place may state tying, while the other has its class's default. A stored head outranks both.
+    if "tie_word_embeddings" in fields and not text.get("tie_word_embeddings"):
+        shared["tie_word_embeddings"] = fields["tie_word_embeddings"]
+    return text | shared
 
 
 def _check_field(name: str, hint: Any, value: Any) -> None:

@@ -36,6 +36,9 @@ class CohereConfig(RotaryConfig):
 
 class Cohere2Config(CohereConfig):
     model_type = "cohere2"
+    aliases: ClassVar[dict[str, str]] = dict.fromkeys(
+        ("_sliding_window_pattern", "layer_switch"), "sliding_window_pattern"
+    )
     _only: ClassVar[dict[str, Any]] = {
         "use_qk_norm": False,
         "use_gated_activation": True,

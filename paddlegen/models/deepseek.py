@@ -5,6 +5,7 @@ from collections.abc import Collection, Sequence
 from typing import Any, ClassVar
 
 from paddlegen.backends.operations import Norm, Routing
+from paddlegen.errors import CheckpointError
 from paddlegen.layers import MLP, Network, Weights
 from paddlegen.layers.experts import MixtureOfExperts
 from paddlegen.layers.latent_attention import LatentAttention, LatentSizes
@@ -45,8 +46,19 @@ class DeepseekV3Config(RotaryConfig):
     eos_token_id: int | list | None = 1
 
     def validate(self) -> None:
-        self.head_dim = self.qk_rope_head_dim  # as in transformers: the width that rope applies to
+        self.head_dim = 1  # so that an error names qk_rope_head_dim, and not its copy
         super().validate()
+        self.head_dim = self.qk_rope_head_dim  # as in transformers: the width that rope applies to
+        self.check_divides("n_group", "n_routed_experts")
+        self._check_at_most("topk_group", "n_group")
+        group = self.n_routed_experts // self.n_group
+        if self.n_group > 1 and group < 2:
+            raise CheckpointError(f"n_group={self.n_group} leaves fewer than two experts in a group.")
+        if self.num_experts_per_tok > group * self.topk_group:
+            raise CheckpointError(
+                f"num_experts_per_tok={self.num_experts_per_tok} is more than the {group * self.topk_group} experts "
+                f"in topk_group={self.topk_group} groups."
+            )
 
     def _renames(self, stored: Collection[str]) -> Sequence[tuple[str, str | None]]:
         # The layers for multi-token prediction follow the others, and each has this projection.

@@ -1,5 +1,7 @@
 """ERNIE 4.5, the dense models: Llama with interleaved rotary pairs."""
 
+from typing import Any, ClassVar
+
 from paddlegen.layers import Network, Weights
 from paddlegen.modeling.causal import CausalLM
 from paddlegen.models.llama import RotaryConfig, llama_network
@@ -7,6 +9,7 @@ from paddlegen.models.llama import RotaryConfig, llama_network
 
 class Ernie4_5Config(RotaryConfig):
     model_type = "ernie4_5"
+    _only: ClassVar[dict[str, Any]] = {"use_rmsnorm": True, "compression_ratio": 1, "rope_3d": False}
 
     vocab_size: int = 103424
     hidden_size: int = 1024

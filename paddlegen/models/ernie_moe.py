@@ -17,7 +17,13 @@ _BIAS = "moe_statics.e_score_correction_bias"
 class Ernie4_5_MoeConfig(Ernie4_5Config):
     model_type = "ernie4_5_moe"
     aliases: ClassVar[dict[str, str]] = {"num_experts": "moe_num_experts", "num_experts_per_tok": "moe_k"}
-    _only: ClassVar[dict[str, Any]] = {"moe_gate_act": "softmax", "moe_group_experts": False}
+    _only: ClassVar[dict[str, Any]] = {
+        **Ernie4_5Config._only,
+        "moe_gate_act": "softmax",
+        "scoring_func": "softmax",
+        "moe_norm_gate_logits": True,
+        "moe_group_experts": False,
+    }
 
     hidden_size: int = 2560
     intermediate_size: int = 12288
@@ -37,6 +43,7 @@ class Ernie4_5_MoeConfig(Ernie4_5Config):
 
     def validate(self) -> None:
         super().validate()
+        self._check_at_most("moe_k", "moe_num_experts")
         if self.moe_layer_end_index < -1:
             raise CheckpointError(f"moe_layer_end_index must be a layer or -1, not {self.moe_layer_end_index!r:.80}.")
 
@@ -69,4 +76,4 @@ class Ernie4_5_MoeForCausalLM(CausalLM):
                 weights, width, inner, activation, routing, norm=norm, bias=correction, shared=shared
             )
 
-        return llama_network(config, weights, rope=rope, qkv_bias=bias, out_bias=bias, mlp=mlp)
+        return llama_network(config, weights, rope=rope, qkv_bias=bias, out_bias=bias, head_bias=bias, mlp=mlp)

@@ -52,6 +52,7 @@ class Gemma2Config(RotaryConfig):
 class Gemma3TextConfig(Gemma2Config):
     model_type = "gemma3_text"
     _multimodal_type = "gemma3"
+    aliases: ClassVar[dict[str, str]] = {"_sliding_window_pattern": "sliding_window_pattern"}
     _only: ClassVar[dict[str, Any]] = {**Gemma2Config._only, "attn_logit_softcapping": None}
 
     vocab_size: int = 262208
@@ -64,16 +65,13 @@ class Gemma3TextConfig(Gemma2Config):
     @property
     def context_length(self) -> int:
         # The published configs with linear scaling state the scaled length.
-        return (
-            self.max_position_embeddings if rope_type(self._rope_parameters()) == "linear" else super().context_length
-        )
+        is_linear = rope_type(self._rope_parameters()) == "linear"
+        return self.max_position_embeddings if is_linear else super().context_length
 
     def _stated_rope(self, layer_type: str = "full_attention") -> dict[str, Any]:
-        stated = (self.rope_parameters or {}).get(layer_type) or {}
-        if not isinstance(stated, dict) or (self.rope_parameters or {}).keys() - {
-            "full_attention",
-            "sliding_attention",
-        }:
+        by_type = self.rope_parameters or {}
+        stated = by_type.get(layer_type) or {}
+        if not isinstance(stated, dict) or by_type.keys() - {"full_attention", "sliding_attention"}:
             raise CheckpointError("rope_parameters must have a dict for 'full_attention' and for 'sliding_attention'.")
         return stated
 

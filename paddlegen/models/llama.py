@@ -77,7 +77,7 @@ class RotaryConfig(ModelConfig):
         stated = self._stated_rope()
         beside = {
             "rope_theta": stated.get("rope_theta") or self.rope_theta or default_theta,
-            "partial_rotary_factor": getattr(self, "partial_rotary_factor", None),
+            "partial_rotary_factor": stated.get("partial_rotary_factor", getattr(self, "partial_rotary_factor", None)),
         }
         # `rope_scaling` replaces `rope_parameters`: users add it to a saved config by hand, to change the rope type.
         parameters = beside | (self.rope_scaling or stated)
@@ -100,21 +100,27 @@ class RotaryConfig(ModelConfig):
         scale: float = 1.0,
         *,
         softcap: float | None = None,
+        head_bias: bool = False,
         embedding: dict[str, float] | None = None,
     ) -> Network:
         """Builds the decoder. `block(weights, index)` makes a block, and `norm(name)` makes the final norm.
 
-        `scale` and `softcap` are the head's, and `embedding` has options of the embedding.
+        `scale`, `softcap` and `head_bias` are the head's, and `embedding` has options of the embedding.
         """
         sizes = self.vocab_size, self.hidden_size
         head = weights.tie("lm_head", "model.embed_tokens", self.tie_word_embeddings)
+
+        def make_head() -> Head:
+            bias = weights.array("lm_head.bias", sizes[:1], "bias") if head_bias else None
+            return Head(weights, head, *sizes, norm=norm("model.norm"), bias=bias, scale=scale, softcap=softcap)
+
         return Network(
             Stack(
                 weights,
                 self.num_hidden_layers,
                 embedding=lambda: Embedding(weights, "model.embed_tokens", *sizes, **embedding or {}),  # type: ignore[arg-type]
                 block=lambda index: block(weights / "model.layers" / index, index),
-                head=lambda: Head(weights, head, *sizes, norm=norm("model.norm"), scale=scale, softcap=softcap),
+                head=make_head,
             )
         )
 
@@ -165,6 +171,7 @@ def llama_network(
     weights: Weights,
     *,
     mlp_bias: bool = False,
+    head_bias: bool = False,
     mlp: Sublayer | None = None,
     window: Any = None,
     **attention: Any,
@@ -175,6 +182,7 @@ def llama_network(
         weights,
         lambda weights, index, norm: config.attention(weights, norm=norm, window=window and window(index), **attention),
         mlp or (lambda weights, index, norm: config.mlp(weights, norm=norm, bias=mlp_bias)),
+        head_bias=head_bias,
     )
 
 

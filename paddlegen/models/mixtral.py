@@ -20,6 +20,10 @@ class MixtralConfig(MistralConfig):
     num_local_experts: int = 8
     num_experts_per_tok: int = 2
 
+    def validate(self) -> None:
+        super().validate()
+        self._check_at_most("num_experts_per_tok", "num_local_experts")
+
     def _renames(self, stored: Collection[str]) -> Sequence[tuple[str, str | None]]:
         return [(r"\.mlp\.", ".block_sparse_moe.")]
 

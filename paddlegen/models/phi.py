@@ -12,7 +12,13 @@ from paddlegen.models.llama import RotaryConfig, pre_norm_network
 class Phi3Config(RotaryConfig):
     model_type = "phi3"
     _has_partial_rotary = True
-    _only: ClassVar[dict[str, Any]] = {"attention_bias": False, "mlp_bias": False, "lm_head_bias": False}
+    _only: ClassVar[dict[str, Any]] = {
+        "attention_bias": False,
+        "mlp_bias": False,
+        "lm_head_bias": False,
+        "full_attn_mod": 1,
+        "interpolate_factor": 1,
+    }
 
     vocab_size: int = 32064
     hidden_size: int = 3072

@@ -17,8 +17,12 @@ class Qwen3_5TextConfig(RotaryConfig):
     model_type = "qwen3_5_text"
     _multimodal_type = "qwen3_5"
     _has_partial_rotary = True
-    # The activation is also that of the convolution in linear attention.
-    _only: ClassVar[dict[str, Any]] = {"hidden_act": "silu", "attn_output_gate": True, "mlp_only_layers": []}
+    _only: ClassVar[dict[str, Any]] = {
+        "hidden_act": ("silu", "swish"),  # also that of the convolution in linear attention
+        "output_gate_type": ("swish", "silu"),  # of linear attention
+        "attn_output_gate": True,
+        "mlp_only_layers": [],
+    }
 
     vocab_size: int = 248320
     intermediate_size: int = 12288
@@ -58,6 +62,10 @@ class Qwen3_5MoeTextConfig(Qwen3_5TextConfig):
     shared_expert_intermediate_size: int = 512
     num_experts: int = 256
     num_experts_per_tok: int = 8
+
+    def validate(self) -> None:
+        super().validate()
+        self._check_at_most("num_experts_per_tok", "num_experts")
 
 
 def _network(config: Qwen3_5TextConfig, weights: Weights, mlp: Sublayer) -> Network:

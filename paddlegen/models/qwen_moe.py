@@ -3,6 +3,7 @@
 from typing import Any, ClassVar
 
 from paddlegen.backends.operations import Norm, Routing
+from paddlegen.errors import CheckpointError
 from paddlegen.layers import Network, Weights
 from paddlegen.layers.attention import HeadNorm
 from paddlegen.layers.experts import MixtureOfExperts
@@ -30,6 +31,12 @@ class Qwen3MoeConfig(RotaryConfig):
     norm_topk_prob: bool = False
     decoder_sparse_step: int = 1
     mlp_only_layers: list | None = None
+
+    def validate(self) -> None:
+        super().validate()
+        self._check_at_most("num_experts_per_tok", "num_experts")
+        if any(type(index) is not int for index in self.mlp_only_layers or ()):
+            raise CheckpointError(f"mlp_only_layers must list indices of layers, not {self.mlp_only_layers!r:.80}.")
 
 
 class Qwen3MoeForCausalLM(CausalLM):

@@ -40,8 +40,10 @@ class SmolLM3ForCausalLM(CausalLM):
 
         def attention(weights: Weights, index: int, norm: Norm) -> SelfAttention:
             rotates = listed[index] if listed else (index + 1) % config.no_rope_layer_interval
-            slides = config.layer_types[index] == "sliding_attention" if config.layer_types else not rotates
-            window = config.sliding_window if config.use_sliding_window and slides else None
+            slides = config.use_sliding_window and not rotates
+            if config.layer_types:
+                slides = config.layer_types[index] == "sliding_attention"
+            window = config.sliding_window if slides else None
             own = rope if rotates else None
             return config.attention(weights, norm=norm, rope=own, window=window, qkv_bias=bias, out_bias=bias)
 

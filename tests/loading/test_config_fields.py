@@ -1,5 +1,8 @@
 """No field that changes the arithmetic is ignored, and one that is left out has transformers' default."""
 
+import re
+import tracemalloc
+
 import pytest
 
 from paddlegen import AutoConfig, LlamaConfig
@@ -63,6 +66,9 @@ def test_rope_scaling_keyed_by_type(load, tiny, kind):
         ("llama-mha", ["num_key_value_heads"], {}),
         ("llama-mha", [], {"num_key_value_heads": None}),
         ("llama-tied", ["tie_word_embeddings"], {}),
+        ("gemma3", ["sliding_window_pattern"], {"_sliding_window_pattern": 3}),
+        ("cohere2", ["sliding_window_pattern"], {"layer_switch": 2}),
+        ("qwen3_5", [], {"output_gate_type": "silu"}),
     ],
     ids=str,
 )
@@ -101,6 +107,18 @@ def test_refused_configs(load, tiny, omit, fields, cause):
     [
         ("llama", "partial_rotary_factor", 0.5),
         ("mistral", "layer_types", ["full_attention"] * 3),
+        ("ernie4_5", "compression_ratio", 2.0),
+        ("ernie4_5_moe", "use_rmsnorm", False),
+        ("ernie4_5_moe", "scoring_func", "sigmoid"),
+        ("ernie4_5_moe", "moe_norm_gate_logits", False),
+        ("ernie4_5_moe", "moe_group_experts", True),
+        ("deepseek_v3", "scoring_func", "softmax"),
+        ("deepseek_v3", "topk_method", "greedy"),
+        ("qwen3_5", "output_gate_type", "sigmoid"),
+        ("qwen3_5", "attn_output_gate", False),
+        ("gemma3", "use_bidirectional_attention", True),
+        ("gemma3", "rope_parameters", {"rope_type": "linear", "factor": 2.0}),
+        ("cohere2", "use_parallel_block", False),
         ("gpt2", "add_cross_attention", True),
         ("bart", "normalize_before", True),
         ("bart", "add_final_layer_norm", True),
@@ -109,6 +127,62 @@ def test_refused_configs(load, tiny, omit, fields, cause):
 )
 def test_arithmetic_that_we_lack_is_refused(load, tiny, name, field, value):
     assert_refused(load, tiny(name, **{field: value}), "config.json", field, seq2seq=name == "bart")
+
+
+LONGROPE = TINY["phi3-longrope"]["rope_scaling"]
+
+
+@pytest.mark.parametrize(
+    ("name", "fields", "cause"),
+    [
+        ("ernie4_5_moe", {"moe_k": 8}, "moe_k=8.*moe_num_experts=7"),
+        ("ernie4_5_moe", {"moe_num_experts": [7, 7]}, "moe_num_experts"),
+        ("ernie4_5_moe", {"moe_layer_interval": 0}, "moe_layer_interval"),
+        ("ernie4_5_moe", {"moe_layer_end_index": -2}, "moe_layer_end_index"),
+        ("mixtral", {"num_experts_per_tok": 6}, "num_experts_per_tok=6"),
+        ("granitemoe", {"num_experts_per_tok": 6}, "num_experts_per_tok=6"),
+        ("granite", {"logits_scaling": 0}, "logits_scaling"),
+        ("qwen3_moe", {"num_experts": 2}, "num_experts=2"),
+        ("qwen3_moe", {"mlp_only_layers": ["1"]}, "mlp_only_layers"),
+        ("qwen3_5_moe", {"num_experts": 2}, "num_experts=2"),
+        ("qwen3_5", {"linear_num_key_heads": 4}, "linear_num_key_heads"),
+        ("qwen3_5", {"layer_types": ["linear_attention"]}, "layer_types"),
+        ("deepseek_v3", {"n_group": 2}, "n_group"),
+        ("deepseek_v3", {"n_group": 9}, "n_group"),
+        ("deepseek_v3", {"topk_group": 4}, "topk_group"),
+        ("deepseek_v3", {"num_experts_per_tok": 7}, "num_experts_per_tok=7.*topk_group"),
+        ("deepseek_v3", {"qk_rope_head_dim": -6}, "qk_rope_head_dim"),
+        ("phi3", {"partial_rotary_factor": 1.5}, "partial_rotary_factor"),
+        ("phi3-longrope", {"rope_scaling": LONGROPE | {"long_factor": [1.0]}}, "long_factor"),
+        ("phi3-longrope", {"rope_scaling": LONGROPE | {"short_factor": [1, 1, 0, 1]}}, "short_factor"),
+        ("phi3-longrope", {"rope_scaling": LONGROPE | {"long_mscale": 1.2}}, "long_mscale"),
+        ("smollm3", {"no_rope_layers": [1, 2, 1]}, "no_rope_layers"),
+        ("gemma3", {"model_type": "gemma3"}, "text_config"),
+    ],
+    ids=lambda value: "-".join(value) if isinstance(value, dict) else value,
+)
+def test_a_damaged_field_is_named(load, tiny, name, fields, cause):
+    edit_json((folder := tiny(name)) / "config.json", **fields)
+    assert_refused(load, folder, "config.json", cause)
+
+
+@pytest.mark.parametrize("name", ["ernie4_5_moe", "granitemoe", "deepseek_v3", "qwen3_5_moe", "gemma3", "phi3"])
+def test_a_huge_size_is_refused_before_memory_is_spent(load, tiny, name):
+    folder = tiny(name)
+    clean = (folder / "config.json").read_text()
+    sizes = [field for field in TINY[name] if re.search("(_size|_dim|_rank|_heads|experts|_layers)$", field)]
+    if name == "qwen3_5_moe":
+        sizes.remove("intermediate_size")  # it has no dense MLP
+    assert len(sizes) > 5
+    for field in sizes:
+        (folder / "config.json").write_text(clean)
+        edit_json(folder / "config.json", **{field: 2**20 * 1890})  # a multiple of the other sizes' factors
+        tracemalloc.start()
+        try:
+            assert_refused(load, folder)
+            assert tracemalloc.get_traced_memory()[1] < 50e6, field
+        finally:
+            tracemalloc.stop()
 
 
 @pytest.mark.parametrize(("name", "right_class"), [("t5", "AutoModelForSeq2SeqLM"), ("llama", "AutoModelForCausalLM")])

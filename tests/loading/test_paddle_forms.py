@@ -9,7 +9,7 @@ import numpy as np
 import paddle
 import pytest
 
-from tests.loading.folders import CUT_OFF, LFS_POINTER, assert_refused, contents
+from tests.loading.folders import CUT_OFF, LFS_POINTER, assert_is_tiny, assert_refused, contents
 from tests.loading.saved_folders import PARAMETER_NAMES, rebuild, write_pdparams
 from tests.support.references import Reference
 from tests.support.tensor_files import read_safetensors, write_safetensors
@@ -165,3 +165,37 @@ def test_a_square_head_in_paddleformers_own_layout_stays_as_it_lies(load, tiny):
     turned = {name: array.T.copy() if name.endswith("_proj.weight") else array for name, array in weights.items()}
     write_safetensors(folder / "model.safetensors", turned, "np")
     assert load(folder)([[5, 9, 7]]).logits.tolist() == load(clean)([[5, 9, 7]]).logits.tolist()
+
+
+def as_erniekit_stores(weights):
+    """Baidu's "-Paddle" form, after ERNIEKit's model code and its converter to PyTorch. ERNIEKit wrote no test file."""
+    weights = dict(weights)
+    for first, others, fused in [("q", "kv", "qkv"), ("gate", ["up"], "up_gate")]:
+        for name in [name for name in weights if f".{first}_proj." in name]:
+            parts = [weights.pop(name.replace(f".{first}_proj.", f".{part}_proj.")) for part in (first, *others)]
+            weights[name.replace(f".{first}_proj.", f".{fused}_proj.")] = np.concatenate(parts)
+    return {
+        name.replace("model.", "ernie."): array.T.copy() if re.search(r"(_proj|gate|head)\.weight", name) else array
+        for name, array in weights.items()
+    }
+
+
+@pytest.mark.parametrize("file_format", ["np", None])
+@pytest.mark.parametrize("name", ["ernie4_5", "ernie4_5_moe"])
+def test_baidus_paddle_repositories(load, tiny, name, file_format):
+    folder = tiny(name)
+    write_safetensors(folder / "model.safetensors", as_erniekit_stores(tiny_weights(name)), file_format)
+    assert_is_tiny(load(folder), name)
+
+
+def test_erniekit_stores_a_square_head_transposed(load, tiny):
+    square = {"vocab_size": 60, "tie_word_embeddings": False}
+    clean, folder = tiny("ernie4_5", **square), tiny("ernie4_5", **square, paddleformers_version="0.1")
+    write_safetensors(folder / "model.safetensors", as_erniekit_stores(tiny_weights("ernie4_5", **square)), "np")
+    assert load(folder)([[5, 9, 7]]).logits.tolist() == load(clean)([[5, 9, 7]]).logits.tolist()
+
+
+def test_fused_projections_of_an_unknown_writer_are_refused(load, tmp_path):
+    rebuild(tmp_path, Reference("paddleformers/saved/ernie4_5-own-layout").record)
+    edit_json(tmp_path / "config.json", ["paddleformers_version"])
+    assert_refused(load, tmp_path, "qkv_proj", "unknown order")

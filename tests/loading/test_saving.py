@@ -16,6 +16,12 @@ from tests.support.tiny import tiny_config, tiny_weights
 
 NAMES = ["llama", "llama-bias", "llama-tied", "llama-bfloat16", "llama-float16", "llama-rope-llama3"]
 NAMES += ["cohere-qk-norm", "qwen2", "qwen3", "ernie4_5", "mistral", "gpt2", "t5", "flan-t5", "bart"]
+# Phi-3 and Granite's experts are stored stacked, but held one by one.
+STACKED = {
+    "phi3": "model.layers.1.self_attn.qkv_proj.weight",
+    "granitemoe": "model.layers.1.block_sparse_moe.input_linear.weight",
+}
+NAMES += [*STACKED, "deepseek_v3", "qwen3_5_moe", "gemma3"]
 
 each_model = pytest.mark.parametrize("reference", [Reference(f"transformers/tiny/{name}") for name in NAMES], ids=str)
 
@@ -89,6 +95,16 @@ def test_set_state_dict_refuses_a_misshapen_tensor(load_tiny, backend):
     name = "model.layers.1.self_attn.k_proj.weight"
     with pytest.raises(ValueError, match=name):
         load_tiny("llama", backend).set_state_dict({**tiny_weights("llama"), name: np.ones((60, 20), np.float32)})
+
+
+@pytest.mark.parametrize(("name", "stack"), STACKED.items())
+def test_set_state_dict_replaces_one_stack(load_tiny, name, stack):
+    model, weights = load_tiny(name), tiny_weights(name)
+    changed = {stack: weights[stack][::-1].copy()}
+    assert set(model.set_state_dict(changed)[0]) == weights.keys() - {stack}
+    assert_same_tensors({key: tensor.numpy() for key, tensor in model.state_dict().items()}, weights | changed)
+    with pytest.raises(ValueError, match=stack):
+        model.set_state_dict({stack: weights[stack][1:]})
 
 
 @each_model

@@ -8,6 +8,7 @@ from tests.support.references import Reference, padded, unpadded
 from tests.support.tiny import tiny_weights
 
 NAMES = ["llama", "llama-rope-yarn", "cohere-qk-norm", "qwen2", "qwen3", "ernie4_5", "mistral", "gpt2"]
+NAMES += ["granitemoe", "deepseek_v3", "qwen3_5", "gemma2"]
 
 pytestmark = pytest.mark.parametrize("reference", [Reference(f"transformers/tiny/{name}") for name in NAMES], ids=str)
 
@@ -44,6 +45,8 @@ def test_position_ids(model, reference):
 def test_inputs_embeds(model, reference):
     weights = tiny_weights(reference.record["tiny"])
     table = weights.get("model.embed_tokens.weight", weights.get("transformer.wte.weight"))
+    if reference.record["tiny"] == "gemma2":
+        table = table * np.float32(60**0.5)  # Gemma's scale is part of the lookup, unlike Granite's multiplier
     batch = padded(reference.prompts, "left")
     embeddings = paddle.to_tensor(table[batch["input_ids"].numpy()])
     out = model(inputs_embeds=embeddings, attention_mask=batch["attention_mask"])

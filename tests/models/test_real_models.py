@@ -8,6 +8,7 @@ SMOLLM = Reference("transformers/real/SmolLM2-135M-Instruct")
 OTHERS = [
     *(Reference(f"transformers/real/{name}") for name in ["gpt2", "distilgpt2", "t5-small", "flan-t5-small"]),
     pytest.param(Reference("transformers/real/bart-large-cnn"), marks=pytest.mark.large),
+    pytest.param(Reference("transformers/real/granite-3.1-1b-a400m-instruct"), marks=pytest.mark.large),
 ]
 
 

@@ -105,7 +105,7 @@ def _has_experts(config, index):
 
 def _experts(weights, layer, config):
     family, width = config["model_type"], config["hidden_size"]
-    inner = config.get("moe_intermediate_size", config["intermediate_size"])
+    inner = config.get("moe_intermediate_size") or config["intermediate_size"]
     counts = ("moe_num_experts", "num_experts", "num_local_experts", "n_routed_experts")
     count = next(config[field] for field in counts if field in config)
     name = f"{layer}.block_sparse_moe" if family in ("mixtral", "granitemoe") else f"{layer}.mlp"
@@ -166,6 +166,8 @@ def _decoder(weights, config):
         if family == "phi3":
             weights.fuse(f"{layer}.mlp.gate_up_proj", [f"{layer}.mlp.gate_proj", f"{layer}.mlp.up_proj"])
     weights.norm("model.norm", width, offset=offset)
+    if family == "ernie4_5_moe" and config.get("use_bias"):
+        weights.normal("lm_head.bias", config["vocab_size"], 0.3)
     if not config["tie_word_embeddings"]:
         weights.linear("lm_head", config["vocab_size"], width, gain=2.5)
 
@@ -246,7 +248,11 @@ def tiny_config(name, *, dtype="float32", **config_overrides):
 
 def tiny_weights(name, *, dtype="float32", **config_overrides):
     """What `write_tiny` puts in model.safetensors, by Hugging Face's names. bfloat16 comes as uint16 bits."""
-    config = tiny_config(name, **config_overrides)
+    return seeded_weights(tiny_config(name, **config_overrides), dtype)
+
+
+def seeded_weights(config, dtype="float32"):
+    """Weights for a config that spells out its sizes."""
     weights = _Weights()
     {"gpt2": _gpt2, "t5": _t5, "bart": _bart}.get(config["model_type"], _decoder)(weights, config)
     return {key: stored_as(array, dtype) for key, array in weights.items()}

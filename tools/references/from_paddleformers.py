@@ -5,10 +5,12 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import paddleformers
 from paddleformers.transformers import AutoModelForCausalLM
 
-from tests.support.tiny import write_tiny
+from tests.support.tensor_files import write_safetensors
+from tests.support.tiny import tiny_weights, write_tiny
 from tools.references.paddle_peer import PaddlePeer
 from tools.references.recording import Recording, run
 
@@ -20,6 +22,24 @@ def record_saved(name: str, dtype: str, how: dict[str, Any], scratch: Path) -> R
     recording = Recording(PaddlePeer(load(dtype="float32")), tiny=name, overrides={"dtype": dtype})
     recording.add_tiny_logits((9, 30))
     load(dtype=dtype).save_pretrained(str(scratch / "saved"), **how)
+    recording.add_saved(scratch / "saved")
+    return recording
+
+
+def record_experts(how: dict[str, Any], scratch: Path) -> Recording:
+    """ERNIE's experts have no CPU kernels, so only the folder is recorded. It has a multi-token prediction layer."""
+    name = "ernie4_5_moe"
+    folder = write_tiny(scratch / "tiny", name, fuse_rms_norm=False, moe_group="dummy", num_nextn_predict_layers=1)
+    weights = tiny_weights(name)
+    width = len(weights["model.norm.weight"])
+    shapes = {key.replace("layers", "mtp_block"): x.shape for key, x in weights.items() if ".layers.0." in key}
+    shapes |= {f"model.mtp_{part}_norm.0.weight": (width,) for part in ("emb", "hidden")}
+    shapes["model.mtp_linear_proj.0.weight"] = (width, 2 * width)
+    zeros = {key: np.zeros(shape, np.float32) for key, shape in shapes.items()}
+    write_safetensors(folder / "model.safetensors", weights | zeros)
+    model = AutoModelForCausalLM.from_pretrained(str(folder), dtype="float32")
+    recording = Recording(PaddlePeer(model), tiny=name, overrides={})
+    model.save_pretrained(str(scratch / "saved"), **how)
     recording.add_saved(scratch / "saved")
     return recording
 
@@ -37,8 +57,13 @@ def jobs() -> dict[str, Callable[[Path], Recording]]:
         "ernie4_5-own-layout": ("ernie4_5", "float32", own),
         # Here the fused weights stay [in, out] while all others are [out, in].
         "ernie4_5-mixed-layout": ("ernie4_5", "float32", older),
+        "phi3-own-layout": ("phi3", "float32", own),
     }
-    return {f"saved/{name}": partial(record_saved, *job) for name, job in saved.items()}
+    layouts = {"": {}, "-own-layout": own, "-mixed-layout": older}
+    return {
+        **{f"saved/{name}": partial(record_saved, *job) for name, job in saved.items()},
+        **{f"forms/ernie4_5_moe{name}": partial(record_experts, how) for name, how in layouts.items()},
+    }
 
 
 if __name__ == "__main__":

@@ -1,5 +1,6 @@
 """Records transformers in float32: `python -m tools.references.from_transformers [PATTERN ...]`."""
 
+import re
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
@@ -9,12 +10,22 @@ import numpy as np
 import torch
 import transformers
 
+from tests.loading.published_configs import PUBLISHED, write_published
 from tests.support.references import TINY_TOLERANCE, through_end
 from tests.support.tiny import TINY, edit_json, write_tiny
 from tools.references import config_fields, recipes, texts, whole_calls
 from tools.references.cases import Recipe, UnsoundError, random_prompts
 from tools.references.peer import Options, Peer, Tokens
 from tools.references.recording import Recording, run
+
+_VISION = re.compile(r"\b(vision_tower|multi_modal_projector|visual)\.")
+_SMALL_TOWER = {"hidden_size": 8, "intermediate_size": 8, "patch_size": 2}
+# For a tiny text model, the config class that adds a vision tower to it, and that tower's sizes.
+_MULTIMODAL = {
+    "gemma3": ("Gemma3Config", {**_SMALL_TOWER, "num_hidden_layers": 1, "num_attention_heads": 1, "image_size": 32}),
+    "qwen3_5": ("Qwen3_5Config", {**_SMALL_TOWER, "depth": 1, "num_heads": 1, "out_hidden_size": 60}),
+    "qwen3_5_moe": ("Qwen3_5MoeConfig", {**_SMALL_TOWER, "depth": 1, "num_heads": 1, "out_hidden_size": 60}),
+}
 
 
 class TransformersPeer(Peer):
@@ -24,8 +35,8 @@ class TransformersPeer(Peer):
         # The grouped product of experts refuses the tiny models' sizes.
         plain = {"attn_implementation": "eager", "experts_implementation": "eager"}
         self.model, report = auto.from_pretrained(source, dtype=torch.float32, output_loading_info=True, **plain)
-        if report["missing_keys"]:
-            raise ValueError(f"{source} leaves {report['missing_keys']} at random values.")
+        if missing := [name for name in report["missing_keys"] if not _VISION.search(name)]:
+            raise ValueError(f"{source} leaves {missing} at random values.")
         self.tokenizer = transformers.AutoTokenizer.from_pretrained(source) if isinstance(source, str) else None
         self.decoder_start = self.model.generation_config.decoder_start_token_id
         # Its cache is sized by T5's encoder, and fails where the decoder is deeper, as in our tiny ones.
@@ -119,6 +130,36 @@ def record_config_fields(scratch: Path) -> Recording:
         variants[label] = {"tiny": name, "overrides": overrides, "omitted": omitted}
     recording = Recording(peer, prompts=[prompt], decoder_ids=[decoder_ids], variants=variants)
     recording.arrays = arrays
+    return recording
+
+
+def record_published_configs(scratch: Path) -> Recording:
+    (prompt,), arrays = next(random_prompts([12])), {}
+    for name in PUBLISHED:
+        peer = TransformersPeer(write_published(scratch / name, name, for_transformers=True))
+        arrays[name] = peer.logits(prompt, None)
+    recording = Recording(peer, prompts=[prompt])
+    recording.arrays = arrays
+    return recording
+
+
+def record_form(name: str, original_format: bool, scratch: Path) -> Recording:
+    """A folder with the tiny model's logits: beside a vision tower, or under the names that the library has inside."""
+    peer, recording = _open_tiny(scratch, name)
+    model = peer.model
+    if name in _MULTIMODAL:
+        config_class, tower = _MULTIMODAL[name]
+        tied = model.config.tie_word_embeddings
+        config = getattr(transformers, config_class)(
+            text_config=model.config.to_dict(), vision_config=tower, tie_word_embeddings=tied
+        )
+        model = transformers.AutoModelForImageTextToText.from_config(config, experts_implementation="eager")
+        for parameter in model.parameters():
+            parameter.zero_()
+        model.model.language_model.load_state_dict(peer.model.model.state_dict())
+        model.lm_head.load_state_dict(peer.model.lm_head.state_dict())
+    model.save_pretrained(scratch / "saved", save_original_format=original_format)
+    recording.add_saved(scratch / "saved")
     return recording
 
 
@@ -239,17 +280,23 @@ def jobs() -> dict[str, Callable[[Path], Recording]]:
     whole = {"greedy": [recipes.greedy(32)], "beams": [{**recipes.beams(32, "power"), "num_return_sequences": 2}]}
     real = [
         (texts.SMOLLM, texts.OPENINGS, {"greedy": [recipes.greedy(64)]}),
+        ("ibm-granite/granite-3.1-1b-a400m-instruct", texts.SHORT_OPENINGS, {"greedy": [recipes.greedy(32)]}),
         ("openai-community/gpt2", texts.SHORT_OPENINGS, short),
         ("distilbert/distilgpt2", texts.SHORT_OPENINGS, short),
         ("google-t5/t5-small", texts.TRANSLATIONS, whole),
         ("google/flan-t5-small", texts.INSTRUCTIONS, whole),
         ("facebook/bart-large-cnn", texts.ARTICLES, {"own-config": [{}]}),
     ]
+    with_experts = ("ernie4_5_moe", "qwen3_moe", "mixtral", "granitemoe", "deepseek_v3")
     return {
         **{f"tiny/{name}": partial(record_tiny, name) for name in TINY},
         **{f"tiny/llama-{dtype}": partial(record_tiny, "llama", dtype=dtype) for dtype in ("bfloat16", "float16")},
         **{f"decoding/{name}": partial(record_tiny_decoding, name) for name in ("llama", "t5")},
+        **{f"forms/{name}-multimodal": partial(record_form, name, True) for name in _MULTIMODAL},
+        **{f"forms/{name}-multimodal-renamed": partial(record_form, name, False) for name in ("gemma3", "qwen3_5_moe")},
+        **{f"forms/{name}-stacked": partial(record_form, name, False) for name in with_experts},
         "config-fields": record_config_fields,
+        "published-configs": record_published_configs,
         "whole-calls": record_whole_calls,
         "longer-ropes": record_longer_ropes,
         "decoding/llama-few-tokens": record_few_tokens,
