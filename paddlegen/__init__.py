@@ -36,7 +36,7 @@ __all__, __getattr__, __dir__ = exports(
         "models.smollm": ["SmolLM3Config", "SmolLM3ForCausalLM"],
         "modeling.seq2seq": ["Seq2SeqLM"],
         "models.t5": ["T5Config", "T5ForConditionalGeneration"],
-        "parallel.fleet": ["init_parallel"],
+        "parallel.setup": ["init_parallel"],
         "text.auto": ["AutoTokenizer"],
     },
 )

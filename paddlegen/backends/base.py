@@ -103,8 +103,6 @@ class Backend(ABC):
     dtype = "float32"  # of activations
     keeps_weight_dtypes = True  # otherwise it holds all float weights in `dtype`
     quantize: str | None = None  # or "int8", to which it converts the parts that come in floats
-    # Whether it rounds float32 activations, whatever its weights. With quantized weights the native backend always does.
-    rounds_activations = False
     # The most tokens in one forward pass, which bounds the memory for activations.
     chunk = 512
     # The same limit under pipeline parallelism, where a stage idles until the stage before it finishes a chunk.
@@ -121,6 +119,10 @@ class Backend(ABC):
 
         The parts of an `exact` matrix, such as a router's, are floats, which `quantize` does not apply to.
         """
+
+    def rounds_activations(self, quantized: bool) -> bool:
+        """Whether it rounds a model's float32 activations. `quantized` says that the weights come as integers."""
+        return False
 
     def quantized(self, parts: Sequence[Weight], gated: bool) -> Sequence[Weight]:
         """The whole parts of a matrix as `quantize` rounds them, so that each rank can take a slice of the same."""

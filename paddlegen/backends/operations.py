@@ -190,8 +190,8 @@ class Experts(Operation):
 class ExpertLinear(Operation):
     """One product of `Experts` by itself, for ranks that exchange its result. Only the native backend has it.
 
-    Takes x and what `Route` gave, and gives a run of outputs for each of a token's experts, or zeros for one that is not
-    here. Gated matrices all read the token's x. Plain ones each read their own run of it.
+    Takes x and what `Route` gave, and gives a run of outputs for each of a token's experts, or zeros for one that is
+    not here. Gated matrices all read the token's x. Plain ones each read their own run of it.
     """
 
     backend: "Backend"

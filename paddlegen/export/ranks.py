@@ -9,6 +9,7 @@ from paddlegen.errors import ModelNotFoundError, OptionError
 from paddlegen.export.files import MANIFEST, file_of, rank_prefix
 from paddlegen.export.manifest import Manifest
 from paddlegen.parallel.mesh import Mesh
+from paddlegen.parallel.setup import init_parallel
 
 
 def refuse_other_layouts(mesh: Mesh) -> None:
@@ -34,9 +35,6 @@ def join_ranks(prefix: Path) -> tuple[Path, Mesh]:
         raise ModelNotFoundError(
             f"There is no export {prefix}: {file_of(prefix, MANIFEST)} is missing. Give the path that to_static got."
         )
-    # Fleet is slow to import.
-    from paddlegen.parallel.fleet import init_parallel
-
     mesh = init_parallel(tensor=Manifest.read(found).tensor_ranks)
     return own_prefix(prefix, mesh), mesh
 

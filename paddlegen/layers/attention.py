@@ -14,7 +14,7 @@ from paddlegen.backends.operations import Gate, Norm, SelectColumns
 from paddlegen.backends.program import Operation
 from paddlegen.errors import CheckpointError
 from paddlegen.layers.weights import Part, Weights
-from paddlegen.parallel.heads import HeadShare, share_heads
+from paddlegen.parallel.heads import HeadShare, head_widths, share_heads
 from paddlegen.parallel.sharding import HeadColumns, ShardingStrategy
 
 
@@ -73,7 +73,7 @@ class SequenceHeads:
         self.own, self._columns = shares[axis.rank], None
         if axis.size > 1:
             indices = [Constant(np.concatenate(columns(each)), np.int64) for each in shares]
-            self._columns = HeadColumns(indices, [len(each.heads) * head_dim for each in shares])
+            self._columns = HeadColumns(indices, head_widths(axis, heads, kv_heads, head_dim))
 
     def attend(self, operation: Operation, x: Tensor, context: Context) -> Tensor:
         batch, sharding = context
@@ -116,9 +116,8 @@ class SelfAttention:
         share = share_heads(weights.mesh.tensor, heads, kv_heads)
         parts = _projections(qkv, share, heads, kv_heads, head_dim, gated)
         self._qkv = weights.column_parallel(parts, width, bias=qkv_bias, norm=norm, transposed=transposed)
-        self._out = weights.row_parallel(
-            out, width, heads * head_dim, span(share.heads, head_dim), bias=out_bias, transposed=transposed
-        )
+        widths = head_widths(weights.mesh.tensor, heads, kv_heads, head_dim)
+        self._out = weights.row_parallel(out, width, widths, bias=out_bias, transposed=transposed)
         self._head_norm = None
         if head_norm is not None:
             rows = []
@@ -176,7 +175,9 @@ class CrossAttention:
         query, *key_value = _projections(names[:3], share, heads, heads, head_dim)
         self._query = weights.column_parallel([query], width, bias=bias, norm=norm)
         self._key_value = weights.column_parallel(key_value, width, bias=bias)
-        self._out = weights.row_parallel(names[3], width, heads * head_dim, span(share.heads, head_dim), bias=bias)
+        self._out = weights.row_parallel(
+            names[3], width, head_widths(weights.mesh.tensor, heads, heads, head_dim), bias=bias
+        )
         scale = head_dim**-0.5 if scale is None else scale
         spec = AttentionSpec(len(share.heads), len(share.heads), head_dim, scale, causal=False)
         attention = weights.attention(CacheSpec("cross", heads, head_dim), spec)

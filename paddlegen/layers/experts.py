@@ -1,13 +1,14 @@
-"""The mixture-of-experts layer. Under tensor parallelism, each rank has a slice of every expert."""
+"""The mixture-of-experts layer. Under tensor parallelism, a rank has a slice of every expert, or some whole ones."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 from paddle import Tensor
 
-from paddlegen.backends.operations import Gate, Norm, Routing
-from paddlegen.errors import CheckpointError
+from paddlegen.backends.operations import Combine, ExpertLinear, Gate, Norm, Routing
+from paddlegen.backends.program import AllGather, AllReduce
+from paddlegen.errors import CheckpointError, OptionError
 from paddlegen.layers.attention import Context
 from paddlegen.layers.mlp import MLP, backend_activation
 from paddlegen.layers.weights import Part, Weights
@@ -61,15 +62,13 @@ class MixtureOfExperts:
         stacked = {"stack": routing.experts, "saved": names.saved_stacked}
         weights.unstack(names.stacks[0], {name: inner for each in experts for name in each[:2]}, width, **stacked)
         weights.unstack(names.stacks[1], {each[2]: width for each in experts}, inner, **stacked)
-        own, share = weights._for_mlp(), weights.mesh.tensor.share(inner)
-        ups, downs = [], []
-        for gate, up, down in experts:
-            ups.append(own.matrix([Part(gate, inner, [share]), Part(up, inner, [share])], width, gated=True))
-            downs.append(own.matrix([Part(down, width, [range(width)])], inner, columns=share))
-        self._experts = weights.maker.experts(ups, downs, backend_activation(activation), routing.top_k)
+        self._experts = _routed(
+            weights._for_mlp(), experts, width, inner, backend_activation(activation), routing.top_k
+        )
+        self._gathered = weights.gathers
 
     def __call__(self, x: Tensor, context: Context, residual: Tensor | None) -> Tensor:
-        return context.sharding.sliced(self._partial, self._norm(x), residual, context.batch)
+        return context.sharding.sliced(self._partial, self._norm(x), residual, context.batch, self._gathered)
 
     def _partial(self, x: Tensor, residual: Tensor | None) -> Tensor:
         if self._shared is not None and self._shared_gate is not None:
@@ -78,6 +77,39 @@ class MixtureOfExperts:
         elif self._shared is not None:
             residual = self._shared._partial(x, residual)
         return self._experts(x, self._route(self._router(x)), residual)
+
+
+def _routed(
+    weights: Weights, names: Sequence[Sequence[str]], width: int, inner: int, activation: str, top_k: int
+) -> Callable[[Tensor, Tensor, Tensor | None], Tensor]:
+    """This rank's part of the experts, as a function of x, the routes and the residual."""
+    axis, dealt = weights.mesh.tensor, weights.mesh.expert_parallel
+    if dealt and len(names) < axis.size:
+        raise OptionError(f"{len(names)} experts cannot be dealt to {axis.size} ranks. Leave out expert_parallel.")
+    own = axis.share(len(names)) if dealt else range(len(names))
+    hidden = range(inner) if dealt else axis.share(inner)
+    outputs, columns = (axis.share(width), range(inner)) if weights.gathers and not dealt else (range(width), hidden)
+    ups, downs = [], []
+    for gate, up, down in names[own.start : own.stop]:
+        ups.append(weights.matrix([Part(gate, inner, [hidden]), Part(up, inner, [hidden])], width, gated=True))
+        downs.append(weights.matrix([Part(down, width, [outputs])], inner, columns=columns))
+    if not weights.gathers:
+        return weights.maker.experts(ups, downs, activation, top_k, own.start)
+
+    # As in GatheredLinear, no sum is split between ranks.
+    first = ExpertLinear(weights.maker, ups, activation, top_k, own.start)
+    second, combine = ExpertLinear(weights.maker, downs, "identity", top_k, own.start), Combine(weights.maker, top_k)
+
+    def whole_experts(x: Tensor, routes: Tensor, residual: Tensor | None) -> Tensor:
+        # Each term is zero on all ranks but one.
+        return combine(AllReduce(axis)(second(first(x, routes), routes)), routes, residual)
+
+    def sliced_experts(x: Tensor, routes: Tensor, residual: Tensor | None) -> Tensor:
+        terms = second(AllGather(axis, axis.shares(inner), top_k)(first(x, routes)), routes)
+        x = AllGather(axis, axis.shares(width))(combine(terms, routes))
+        return x if residual is None else x + residual
+
+    return whole_experts if dealt else sliced_experts
 
 
 def _check(routing: Routing) -> None:

@@ -15,7 +15,7 @@ from paddlegen.backends.dtypes import convert
 from paddlegen.backends.operations import Norm, SelectColumns
 from paddlegen.layers.attention import Context, SequenceHeads, span
 from paddlegen.layers.weights import Part, Weights
-from paddlegen.parallel.heads import HeadShare, share_heads
+from paddlegen.parallel.heads import HeadShare, head_widths, share_heads
 
 _LATENT_EPSILON = 1e-6  # in transformers, whatever rms_norm_eps is
 
@@ -75,10 +75,12 @@ class LatentAttention:
         self._heads = SequenceHeads(weights, len(own), 1, columns, cached)
         spec = AttentionSpec(len(self._heads.own.heads), 1, cached, scale, rope=rope)
         self._attention = weights.attention(CacheSpec("decoder", 1, cached, latent=True), spec, maker)
-        self._out = weights.row_parallel("o_proj", width, heads * value, span(own, value), bias=bias)
+        self._out = weights.row_parallel("o_proj", width, head_widths(weights.mesh.tensor, heads, 1, value), bias=bias)
+        self._gathered = weights.gathers
 
     def __call__(self, x: Tensor, context: Context, residual: Tensor | None) -> Tensor:
-        return context.sharding.sliced(functools.partial(self._partial, context), x, residual, context.batch)
+        batch, sharding = context
+        return sharding.sliced(functools.partial(self._partial, context), x, residual, batch, self._gathered)
 
     def _partial(self, context: Context, x: Tensor, residual: Tensor | None) -> Tensor:
         latent, queries = self._latent_norm(self._latent(x)), x

@@ -7,7 +7,7 @@ from paddlegen.backends.operations import Gate, Norm, SelectColumns
 from paddlegen.backends.recurrent import StateSpec
 from paddlegen.layers.attention import Context, SequenceHeads, span
 from paddlegen.layers.weights import Part, Weights
-from paddlegen.parallel.heads import HeadShare, share_heads
+from paddlegen.parallel.heads import HeadShare, head_widths, share_heads
 
 
 def _with_heads(spec: StateSpec, share: HeadShare) -> StateSpec:
@@ -54,7 +54,8 @@ class GatedDeltaNet:
         gains = weights.array("norm.weight", (spec.value_dim,), "norm")
         self._head_norm = weights.make_norm(np.tile(gains, (held.value_heads, 1)), None, False, epsilon)
         self._gate = Gate(weights.maker, "silu")
-        self._out = weights.row_parallel("out_proj", width, value_width, values, bias=False)
+        widths = head_widths(weights.mesh.tensor, spec.value_heads, spec.key_heads, spec.value_dim)
+        self._out = weights.row_parallel("out_proj", width, widths, bias=False)
 
     def __call__(self, x: Tensor, context: Context, residual: Tensor | None) -> Tensor:
         batch, sharding = context

@@ -55,12 +55,14 @@ class MLP:
             gated=bool(gate),
             transposed=transposed,
         )
-        self._down = weights.row_parallel(down, width, inner, share, bias=bias, transposed=transposed)
+        self._down = weights.row_parallel(
+            down, width, weights.mesh.tensor.shares(inner), bias=bias, transposed=transposed
+        )
 
     def __call__(self, x: Tensor, context: Context, residual: Tensor | None) -> Tensor:
         batch, sharding = context
         return sharding.row_parallel(self._down, sharding.column_parallel(self._up, x, batch), residual, batch)
 
     def _partial(self, x: Tensor, residual: Tensor | None) -> Tensor:
-        """This rank's partial sum, for a layer that adds more to it before the ranks exchange theirs."""
+        """The MLP within another layer, which finishes the exchange between ranks."""
         return self._down(self._up(x), residual)

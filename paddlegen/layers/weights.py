@@ -12,12 +12,13 @@ from paddlegen.backends.attention import AttentionSpec, CacheShape, CacheSpec
 from paddlegen.backends.base import Backend, Matrix
 from paddlegen.backends.dtypes import convert, dtype_name
 from paddlegen.backends.operations import Attention, FusedLinear, LinearAttention, Norm
-from paddlegen.backends.parts import Weight
+from paddlegen.backends.parts import Weight, as_floats
 from paddlegen.backends.recurrent import StateShape, StateSpec
 from paddlegen.checkpoint.source import Entry, Kind, Source
 from paddlegen.checkpoint.stacked import Stacked
 from paddlegen.errors import OptionError
 from paddlegen.parallel.mesh import SINGLE, Mesh
+from paddlegen.parallel.sharding import GatheredLinear
 
 
 class Part(NamedTuple):
@@ -36,14 +37,28 @@ class _Unbuilt:
 
     embedding = norm = route = experts = for_own_caches = linear_attention = linear
 
-    def is_quantized(self, index: int) -> bool:
-        return False
+
+class _Unread(_Unbuilt):
+    """A dry run's matrix, whose parts are read when they are asked for. `last` keeps those of one matrix."""
+
+    def __init__(self, read: Callable[[], Sequence[Weight]], quantized: Sequence[bool], last: dict[Any, Any]) -> None:
+        self._read, self.is_quantized, self._last = read, quantized.__getitem__, last
+
+    def held_part(self, index: int) -> Weight:
+        if self not in self._last:
+            self._last.clear()
+            self._last[self] = self._read()
+        return self._last[self][index]
+
+    def part(self, index: int) -> np.ndarray:
+        return as_floats(self.held_part(index))
 
 
 class Weights:
     """The tensors of a checkpoint whose names share a prefix. `weights / "mlp"` extends the prefix.
 
-    Without a backend nothing is read: such a dry run checks all names and shapes before any memory is spent.
+    Without a backend nothing is read: such a dry run checks all names and shapes before any memory is spent. What it
+    holds is read on demand, which is how a sharded model is saved.
     """
 
     def __init__(
@@ -53,7 +68,10 @@ class Weights:
         self.maker: Any = backend or _Unbuilt()  # of operations
         self.mesh = mesh
         self.head_share = 0.0  # the size of the LM head divided by that of all blocks
-        self._int4 = False  # whether matrices are rounded, which is done before they are sharded
+        self.gathers = False  # whether ranks split no sum; see GatheredLinear
+        self._int4 = False
+        self._rounder: Backend | None = None  # to quantize whole matrices with, where it will not get them whole
+        self._last: dict[Any, Any] = {}
         self._bits = int4.USUAL_BITS
         self.held: dict[str, Entry] = {}  # this rank's slices, by name
         self.whole: dict[str, Entry] = {}  # the source's tensors, unsharded
@@ -124,7 +142,10 @@ class Weights:
         """A small tensor, whole, in float32. An `exact` one is not rounded to the dtype that the user asked for."""
         entry = self._entry(self._prefix + name, shape, kind)
         dtype = entry.dtype if exact else self._dtype or entry.dtype
-        values = np.zeros(shape, np.float32) if self.backend is None else np.array(_narrowed(entry.read(), dtype))
+        if self.backend is None:
+            self._hold(name, shape, dtype, entry.read)
+            return np.zeros(shape, np.float32)
+        values = np.array(_narrowed(entry.read(), dtype))
         self._hold(name, shape, dtype, lambda: values)
         return convert(values, "float32")
 
@@ -158,12 +179,17 @@ class Weights:
             ]
         else:
             entries = [self._entry(n, (p.outputs, inputs), kind) for n, p in zip(names, parts, strict=True)]
-        matrix: Any = _Unbuilt()
         dtypes = [entry.dtype if exact else self._dtype or entry.dtype for entry in entries]
-        if self.backend is not None:
-            wholes: list[Weight] = [(entry.read if exact else entry.quantized or entry.read)() for entry in entries]
-            if self._int4 and not exact:
-                wholes = int4.quantize(wholes, self._bits if kind == "linear" else int4.TABLE_BITS)
+        bits = self._bits if kind == "linear" else int4.TABLE_BITS
+        read_wholes = functools.partial(self._wholes, entries, dtypes, None if exact else bits, gated)
+        matrix: Any
+        if self.backend is None:
+            rounds = self._int4 or bool(self._rounder and self._rounder.quantize)
+            matrix = _Unread(
+                read_wholes, [not exact and (rounds or bool(each.quantized)) for each in entries], self._last
+            )
+        else:
+            wholes = read_wholes()
             for index, (whole, entry) in enumerate(zip(wholes, entries, strict=True)):
                 # Rounding dequantized weights to the checkpoint's dtype is of use only where it saves memory.
                 if not _is_in(whole, entry.dtype) and not self.backend.keeps_weight_dtypes:
@@ -178,6 +204,19 @@ class Weights:
         self.matrices[names] = matrix
         self._transposed.update(names if transposed else ())
         return matrix
+
+    def _wholes(
+        self, entries: Sequence[Entry], dtypes: Sequence[str], bits: int | None, gated: bool
+    ) -> Sequence[Weight]:
+        """A matrix's parts, rounded whole so that shards hold one process's numbers. Without `bits`, in floats."""
+        if bits is None:
+            return [entry.read() for entry in entries]
+        wholes: Sequence[Weight] = [(entry.quantized or entry.read)() for entry in entries]
+        if self._int4:
+            return int4.quantize(wholes, bits)
+        if self._rounder is not None and self._rounder.quantize:
+            return self._rounder.quantized(list(map(_narrowed, wholes, dtypes)), gated)
+        return wholes
 
     def bias(self, parts: Sequence[Part]) -> np.ndarray:
         return np.concatenate([_rows(self.array(f"{p.name}.bias", (p.outputs,), "bias"), p.runs) for p in parts])
@@ -198,13 +237,18 @@ class Weights:
         return matrix.linear(self.bias(parts) if bias else None, norm, activation)
 
     def row_parallel(
-        self, name: str, outputs: int, inputs: int, columns: range, *, bias: bool, transposed: bool = False
-    ) -> FusedLinear:
-        """Row-parallel linear: this rank takes a slice of the inputs. Only rank 0 has the bias, so it counts once."""
-        parts = [Part(name, outputs, [range(outputs)])]
+        self, name: str, outputs: int, inputs: Sequence[int], *, bias: bool, transposed: bool = False
+    ) -> FusedLinear | GatheredLinear:
+        """Row-parallel linear, of whose inputs rank i has `inputs[i]`. Only rank 0 has the bias, so it counts once."""
+        axis, start = self.mesh.tensor, sum(inputs[: self.mesh.tensor.rank])
+        if self.gathers:
+            parts = [Part(name, outputs, [axis.share(outputs)])]
+            linear = self.column_parallel(parts, sum(inputs), bias=bias, transposed=transposed)
+            return GatheredLinear(linear, axis, inputs, axis.shares(outputs))
+        parts, columns = [Part(name, outputs, [range(outputs)])], range(start, start + inputs[axis.rank])
         offset = self.bias(parts) if bias else None
-        matrix = self.matrix(parts, inputs, columns=columns, transposed=transposed)
-        return matrix.linear(offset if self.mesh.tensor.rank == 0 else None)
+        matrix = self.matrix(parts, sum(inputs), columns=columns, transposed=transposed)
+        return matrix.linear(offset if axis.rank == 0 else None)
 
     def attention(self, cache: CacheSpec, spec: AttentionSpec, maker: Backend | None = None) -> Attention:
         """An attention operation, registered as the next layer of `cache`."""

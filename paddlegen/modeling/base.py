@@ -115,6 +115,9 @@ class Model(paddle.nn.Layer, QuietStarMixin, NetworkGeneration):
         self._stacks = survey._saved_stacks
         weights = Weights(source, make_backend(backend, self._dtype, precision), dtype, mesh)
         weights._int4 = precision.quantize == "int4"
+        if mesh.tensor.size > 1:
+            quantized = weights._int4 or any(entry.quantized for entry in survey.whole.values())
+            weights._rounder, weights.gathers = weights.backend, weights.maker.rounds_activations(quantized)
         self._network, self._held = self._build(source, weights), weights.held
         # A shard has only slices, so it remembers where to read the whole.
         self._unsharded = survey.whole if mesh.stage.size * mesh.pipeline.size > 1 else self._held
@@ -198,23 +201,39 @@ class Model(paddle.nn.Layer, QuietStarMixin, NetworkGeneration):
     def save_pretrained(self, save_directory: str | os.PathLike[str], *, keep_quantized: bool = False) -> None:
         """Writes the weights and both configs in Hugging Face's layout.
 
-        Quantized weights are dequantized. With `keep_quantized` they are stored as they are, for paddlegen alone.
+        Quantized weights are dequantized. With `keep_quantized` they are stored as they are, for paddlegen alone. All
+        ranks of a sharded model must call this. The first writes the whole, from the files that it was loaded from.
         """
-        if self._network.mesh.world.size > 1:
-            raise OptionError("A sharded model cannot be saved: load it in one process for that.")
+        with self._mesh.together():
+            self._mesh.agree(lambda: {"the method": "save_pretrained"})
+            if self._mesh.rank == 0:
+                self._save(save_directory, checks.flag("keep_quantized", keep_quantized))
+
+    def _whole(self) -> dict[str, Entry]:
+        """The weights that one process would hold."""
+        if self._unsharded is self._held:
+            return self._held
+        source = StoredSource("The model", self._unsharded)
+        weights = Weights(source, None, self._load_options.dtype)
+        weights._int4, weights._rounder = self._load_options.precision.quantize == "int4", self._network.backend
+        self.build(self.config, weights)
+        self._load_extras(source, weights)
+        return weights.held
+
+    def _save(self, save_directory: str | os.PathLike[str], keep_quantized: bool) -> None:
         refuse_saving_beside(save_directory)
-        config = copy.deepcopy(self.config)
+        config, weights = copy.deepcopy(self.config), self._whole()
         config.architectures, config.dtype, config.torch_dtype = [self._family().__name__], self._dtype, self._dtype
         if config.tie_word_embeddings is None:
-            config.tie_word_embeddings = "lm_head.weight" not in self._held
-        weights = self._state()
-        if checks.flag("keep_quantized", keep_quantized):
-            weights = self._held
-            if not any(entry.quantized for entry in weights.values()):
-                raise OptionError(
-                    "keep_quantized needs a model that is quantized, and held so by the native or the Triton backend."
-                )
+            config.tie_word_embeddings = "lm_head.weight" not in weights
+        if not keep_quantized:
+            weights = stacked.joined(weights, self._stacks)
+        elif any(entry.quantized for entry in weights.values()):
             weights, config.quantization_config = own_format.stored_form(weights, self._transposed), own_format.SETTINGS
+        else:
+            raise OptionError(
+                "keep_quantized needs a model that is quantized, and held so by the native or the Triton backend."
+            )
         with folder.staged(save_directory) as stage:
             config.save_pretrained(stage)
             precedence.as_config(self.generation_config).save_pretrained(stage)

@@ -5,7 +5,7 @@ from typing import Any
 
 from paddle import Tensor
 
-from paddlegen.parallel.links import portable
+from paddlegen.parallel.wire import portable
 
 
 class Axis:

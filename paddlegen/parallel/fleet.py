@@ -1,12 +1,10 @@
-"""Builds the mesh from fleet's hybrid communicate group, which it sets up unless the user already has."""
+"""Fleet's hybrid communicate group, which is set up here unless the user already has."""
 
 import contextlib
-import functools
 import io
-import math
 import os
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -17,63 +15,11 @@ from paddle.distributed.fleet.base import topology
 from paddle.distributed.fleet.utils import log_util
 
 from paddlegen.errors import OptionError
-from paddlegen.parallel import gloo
-from paddlegen.parallel.axis import Axis
-from paddlegen.parallel.groups import GroupAxis, LinkedAxis
-from paddlegen.parallel.launch import require_linux
-from paddlegen.parallel.links import Links
-from paddlegen.parallel.mesh import SINGLE, Mesh
+from paddlegen.parallel import gloo, rendezvous, wire
 
 # Each axis's name in fleet's strategy, and in its group's methods.
 _AXES = {"tensor": ("mp", "model"), "pipeline": ("pp", "pipe"), "sequence": ("sep", "sep"), "data": ("dp", "data")}
-_MODES = ("split_gather", "ring", "all_to_all")
-
-
-def init_parallel(
-    tensor: int | None = None,
-    pipeline: int | None = None,
-    sequence: int | None = None,
-    data: int | None = None,
-    sequence_mode: str | None = None,
-) -> Mesh:
-    """Arranges the ranks of a job under `paddle.distributed.launch`. Pass the result to `from_pretrained`.
-
-    The degrees must multiply to the number of ranks. One that is left out is 1, or, after your own `fleet.init`, what
-    that set. `sequence_mode` is "split_gather" or "ring" over the tensor axis, or "all_to_all" over the sequence axis.
-    """
-    given = {"tensor": tensor, "pipeline": pipeline, "sequence": sequence, "data": data}
-    for name, degree in given.items():
-        if degree is not None and (type(degree) is not int or degree < 1):
-            raise OptionError(f"{name} must be a whole number, 1 or more, not {degree!r}.")
-    adopted = topology._HYBRID_PARALLEL_GROUP
-    degrees = {name: degree or 1 for name, degree in given.items()} if adopted is None else _adopt(adopted, given)
-    ranks = dist.get_world_size()
-    if max(ranks, *degrees.values()) > 1:
-        require_linux()
-    if math.prod(degrees.values()) != ranks:
-        product = " x ".join(f"{name}={degree}" for name, degree in degrees.items())
-        raise OptionError(
-            f"{product} needs {math.prod(degrees.values())} ranks, but this job has {ranks}. "
-            "Set their number with `python -m paddle.distributed.launch --nproc_per_node N`."
-        )
-    mode = _mode(sequence_mode, degrees)
-    if ranks == 1:
-        return SINGLE
-
-    with _undisturbed():
-        links = _links()
-        world = LinkedAxis("world", range(ranks), links)
-        Mesh(world=world).agree(lambda: {**degrees, "sequence_mode": mode})
-        group = adopted or _init_fleet(degrees)
-
-    kind = gloo.GlooAxis if _on_gloo() else GroupAxis
-    axes = {
-        name: kind(name, getattr(group, f"get_{_AXES[name][1]}_parallel_group")(), links) if degree > 1 else Axis()
-        for name, degree in degrees.items()
-    }
-    places = world.gather_objects((axes["pipeline"].rank, axes["data"].rank))
-    stage = np.flatnonzero([place == places[world.rank] for place in places]).tolist()
-    return Mesh(**axes, stage=LinkedAxis("stage", stage, links), world=world, sequence_mode=mode, links=links)
+_ADDRESS_BYTES = 1024
 
 
 @contextlib.contextmanager
@@ -92,7 +38,10 @@ def _undisturbed() -> Iterator[None]:
         paddle.set_rng_state(state, device)
 
 
-def _adopt(group: Any, given: dict[str, int | None]) -> dict[str, int]:
+def adopted_degrees(given: dict[str, int | None]) -> dict[str, int] | None:
+    """The degrees of an earlier `fleet.init`, which must agree with those that are given."""
+    if (group := topology._HYBRID_PARALLEL_GROUP) is None:
+        return None
     degrees = {name: getattr(group, f"get_{long}_parallel_world_size")() for name, (_, long) in _AXES.items()}
     for name, degree in degrees.items():
         if given[name] not in (None, degree):
@@ -102,51 +51,46 @@ def _adopt(group: Any, given: dict[str, int | None]) -> dict[str, int]:
     return degrees
 
 
-def _mode(mode: str | None, degrees: dict[str, int]) -> str | None:
-    if mode is not None and mode not in _MODES:
-        raise OptionError(f"sequence_mode must be one of {', '.join(_MODES)}, not {mode!r}.")
-    if degrees["sequence"] > 1:
-        if mode not in (None, "all_to_all"):
-            raise OptionError(
-                f"sequence_mode={mode!r} works over the tensor axis, and does not go with a sequence axis."
-            )
-        return "all_to_all"
-    if mode == "all_to_all" or (mode and degrees["tensor"] == 1):
-        raise OptionError(f"sequence_mode={mode!r} needs {'sequence' if mode == 'all_to_all' else 'tensor'} above 1.")
-    return mode
+def connect(bytes_a_rank: int) -> rendezvous.Connections:
+    """Starts Paddle's process group, and lets the ranks find each other through it."""
+    if paddle.get_device() == "cpu":
+        os.environ["PADDLE_DISTRI_BACKEND"] = "gloo"
+    elif paddle.is_compiled_with_cuda() and dist.ParallelEnv().device_id >= paddle.device.cuda.device_count():
+        raise OptionError(f"This host has more ranks than its {paddle.device.cuda.device_count()} GPUs.")
+    with _undisturbed():
+        if not dist.is_initialized():
+            with gloo.separate_stores(_host()):
+                dist.init_parallel_env()
+        return rendezvous.through(_exchange, dist.get_rank(), _host(), bytes_a_rank)
+
+
+def groups(degrees: dict[str, int]) -> dict[str, Any]:
+    """This rank's group along each axis of more than one rank."""
+    if topology._HYBRID_PARALLEL_GROUP is None:
+        strategy = fleet.DistributedStrategy()
+        strategy.hybrid_configs = {f"{_AXES[name][0]}_degree": degree for name, degree in degrees.items()}
+        with _undisturbed(), gloo.separate_stores(_host()) if _on_gloo() else contextlib.nullcontext():
+            fleet.init(is_collective=True, strategy=strategy, log_level="ERROR")
+    hybrid = fleet.get_hybrid_communicate_group()
+    return {name: getattr(hybrid, f"get_{_AXES[name][1]}_parallel_group")() for name in _AXES if degrees[name] > 1}
+
+
+def new_group(ranks: Sequence[int]) -> Any:
+    with _undisturbed(), gloo.separate_stores(_host()):
+        return dist.new_group(list(ranks))
+
+
+def _exchange(value: Any) -> list[Any]:
+    """All-gathers a small value. Paddle's `all_gather_object` would unpickle what it receives."""
+    padded = np.frombuffer(wire.encode(value).ljust(_ADDRESS_BYTES, b"\0"), np.int64)
+    parts: list[paddle.Tensor] = []
+    dist.all_gather(parts, paddle.to_tensor(padded))
+    return [wire.decode(part.numpy().tobytes()) for part in parts]
 
 
 def _host() -> str:
     return os.environ["PADDLE_CURRENT_ENDPOINT"].rsplit(":", 1)[0]
 
 
-@functools.cache
-def _links() -> Links:
-    if paddle.get_device() == "cpu":
-        os.environ["PADDLE_DISTRI_BACKEND"] = "gloo"
-    elif paddle.is_compiled_with_cuda() and dist.ParallelEnv().device_id >= paddle.device.cuda.device_count():
-        raise OptionError(f"This host has more ranks than its {paddle.device.cuda.device_count()} GPUs.")
-    if not dist.is_initialized():
-        with gloo.separate_stores(_host()):
-            dist.init_parallel_env()
-
-    def exchange(value: Any) -> list[Any]:
-        values: list[Any] = []
-        dist.all_gather_object(values, value)
-        return values
-
-    links = Links(dist.get_rank(), _host(), exchange)
-    links.patience = None if _on_gloo() else 30
-    return links
-
-
 def _on_gloo() -> bool:
     return dist.get_backend().lower() == "gloo"
-
-
-def _init_fleet(degrees: dict[str, int]) -> Any:
-    strategy = fleet.DistributedStrategy()
-    strategy.hybrid_configs = {f"{_AXES[name][0]}_degree": degree for name, degree in degrees.items()}
-    with gloo.separate_stores(_host()) if _on_gloo() else contextlib.nullcontext():
-        fleet.init(is_collective=True, strategy=strategy, log_level="ERROR")
-    return fleet.get_hybrid_communicate_group()

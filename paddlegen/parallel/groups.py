@@ -13,16 +13,23 @@ from paddlegen.parallel.links import Links
 
 
 class LinkedAxis(Axis):
-    """Ranks that exchange only Python objects, over the TCP connections of `Links`."""
+    """Ranks that exchange only Python objects, over `Links`."""
 
     def __init__(self, name: str, ranks: Sequence[int], links: Links) -> None:
         self._name, self._ranks, self._links = name, list(ranks), links
         self.rank, self.size = self._ranks.index(links.rank), len(ranks)
         self._others = [rank for rank in ranks if rank != links.rank]
 
+    def send_object(self, value: Any, rank: int, topic: str) -> None:
+        """To one other rank, without blocking. Any thread may call it, and `receive_object`."""
+        self._links.send([self._ranks[rank]], self._name + topic, value)
+
+    def receive_object(self, rank: int, topic: str) -> Any:
+        return self._links.receive(self._ranks[rank], self._name + topic)
+
     def broadcast_object(self, value: Any, source: int = 0, topic: str = "") -> Any:
         if self.rank != source:
-            return self._links.receive(self._ranks[source], self._name + topic)
+            return self.receive_object(source, topic)
         self._links.send(self._others, self._name + topic, value)
         return value
 
@@ -34,8 +41,8 @@ class LinkedAxis(Axis):
 class GroupAxis(LinkedAxis):
     """An axis on one of fleet's process groups, which also exchanges tensors. It assumes all of NCCL's collectives."""
 
-    def __init__(self, name: str, group: Any, links: Links) -> None:
-        super().__init__(name, group.ranks, links)
+    def __init__(self, name: str, ranks: Sequence[int], links: Links, group: Any) -> None:
+        super().__init__(name, ranks, links)
         self._group = group
 
     def sum(self, x: Tensor) -> Tensor:

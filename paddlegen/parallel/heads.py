@@ -27,3 +27,8 @@ def share_heads(axis: Axis, heads: int, kv_heads: int, rank: int | None = None) 
         raise OptionError(f"{heads} attention heads cannot be shared among {axis.size} ranks.")
     start, stop = (kv_head * group + (holders.index(rank) + end) * group // len(holders) for end in (0, 1))
     return HeadShare(range(start, stop), range(kv_head, kv_head + 1))
+
+
+def head_widths(axis: Axis, heads: int, kv_heads: int, head_dim: int) -> list[int]:
+    """Each rank's columns of the attention's result."""
+    return [len(share_heads(axis, heads, kv_heads, rank).heads) * head_dim for rank in range(axis.size)]

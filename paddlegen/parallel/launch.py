@@ -6,6 +6,7 @@ That launcher cannot give a rank the terminal, and writes the whole environment 
 import contextlib
 import ctypes
 import os
+import secrets
 import signal
 import socket
 import subprocess
@@ -16,6 +17,8 @@ from collections.abc import Sequence
 
 from paddlegen.errors import OptionError
 
+# Set for a job whose ranks meet by this secret, and on CPUs need neither fleet nor a port.
+JOB_TOKEN = "PADDLEGEN_JOB"
 _GRACE = 3.0  # seconds for the other ranks to end by themselves once one has failed
 _SET_PARENT_DEATH_SIGNAL = 1
 
@@ -31,8 +34,8 @@ def require_linux() -> None:
         raise OptionError(f"Several ranks need Linux, since Paddle has no gloo or NCCL on {system}. Use one process.")
 
 
-def rank_environments(ranks: int) -> list[dict[str, str]]:
-    """What each rank of a job on loopback needs in its environment."""
+def rank_environments(ranks: int, fleet: bool = False) -> list[dict[str, str]]:
+    """What each rank of a job on this host needs in its environment. `fleet` asks for fleet's groups on CPUs too."""
     with contextlib.ExitStack() as stack:
         probes = [stack.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(ranks + 1)]
         master, *endpoints = (f"127.0.0.1:{probe.getsockname()[1]}" for probe in probes)
@@ -43,6 +46,7 @@ def rank_environments(ranks: int) -> list[dict[str, str]]:
         "PADDLE_LOCAL_SIZE": str(ranks),
         "GLOO_SOCKET_IFNAME": "lo",
         "GLOG_minloglevel": "2",
+        JOB_TOKEN: "" if fleet else secrets.token_hex(32),
     }
     own = ("PADDLE_TRAINER_ID", "PADDLE_LOCAL_RANK", "FLAGS_selected_gpus")
     return [
@@ -60,7 +64,7 @@ def _ending(rank: int, status: int) -> str:
     return f"Rank {rank} ended with status {status}{cause}.{hint}"
 
 
-def launch(ranks: int, argv: Sequence[str]) -> int:
+def launch(ranks: int, argv: Sequence[str], fleet: bool = False) -> int:
     """Runs `python -m paddlegen *argv` on each rank. Rank 0 gets this process's input, output and signals."""
     require_linux()
     processes: list[subprocess.Popen[bytes]] = []
@@ -72,7 +76,7 @@ def launch(ranks: int, argv: Sequence[str]) -> int:
 
     with contextlib.ExitStack() as stack:
         logs = [None, *(stack.enter_context(tempfile.TemporaryFile()) for _ in range(1, ranks))]
-        for log, environment in zip(logs, rank_environments(ranks), strict=True):
+        for log, environment in zip(logs, rank_environments(ranks, fleet), strict=True):
             process = subprocess.Popen(
                 [sys.executable, "-m", "paddlegen", *argv],
                 env=os.environ | environment,

@@ -1,12 +1,13 @@
 """The arrangement of all ranks."""
 
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 from paddlegen.backends import modes
 from paddlegen.errors import InputError
+from paddlegen.parallel import wire
 from paddlegen.parallel.axis import Axis
 from paddlegen.parallel.links import Links
 from paddlegen.parallel.sharding import AllToAll, Ring, ShardingStrategy, SplitGather
@@ -23,13 +24,17 @@ class Mesh:
     sequence: Any = field(default_factory=Axis)
     data: Axis = field(default_factory=Axis)
     stage: Axis = field(default_factory=Axis)  # the ranks that run the same layers on the same prompts
-    world: Axis = field(default_factory=Axis)
+    replica: Axis = field(default_factory=Axis)  # the ranks that hold one copy of the model
+    replica_leaders: Sequence[int] = (0,)  # each replica's first rank, in the world
+    world: Any = field(default_factory=Axis)
     sequence_mode: str | None = None
+    expert_parallel: bool = False  # the tensor axis deals out whole experts, and not slices of each
     links: Links | None = None
 
     def __repr__(self) -> str:
         sizes = ", ".join(f"{name}={getattr(self, name).size}" for name in ("tensor", "pipeline", "sequence", "data"))
-        return f"Mesh({sizes}, sequence_mode={self.sequence_mode!r}, rank={self.rank})"
+        experts = ", expert_parallel=True" * self.expert_parallel
+        return f"Mesh({sizes}, sequence_mode={self.sequence_mode!r}{experts}, rank={self.rank})"
 
     def __deepcopy__(self, memo: object) -> "Mesh":
         return self
@@ -61,7 +66,9 @@ class Mesh:
         """Raises if the ranks' calls differ. `facts` returns this rank's arguments, named as in the error."""
         if self.world.size == 1:
             return
-        first, *others = self.world.gather_objects(facts())
+        # Of an object that cannot be sent, only the type is compared.
+        encoded = wire.encode(facts(), otherwise=lambda value: getattr(value, "__name__", type(value).__name__))
+        first, *others = map(wire.decode, self.world.gather_objects(encoded))
         for rank, other in enumerate(others, 1):
             different = [name for name in first | other if first.get(name) != other.get(name)]
             if different:

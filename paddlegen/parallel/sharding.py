@@ -14,7 +14,7 @@ from paddle import Tensor
 from paddlegen.backends.arrays import Constant
 from paddlegen.backends.attention import ForwardBatch
 from paddlegen.backends.operations import FusedLinear
-from paddlegen.backends.program import TOKENS, AllReduce, Collective
+from paddlegen.backends.program import TOKENS, AllGather, AllReduce, Collective
 
 # The row kind of a buffer that holds only this rank's slice of the tokens.
 _OWN_TOKENS = "own tokens"
@@ -29,6 +29,22 @@ class HeadColumns(NamedTuple):
     widths: Sequence[int]
 
 
+class GatheredLinear:
+    """Takes a row-parallel linear's place where activations are rounded, and gives every rank the whole result.
+
+    A sum of the ranks' partial outputs differs from one process's in its last bits. The next rounding would magnify
+    that, and soon change the text. So the ranks gather the inputs, and each computes some of the outputs in full.
+    """
+
+    def __init__(self, linear: FusedLinear, axis: Any, inputs: Sequence[int], outputs: Sequence[int]) -> None:
+        self._steps = AllGather(axis, inputs), linear, AllGather(axis, outputs)
+
+    def __call__(self, x: Any, residual: Any = None) -> Any:
+        for step in self._steps:
+            x = step(x)
+        return x if residual is None else x + residual
+
+
 @dataclass(frozen=True)
 class ShardingStrategy:
     """Megatron's tensor parallelism, in which every rank holds all tokens. With one rank, nothing moves."""
@@ -40,13 +56,16 @@ class ShardingStrategy:
         """Column-parallel linear: each rank computes a slice of the outputs."""
         return linear(x)
 
-    def row_parallel(self, linear: FusedLinear, x: Any, residual: Any, batch: Batch) -> Any:
+    def row_parallel(self, linear: Any, x: Any, residual: Any, batch: Batch) -> Any:
         """Row-parallel linear: sums the ranks' partial outputs, and adds the residual if there is one."""
-        return self._sum(linear, x, residual)
+        return self._finish(linear, x, residual, batch, isinstance(linear, GatheredLinear))
 
-    def sliced(self, partial: Partial, x: Any, residual: Any, batch: Batch) -> Any:
-        """A whole layer, of which `partial(x, residual)` gives this rank's partial output."""
-        return self._sum(partial, x, residual)
+    def sliced(self, function: Partial, x: Any, residual: Any, batch: Batch, gathered: bool) -> Any:
+        """A whole layer. `function(x, residual)` gives this rank's partial output or, if `gathered`, the whole."""
+        return self._finish(function, x, residual, batch, gathered)
+
+    def _finish(self, function: Partial, x: Any, residual: Any, batch: Batch, gathered: bool) -> Any:
+        return function(x, residual) if gathered else self._sum(function, x, residual)
 
     def _sum(self, function: Partial, x: Any, residual: Any) -> Any:
         # Only rank 0 adds the residual, so it counts once.
@@ -89,8 +108,15 @@ class SplitGather(_SplitTokens):
     def column_parallel(self, linear: FusedLinear, x: Any, batch: Batch) -> Any:
         return linear(self.gather_tokens(x, batch))
 
-    def sliced(self, partial: Partial, x: Any, residual: Any, batch: Batch) -> Any:
-        return self._sum(partial, self.gather_tokens(x, batch), residual)
+    def sliced(self, function: Partial, x: Any, residual: Any, batch: Batch, gathered: bool) -> Any:
+        return self._finish(function, self.gather_tokens(x, batch), residual, batch, gathered)
+
+    def _finish(self, function: Partial, x: Any, residual: Any, batch: Batch, gathered: bool) -> Any:
+        if not gathered:
+            return self._sum(function, x, residual)
+        return self.scatter_tokens(
+            function(x, None if residual is None else self.gather_tokens(residual, batch)), batch
+        )
 
     def _sum(self, function: Partial, x: Any, residual: Any) -> Any:
         total = Collective(lambda _, x: self.tensor.reduce_scatter(x), rows=_OWN_TOKENS)(function(x, None))
@@ -103,7 +129,9 @@ class Ring(SplitGather):
     def column_parallel(self, linear: FusedLinear, x: Any, batch: Batch) -> Any:
         return Collective(functools.partial(self._gather, linear), linear.matrix.outputs, TOKENS)(x, batch=batch)
 
-    def row_parallel(self, linear: FusedLinear, x: Any, residual: Any, batch: Batch) -> Any:
+    def row_parallel(self, linear: Any, x: Any, residual: Any, batch: Batch) -> Any:
+        if isinstance(linear, GatheredLinear):
+            return super().row_parallel(linear, x, residual, batch)
         total = Collective(functools.partial(self._reduce, linear), linear.matrix.outputs, _OWN_TOKENS)(x)
         return total if residual is None else total + residual
 

@@ -50,6 +50,8 @@ SEARCHES = {
     "no tokens": {"max_new_tokens": 0},
 }
 FEW = ("greedy", "top-p", "beams")
+# Loading options under which the kernels round activations. The least difference between ranks would then grow.
+ROUNDED = {"int8": {"quantize": "int8"}, "int4": {"quantize": "int4"}, "int8 cache": {"cache_dtype": "int8"}}
 
 
 class Collector:
@@ -133,7 +135,7 @@ def real_answers(model):
 
 
 def answers_of(source, backend, kind, mesh=None):
-    model = load_model(source, backend=backend, parallel=mesh)
+    model = load_model(source, backend=backend, parallel=mesh, **ROUNDED.get(kind, {}))
     return real_answers(model) if kind == "real" else answers(model, kind == "full")
 
 
@@ -141,7 +143,8 @@ def main(folder):
     plan = json.loads((folder / "plan.json").read_text())
     found = {}
     for mode in plan["modes"]:
-        mesh = paddlegen.init_parallel(**plan["degrees"], sequence_mode=mode)
+        options = {"expert_parallel": True} if mode == "experts" else {"sequence_mode": mode}
+        mesh = paddlegen.init_parallel(**plan["degrees"], **options)
         paddle.seed(1000 + mesh.rank)
         for source, backend, kind in plan["models"]:
             found[mode, source, backend, kind] = answers_of(source, backend, kind, mesh)
@@ -155,6 +158,8 @@ def main(folder):
         found[mode, "thoughts"] = thinking(plan["models"][0][0], mesh)
         if mesh.pipeline.size == 1:
             found[mode, "traces"] = traces(model)
+    for index, (source, options, keep) in enumerate(plan["saved"]):
+        load_model(source, parallel=mesh, **options).save_pretrained(folder / f"saved {index}", keep_quantized=keep)
     (folder / f"{mesh.rank}.pickle").write_bytes(pickle.dumps(found))
 
 

@@ -8,39 +8,49 @@ import pickle
 import numpy as np
 import pytest
 
+from paddlegen.loading.auto import load_model
 from tests.conftest import SMOLLM
 from tests.parallel import cases
 from tests.parallel.launching import run
 from tests.support.tiny import write_tiny
 
 DECODERS = ["llama-bias", "qwen2", "qwen3", "ernie4_5", "mistral", "gpt2"]
+# Experts, with shared ones; latent attention; linear attention; norms after the sublayers.
+NEW_LAYERS = ["ernie4_5_moe", "deepseek_v3", "qwen3_5_moe", "gemma2"]
 SPLITS = [None, "split_gather", "ring"]
-# Degrees, sequence modes, further tiny families, real models. Llama and Command-R are in each.
+# Degrees, sequence modes or "experts", further tiny families, real models. Llama and Command-R are in each.
 LAYOUTS = {
-    "tensor 2": ({"tensor": 2}, SPLITS, [], []),
-    "tensor 3": ({"tensor": 3}, [None], ["t5"], [SMOLLM]),
-    "tensor 3, ring": ({"tensor": 3}, ["ring"], [], []),
+    "tensor 2": ({"tensor": 2}, [*SPLITS, "experts"], NEW_LAYERS, []),
+    "tensor 3": ({"tensor": 3}, [None], ["t5", *NEW_LAYERS], [SMOLLM]),
+    "tensor 3, ring": ({"tensor": 3}, ["ring", "experts"], ["deepseek_v3"], []),
     "tensor 3, split_gather": ({"tensor": 3}, ["split_gather"], [], []),
     "tensor 4": ({"tensor": 4}, [None], ["bart", "gpt2"], []),
     "tensor 4, split": ({"tensor": 4}, SPLITS[1:], [], []),
     "tensor 2, families": (
         {"tensor": 2},
         [None],
-        [*DECODERS, "t5", "flan-t5", "bart"],
+        [*DECODERS, "t5", "flan-t5", "bart", "granitemoe", "phi3-longrope"],
         [SMOLLM, "openai-community/gpt2"],
     ),
-    "pipeline 2": ({"pipeline": 2}, [None], DECODERS, [SMOLLM]),
+    "pipeline 2": ({"pipeline": 2}, [None], DECODERS + NEW_LAYERS, [SMOLLM]),
     "pipeline 3": ({"pipeline": 3}, [None], [], []),
-    "tensor 2 x pipeline 2": ({"tensor": 2, "pipeline": 2}, SPLITS, [], []),
-    "data 2": ({"data": 2}, [None], ["t5"], []),
-    "sequence 2": ({"sequence": 2}, ["all_to_all"], DECODERS, [SMOLLM]),
+    "tensor 2 x pipeline 2": ({"tensor": 2, "pipeline": 2}, [*SPLITS, "experts"], ["qwen3_5_moe"], []),
+    "data 2": ({"data": 2}, [None], ["t5", "deepseek_v3", "qwen3_5_moe"], []),
+    "sequence 2": ({"sequence": 2}, ["all_to_all"], DECODERS + NEW_LAYERS, [SMOLLM]),
     "sequence 4": ({"sequence": 4}, ["all_to_all"], [], []),
     "sequence 2 x pipeline 2": ({"sequence": 2, "pipeline": 2}, ["all_to_all"], [], []),
-    "sequence 2 x tensor 2": ({"sequence": 2, "tensor": 2}, ["all_to_all"], [], []),
+    "sequence 2 x tensor 2": ({"sequence": 2, "tensor": 2}, ["all_to_all"], ["deepseek_v3"], []),
     "data 2 x tensor 2": ({"data": 2, "tensor": 2}, [None], [], []),
 }
 # Each launch takes many seconds. The feature table and tests/engine/test_ranks.py touch the other axes.
 QUICK = ["tensor 2"]
+# A tiny family, its loading options, and keep_quantized.
+SAVED = [
+    ("gpt2", {"dtype": "bfloat16"}, False),
+    ("granitemoe", {"quantize": "int8"}, False),
+    ("phi3", {"quantize": "int8"}, True),
+    ("deepseek_v3", {"quantize": "int4"}, True),
+]
 
 alone = functools.cache(cases.answers_of)
 
@@ -69,7 +79,13 @@ def test_logits_loss_and_tokens(layout, folder_of, tmp_path, load):
     models = [(folder_of("llama"), "native", "full"), (folder_of("cohere-qk-norm"), "native", "few")]
     models += [(folder_of("cohere-qk-norm"), "paddle", "few")]
     models += [(folder_of(name), "native", "few") for name in families] + [(name, "native", "real") for name in real]
-    (tmp_path / "plan.json").write_text(json.dumps({"degrees": degrees, "modes": modes, "models": models}))
+    if layout in ("tensor 2", "tensor 3", "tensor 3, ring"):
+        rounded = [("llama-bias", "int8"), ("llama-tied", "int4"), ("llama", "int8 cache")]
+        rounded += [("deepseek_v3", "int8"), ("qwen3_5_moe", "int4")]
+        models += [(folder_of(name), "native", kind) for name, kind in rounded]
+    saved = [(folder_of(name), *how) for name, *how in SAVED] if layout in ("tensor 2", "pipeline 2") else []
+    plan = {"degrees": degrees, "modes": modes, "models": models, "saved": saved}
+    (tmp_path / "plan.json").write_text(json.dumps(plan))
     ranks = math.prod(degrees.values())
     run(cases.__file__, ranks, tmp_path)
 
@@ -82,11 +98,20 @@ def test_logits_loss_and_tokens(layout, folder_of, tmp_path, load):
         for rank, own in enumerate(found):
             for model in models:
                 assert_same(own[(mode, *model)], alone(*model), (layout, mode, rank, *model))
+                if model[2] in cases.ROUNDED:
+                    logits = own[(mode, *model)]["forward"]["logits"]
+                    np.testing.assert_array_equal(
+                        logits, alone(*model)["forward"]["logits"], err_msg=str((mode, model))
+                    )
             assert_same(own[mode, "unseeded"], found[0][mode, "unseeded"], (layout, mode, rank, "unseeded"))
             assert_same(own[mode, "thoughts"], cases.thinking(folder_of("llama")), (layout, mode, rank, "thoughts"))
             assert own[mode, "streamed"] == (streamer.steps if rank == 0 else [])
             if "pipeline" not in degrees:
                 assert_same(own[mode, "traces"], cases.traces(llama), (layout, mode, rank, "traces"))
+    for index, (source, options, keep) in enumerate(saved):
+        load_model(source, **options).save_pretrained(tmp_path / "alone", keep_quantized=keep)
+        for file in (tmp_path / "alone").iterdir():
+            assert (tmp_path / f"saved {index}" / file.name).read_bytes() == file.read_bytes(), (source, file.name)
 
 
 def test_the_cases_prove_something(folder_of):

@@ -55,7 +55,9 @@ def test_a_mistake_on_any_rank_is_an_error_on_all(folder, axis, load):
         "a bad id on one rank": "the id 500",
         "an exception on one rank": "ZeroDivisionError",
         "all banned": "every token is banned",
-        "saving": "cannot be saved",
+        "saving onto a file": "config.json",
+        "other degrees later": "already set up",
+        "an exception inside a pass": "ZeroDivisionError",
     }.items():
         assert words in first[name], name
     model = load(folder / "llama")
@@ -75,6 +77,8 @@ def test_a_dead_rank_ends_the_job(folder):
     assert status != 0
     assert "Rank 1 has ended" in logs[0]
     for rank in range(2):
+        # Such memory has no name, and ends with the last process that maps it.
+        assert "/memfd:paddlegen (deleted)" in (folder / f"{rank}.maps").read_text()
         with pytest.raises(ProcessLookupError):
             os.kill(int((folder / f"{rank}.pid").read_text()), 0)
 
@@ -92,7 +96,9 @@ def test_a_rank_reads_only_its_share_and_sends_no_logits(folder, axis):
     write_tiny(folder / "wide", "llama", **WIDE)
     write_tiny(folder / "many tokens", "llama", vocab_size=20011)
     whole = sum(array.size for array in tiny_weights("llama", **WIDE).values())
-    for seen in seen_by_ranks("costs", folder, axis):
+    first, second = seen_by_ranks("costs", folder, axis)
+    assert len(os.sched_getaffinity(0)) == 1 or not set(first["cpus"]) & set(second["cpus"])
+    for seen in (first, second):
         print(f"weights {seen['weights'] / whole:.3f} of the whole, peak {seen['peak'] / (4 * whole):.3f}")
         assert seen["weights"] <= 1.15 / 2 * whole
         assert seen["peak"] < 4 * whole * 0.8
@@ -118,6 +124,8 @@ def test_one_process_is_a_mesh_of_one(folder, load):
         paddlegen.init_parallel(tensor=2)
     with pytest.raises(OptionError, match="whole number"):
         paddlegen.init_parallel(tensor=0)
+    with pytest.raises(OptionError, match=r"expert_parallel .* with tensor above 1"):
+        paddlegen.init_parallel(expert_parallel=True)
 
 
 @pytest.mark.parametrize("kv_heads", range(1, 7))

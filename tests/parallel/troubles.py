@@ -16,7 +16,7 @@ import paddlegen
 from paddlegen import AutoModelForCausalLM, AutoModelForSeq2SeqLM, init_parallel
 
 PROMPTS = [[5, 9, 33, 100], [41, 7]]
-LONG = np.random.RandomState(0).randint(3, 101, (3, 200))  # enough that gloo itself carries the activations
+LONG = np.random.RandomState(0).randint(3, 101, (3, 200))
 
 
 def outcome(call, *arguments, **options):
@@ -69,7 +69,14 @@ def mistakes(folder, axis):
     failing = at_step(2, lambda: second and 1 / 0)
     seen["an exception on one rank"] = outcome(model.generate, PROMPTS, logits_processors=[failing])
     seen["all banned"] = outcome(model.generate, PROMPTS, do_sample=True, suppress_tokens=list(range(101)))
-    seen["saving"] = outcome(model.save_pretrained, folder / "saved")
+    seen["saving onto a file"] = outcome(model.save_pretrained, folder / "llama/config.json")
+    seen["other degrees later"] = outcome(init_parallel, data=2)
+    blocks = model._network.decoder.blocks
+    block, failures = blocks[0], [second]
+    # Reading the shape keeps the block in Python, so that one rank fails while the other waits inside the pass.
+    blocks[0] = lambda x, context: (x.shape, failures and failures.pop() and 1 / 0, block(x, context))[2]
+    model._network.decoder._compiled.clear()
+    seen["an exception inside a pass"] = outcome(model.generate, PROMPTS)
     endless = {"max_new_tokens": 200, "eos_token_id": None}
     seen["a closed stream"] = outcome(model.generate, PROMPTS[:1], streamer=None if second else Closing(), **endless)
     seen["out of time"] = outcome(model.generate, PROMPTS, max_time=0, **endless)
@@ -88,6 +95,7 @@ def death(folder, axis):
     mesh = init_parallel(**{axis: 2})
     model = AutoModelForCausalLM.from_pretrained(folder / "llama", parallel=mesh)
     (folder / f"{mesh.rank}.pid").write_text(str(os.getpid()))
+    (folder / f"{mesh.rank}.maps").write_text(Path("/proc/self/maps").read_text())
 
     def die():
         if mesh.rank == 1:
@@ -118,7 +126,8 @@ def costs(folder, axis):
     Path("/proc/self/clear_refs").write_text("5")  # resets the peak
     before = status("VmRSS")
     model = AutoModelForCausalLM.from_pretrained(folder / "wide", parallel=mesh)
-    seen = {"peak": status("VmHWM") - before, "weights": sum(x.size for x in model.state_dict().values())}
+    seen = {"cpus": sorted(os.sched_getaffinity(0))}
+    seen |= {"peak": status("VmHWM") - before, "weights": sum(x.size for x in model.state_dict().values())}
     for name in ("llama", "many tokens"):
         model = AutoModelForCausalLM.from_pretrained(folder / name, parallel=mesh)
         for search, options in {
