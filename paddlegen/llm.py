@@ -10,7 +10,7 @@ from typing import Any
 from paddlegen.checkpoint.opening import FILE_OPTIONS
 from paddlegen.decoding.config import checks
 from paddlegen.decoding.results import Done
-from paddlegen.engine import loops
+from paddlegen.engine import loops, replicas
 from paddlegen.engine.request import EngineRequest
 from paddlegen.errors import InputError, OptionError
 from paddlegen.generation import intake
@@ -141,7 +141,8 @@ class LLM:
 
     def _start_loop(self, lockstep: bool) -> None:
         engine, mesh = self._engine, self._mesh
-        self._loop = loops.LockstepLoop(engine, mesh) if lockstep else loops.BackgroundLoop(engine, mesh, describe)
+        background = replicas.RoutingLoop if mesh.data.size > 1 else loops.BackgroundLoop
+        self._loop = loops.LockstepLoop(engine, mesh) if lockstep else background(engine, mesh, describe)
         # At exit too: a thread that is inside Paddle while the interpreter shuts down aborts the process.
         self._finalizer = weakref.finalize(self, self._loop.close)
 
@@ -152,7 +153,10 @@ class LLM:
 
     def _follow(self) -> None:
         """Returns when the first rank closes its LLM."""
-        loops.follow(self._engine, self._mesh, self._intake.rebuild)
+        if self._mesh.rank in self._mesh.replica_leaders:
+            replicas.serve_replica(self._engine, self._mesh, describe, self._intake.rebuild)
+        else:
+            loops.follow(self._engine, self._engine.leave_replicas(), self._intake.rebuild)
 
     def _requests(
         self, prompts: Sequence[Any], chat: bool, given: dict[str, Any], streamed: bool = False

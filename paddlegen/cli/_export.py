@@ -26,7 +26,7 @@ def export(
     `paddlegen generate PATH` runs the result. The length, the seed, --temperature, --top-k and --top-p can be changed
     then, and the other flags are fixed now.
     """
-    network = load_model(model, loading, spread(parallel))
+    network = load_model(model, loading, spread(parallel, fleet=True))
 
     from paddlegen.generation.text_requests import default_strategy, default_tokens
 

@@ -14,10 +14,15 @@ from paddlegen.errors import InputError
 _BATCH_SIZE = 16  # small, since an export pads its batch and runs it until the last row ends
 
 
+def may_be_export(path: str) -> bool:
+    """A cheap check, which needs no Paddle."""
+    return not os.path.isdir(path) and bool(glob.glob(glob.escape(os.path.expanduser(path)) + ".*json"))
+
+
 def open_export(path: str, flags: dict[str, Any], layout: dict[str, Any]) -> Any:
     """The `ExportedModel` with this prefix, or None if there is none."""
-    # A cheap check first, so that a mistyped model name is reported without waiting for Paddle's import.
-    if os.path.isdir(path) or not glob.glob(glob.escape(os.path.expanduser(path)) + ".*json"):
+    # First, so that a mistyped model name is reported without waiting for Paddle's import.
+    if not may_be_export(path):
         return None
     start_paddle(flags.get("device"), flags.get("threads"))
 
@@ -27,7 +32,8 @@ def open_export(path: str, flags: dict[str, Any], layout: dict[str, Any]) -> Any
         return None
     for name in sorted(flags.keys() - {"device", "threads", "batch_size", "parse_special_tokens"}):
         raise click.UsageError(f"--{name.replace('_', '-')} does not apply to an export.")
-    if any(layout.get(axis, 1) > 1 for axis in ("pipeline", "sequence", "data")) or layout.get("sequence_mode"):
+    other_axes = any(layout.get(axis, 1) > 1 for axis in ("pipeline", "sequence", "data"))
+    if other_axes or layout.get("sequence_mode") or layout.get("expert_parallel"):
         raise click.UsageError("Of the parallel flags, only --tensor-parallel applies to an export.")
     exported = ExportedModel(path)
     if exported._mesh.tensor.size != layout.get("tensor", 1):

@@ -9,7 +9,7 @@ import click
 from paddlegen.cli import _options
 from paddlegen.cli._batch import RESULT_FIELDS, run_batch
 from paddlegen.cli._console import is_first_rank, note, read_input
-from paddlegen.cli._exported import ExportWriter, follow_export, open_export
+from paddlegen.cli._exported import ExportWriter, follow_export, may_be_export, open_export
 from paddlegen.cli._line_options import warn_of_unused_options, with_line_options
 from paddlegen.cli._loading import follow, load_tokenizer, open_llm
 from paddlegen.cli._prompts import FORMATS, WORKBOOK_SUFFIXES, InputPrompt, read_prompts
@@ -48,7 +48,7 @@ def generate(
 
     For PROMPT or a FILE, "-" stands for stdin or stdout.
     """
-    layout = spread(parallel)
+    layout = spread(parallel, fleet=may_be_export(model))
     exported = open_export(model, loading, layout)
     if not is_first_rank():
         if exported is None:

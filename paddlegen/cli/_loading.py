@@ -52,14 +52,14 @@ def load_model(name: str, flags: dict[str, Any], layout: dict[str, Any]) -> Any:
 
 @contextlib.contextmanager
 def open_llm(name: str, flags: dict[str, Any], layout: dict[str, Any], tokenizer: Any) -> Iterator["LLM"]:
-    """Loads the `LLM` on rank 0, which takes the requests and broadcasts them to the other ranks."""
+    """Loads the `LLM` on rank 0, which takes the requests and sends them to the other ranks."""
     with contextlib.closing(_load_llm(name, flags, layout, tokenizer)) as llm:
         llm._lead()
         yield llm
 
 
 def follow(name: str, flags: dict[str, Any], layout: dict[str, Any]) -> None:
-    """Runs on every rank but 0: loads the model, and computes the requests that rank 0 broadcasts."""
+    """Runs on every rank but 0: loads the model, and computes the requests that rank 0 sends."""
     llm = _load_llm(name, flags, layout, None)
     # A launcher signals all ranks, but these must keep running until rank 0 has finished its requests.
     for number in (signal.SIGINT, signal.SIGTERM):

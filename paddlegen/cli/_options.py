@@ -65,6 +65,7 @@ MODEL = [
 
 PARALLEL = [
     _flag("--tensor-parallel", click.IntRange(1), "Split each layer over this many ranks.", metavar="N"),
+    _flag("--expert-parallel", bool, "Deal whole experts to the ranks of --tensor-parallel, in place of slices."),
     _flag("--pipeline-parallel", click.IntRange(1), "Share out the layers among this many ranks.", metavar="N"),
     _flag("--sequence-parallel", click.IntRange(1), "Split each prompt over this many ranks.", metavar="N"),
     _flag("--sequence-mode", click.Choice(["all_to_all", "split_gather", "ring"]), "How; by default all_to_all."),

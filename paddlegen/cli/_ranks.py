@@ -10,10 +10,11 @@ import click
 from paddlegen.parallel.launch import launch, under_launcher
 
 
-def spread(flags: dict[str, Any]) -> dict[str, Any]:
+def spread(flags: dict[str, Any], fleet: bool = False) -> dict[str, Any]:
     """The options of `init_parallel`, or none for a single process.
 
     If several ranks are needed and no launcher has started them, this runs the whole command on them, and exits.
+    `fleet` asks for fleet's groups even on a CPU, since an export's collectives need them.
     """
     degrees = {axis: flags.get(f"{axis}_parallel", 1) for axis in ("tensor", "pipeline", "sequence", "data")}
     mode = flags.get("sequence_mode")
@@ -25,8 +26,11 @@ def spread(flags: dict[str, Any]) -> dict[str, Any]:
         degrees |= {"tensor": degrees["sequence"], "sequence": 1}
     if mode and degrees[over] == 1:
         raise click.UsageError("--sequence-mode needs --sequence-parallel above 1.")
+    experts = {"expert_parallel": True} if flags.get("expert_parallel") else {}
+    if experts and degrees["tensor"] == 1:
+        raise click.UsageError("--expert-parallel needs --tensor-parallel above 1.")
     ranks = math.prod(degrees.values())
     if ranks > 1 and not under_launcher():
-        sys.exit(launch(ranks, sys.argv[1:]))
+        sys.exit(launch(ranks, sys.argv[1:], fleet))
     alone = ranks == 1 and os.environ.get("PADDLE_TRAINERS_NUM", "1") == "1"
-    return {} if alone else degrees | {"sequence_mode": mode}
+    return {} if alone else degrees | {"sequence_mode": mode} | experts

@@ -68,8 +68,6 @@ def serve(
     """
     if missing := [name for name in _PACKAGES if importlib.util.find_spec(name) is None]:
         raise MissingDependencyError(f"The server needs {', '.join(missing)}. Install paddlegen's `serve` extra.")
-    if parallel.get("data_parallel", 1) > 1:
-        raise click.UsageError("serve does not take --data-parallel. Start a server for each replica.")
     if api_key is not None and (not api_key or api_key != api_key.strip()):
         raise click.UsageError("The API key is empty, or has white space around it.")
     if tool_format is not None:

@@ -1,5 +1,6 @@
 """The engine's step. One thread at a time may use an engine, and all ranks must make the same calls."""
 
+import dataclasses
 import itertools
 import sys
 from collections import defaultdict, deque
@@ -14,8 +15,9 @@ from paddlegen.decoding.speculative.proposers import Proposer
 from paddlegen.engine.kv_cache import KVCache
 from paddlegen.engine.request import EngineRequest, Event, RequestState
 from paddlegen.engine.scheduler import ScheduledRequest, Scheduler
-from paddlegen.parallel.links import portable
+from paddlegen.parallel.axis import Axis
 from paddlegen.parallel.mesh import Mesh
+from paddlegen.parallel.wire import portable
 
 # For each request that sampled in a step, what its search decided or raised.
 _Outputs = list[StepOutput | Exception]
@@ -39,7 +41,7 @@ class Engine:
         self.mesh, self.scheduler = mesh, Scheduler(mesh.pipeline.size, cache, batch_size)
         self._requests: dict[int, EngineRequest] = {}  # of all data replicas
         self._states: dict[int, RequestState] = {}  # of this replica
-        self._replicas = itertools.cycle(range(mesh.data.size))
+        self._added = itertools.count()
         self._in_flight: deque[tuple[list[RequestState], _Outputs]] = deque()
         self._events: list[tuple[int, Event]] = []
 
@@ -58,12 +60,18 @@ class Engine:
         size = sum(pool.used * pool.block_bytes for pool in cache.pools.values())
         return Load(running, waiting, used, cached, blocks, self.scheduler.preemptions, size, cache.bytes)
 
+    def leave_replicas(self) -> Mesh:
+        """From now on it runs every request that it is given, and meets no other replica. Returns its own ranks."""
+        if self.mesh.data.size > 1:
+            self.mesh = dataclasses.replace(self.mesh, data=Axis(), world=self.mesh.replica)
+        return self.mesh
+
     def add(self, request: EngineRequest) -> None:
         if not request.prompt.limit:
             request.deliver(Done([Result([], "length", 0.0)] * request.plan.config.num_return_sequences, {}))
             return
         self._requests[request.id] = request
-        if next(self._replicas) == self.mesh.data.rank:
+        if next(self._added) % self.mesh.data.size == self.mesh.data.rank:
             self._states[request.id] = RequestState(request)
             self.scheduler.add(self._states[request.id])
 
@@ -119,7 +127,7 @@ class Engine:
         for state in states:
             state.awaiting_update = True
         if states and self.mesh.pipeline.size > 1 and self.mesh.is_last_stage:
-            self.mesh.from_last_stage([_portable(output) for output in outputs])
+            self.mesh.from_last_stage([sendable(output) for output in outputs])
         return states, outputs
 
     def _forward_and_sample(self, runner: Runner, scheduled: list[ScheduledRequest]) -> _Outputs:
@@ -184,7 +192,7 @@ class Engine:
     def _deliver(self) -> None:
         events, self._events = self._events, []
         if self.mesh.data.size > 1:
-            replicas = self.mesh.data.gather_objects([(each, _portable(event)) for each, event in events])
+            replicas = self.mesh.data.gather_objects([(each, sendable(event)) for each, event in events])
             events = [event for own in replicas for event in own]
         for request_id, event in events:
             request = self._requests[request_id]
@@ -193,5 +201,5 @@ class Engine:
             request.deliver(event)
 
 
-def _portable(value: Any) -> Any:
+def sendable(value: Any) -> Any:
     return portable(value) if isinstance(value, Exception) else value

@@ -12,23 +12,28 @@ import paddle
 
 from paddlegen.backends import modes
 from paddlegen.decoding.results import Done, Progress
-from paddlegen.engine.core import Engine
+from paddlegen.engine.core import Engine, Load
 from paddlegen.engine.request import EngineRequest, Event
 from paddlegen.errors import GenerationError
 from paddlegen.parallel.mesh import Mesh
 
 Events = queue.SimpleQueue[tuple[int, Event]]
 # The requests of a new call, or the id of one to cancel. None in its place ends a loop.
-_Command = Sequence[EngineRequest] | int
+Command = Sequence[EngineRequest] | int
 
 
 class EngineLoop(ABC):
-    """`mesh` has all ranks that run the model."""
+    """`mesh` has all ranks that step together."""
 
     def __init__(self, engine: Engine, mesh: Mesh) -> None:
         self.engine, self.mesh = engine, mesh
         self.failure: Exception | None = None  # why it takes no more requests
         self._ids = itertools.count(1)
+
+    @property
+    def load(self) -> Load:
+        """Any thread may ask."""
+        return self.engine.load
 
     @abstractmethod
     def prepare(self, make: Callable[[], Any], agree: Callable[[Any], None]) -> Any:
@@ -56,22 +61,23 @@ class EngineLoop(ABC):
         for index, request in enumerate(requests):
             request.id, request.deliver = next(self._ids), lambda event, index=index: deliver(index, event)  # type: ignore[misc]
         if requests:
-            self._take(requests)
+            self.take(requests)
 
     def cancel(self, request: EngineRequest) -> None:
-        self._take(request.id)
+        self.take(request.id)
 
     def close(self) -> None:  # noqa: B027
         """Ends the requests that still run."""
 
     @abstractmethod
-    def _take(self, command: _Command) -> None: ...
+    def take(self, command: Command) -> None:
+        """Passes a command on to the engine. Its requests have their ids already."""
 
     @abstractmethod
     def _next(self, events: Events) -> tuple[int, Event]: ...
 
 
-def _obey(engine: Engine, command: _Command) -> None:
+def _obey(engine: Engine, command: Command) -> None:
     if isinstance(command, int):
         engine.cancel(command)
     else:
@@ -89,9 +95,12 @@ class BackgroundLoop(EngineLoop):
     `describe` turns a call's requests into what those ranks need to make their own.
     """
 
-    def __init__(self, engine: Engine, mesh: Mesh, describe: Callable[[Any], Any]) -> None:
+    def __init__(
+        self, engine: Engine, mesh: Mesh, describe: Callable[[Any], Any], after_step: Callable[[], None] = lambda: None
+    ) -> None:
         super().__init__(engine, mesh)
-        self._inbox: queue.SimpleQueue[_Command | None] = queue.SimpleQueue()
+        self._after_step = after_step
+        self._inbox: queue.SimpleQueue[Command | None] = queue.SimpleQueue()
         self._lock, self._describe, self._process = threading.RLock(), describe, os.getpid()
         self._thread = threading.Thread(target=self._work, args=[paddle.get_device()], name="paddlegen", daemon=True)
         self._thread.start()
@@ -118,7 +127,7 @@ class BackgroundLoop(EngineLoop):
             self.failure = self.failure or failure
             self._inbox.put(None)
 
-    def _take(self, command: _Command) -> None:
+    def take(self, command: Command) -> None:
         with self._lock:
             if self.failure is None:
                 self._inbox.put(command)
@@ -153,6 +162,7 @@ class BackgroundLoop(EngineLoop):
                     # The ranks are out of step for good.
                     connected = False
                     self._refuse_more(error)
+            self._after_step()
         engine.fail(self.failure or GenerationError())
 
 
@@ -177,7 +187,7 @@ class LockstepLoop(EngineLoop):
             agree(made := make())
         return made
 
-    def _take(self, command: _Command) -> None:
+    def take(self, command: Command) -> None:
         with self._lock:
             _obey(self.engine, command)
 

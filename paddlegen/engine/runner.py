@@ -16,7 +16,7 @@ from paddlegen.cache import BlockTable, StateTable
 from paddlegen.decoding.logits.vocabulary import Vocabulary, vocabulary_of
 from paddlegen.decoding.sequence import Prompt, Runner, Sequence, TokenSpan
 from paddlegen.engine.kv_cache import KVCache
-from paddlegen.errors import InputError, OptionError
+from paddlegen.errors import InputError
 from paddlegen.layers.loaded import LoadedNetwork
 from paddlegen.layers.stack import ProgramForm, Stack
 
@@ -27,10 +27,6 @@ class ModelRunner(Runner):
     cache: KVCache
     hidden_states: bool = False  # whether to leave these two on the sequences
     attentions: bool = False
-
-    def __post_init__(self) -> None:
-        if (self.hidden_states or self.attentions) and self.network.mesh.pipeline.size > 1:
-            raise OptionError("output_hidden_states and output_attentions are not supported in a pipeline.")
 
     @cached_property
     def vocabulary(self) -> Vocabulary:
@@ -185,6 +181,13 @@ class ModelRunner(Runner):
         mesh = self.network.mesh
         for axis in (axis for axis in (mesh.sequence, mesh.tensor) if axis.size > 1):
             attentions = [to_tensor(np.concatenate(axis.gather_objects(x.numpy()), axis=1)) for x in attentions]
+        # In a pipeline each stage adds its own layers, so only the last has them all.
+        if (stages := mesh.pipeline).rank:
+            earlier_states, earlier_attentions = stages.receive_object(stages.rank - 1, "traces")
+            states, attentions = [*earlier_states, *states], [*earlier_attentions, *attentions]
+        if not mesh.is_last_stage:
+            stages.send_object((states, attentions), stages.rank + 1, "traces")
+            return
         bounds = itertools.pairwise(itertools.accumulate(counts, initial=0))
         for (sequence, stop, _), (begin, end) in zip(spans, bounds, strict=True):
             sequence.hidden_states = [x[begin:end] for x in states]

@@ -1,9 +1,10 @@
 """Makes engine requests of text-level calls, with the defaults that text calls for."""
 
 import contextlib
+import itertools
 import weakref
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from paddlegen.decoding.config.checks import as_list, flag
@@ -40,8 +41,8 @@ class _Recipe(NamedTuple):
     grammar: str | None
 
 
-# A call, whether it is streamed, and its prompts by their requests' ids.
-_Described = tuple[_Recipe | ScoringCall, bool, dict[int, Prompt]]
+# A call (if it generates, its number and recipe), whether it is streamed, and its prompts by their requests' ids.
+_Described = tuple[tuple[int, _Recipe] | ScoringCall, bool, dict[int, Prompt]]
 
 
 @dataclass(eq=False)
@@ -54,6 +55,7 @@ class TextOptions:
     skip_special_tokens: bool = True
     tools: ToolUse | None = None
     grammar: str | None = None  # of the tool calls
+    number: int = field(default_factory=itertools.count().__next__)  # names the call on all ranks
 
     @property
     def offers_tools(self) -> bool:
@@ -81,6 +83,7 @@ class TextIntake:
         self._cache = KVCache(model._network)
         self._cache.limit(cache_bytes)
         self._draft_caches: weakref.WeakKeyDictionary[Any, KVCache] = weakref.WeakKeyDictionary()
+        self._rebuilt: weakref.WeakValueDictionary[int, TextOptions] = weakref.WeakValueDictionary()
         self.engine = Engine(model._engine_mesh(), self._cache, batch_size)
 
     def options(self, given: Mapping[str, Any], chat: bool = False, variables: Mapping[str, Any] = {}) -> TextOptions:
@@ -158,7 +161,11 @@ class TextIntake:
         if isinstance(call, ScoringCall):
             requests = self._scoring_requests(call, list(prompts.values()))
         else:
-            requests = self._requests(self._planned(call), list(prompts.values()), streamed)
+            # A call may come in several parts, which must share one queue here as they do on rank 0.
+            number, recipe = call
+            self._rebuilt[number] = options = self._rebuilt.get(number) or self._planned(recipe)
+            options.number = number
+            requests = self._requests(options, list(prompts.values()), streamed)
         for request, request_id in zip(requests, prompts, strict=True):
             request.id = request_id
         return requests
@@ -223,7 +230,7 @@ class TextIntake:
 def describe(requests: Sequence[Any]) -> _Described:
     """One call's requests, in a form that can travel to other ranks."""
     call = requests[0].call
-    call = call if isinstance(call, ScoringCall) else _Recipe(call.keywords, call.kind, call.grammar)
+    call = call if isinstance(call, ScoringCall) else (call.number, _Recipe(call.keywords, call.kind, call.grammar))
     return call, requests[0].streamed, {request.id: request.prompt for request in requests}
 
 

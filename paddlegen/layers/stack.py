@@ -83,7 +83,7 @@ class Stack(Generic[End]):
                 states.append(sharding.gather_tokens(x, None))
             x = _traced(block, functools.partial(_call_block, block, sharding), x)
         x, head = sharding.gather_tokens(x, None), self.head
-        if form.hidden_states:
+        if form.hidden_states and head is not None:
             states.append(_traced(head, lambda _, x: head.normalise(x), x))
         if form.selects:
             x = SelectRows()(x, output_rows) if form.hidden_states else tracer.select_early(x, output_rows)

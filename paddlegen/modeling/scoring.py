@@ -135,15 +135,14 @@ def score(
             output.logits = padded(runner.vocabulary.gather(logits), real)
         if targets is not None:
             output.loss = _loss(runner, hidden, logits, targets)
-    if network.mesh.pipeline.size > 1:
-        arrays = network.mesh.from_last_stage([None if x is None else x.numpy() for x in (output.logits, output.loss)])
-        output.logits, output.loss = (None if array is None else paddle.to_tensor(array) for array in arrays)
-    if output_hidden_states:
-        layers = zip(*(row.hidden_states for row in rows), strict=True)
-        output.hidden_states = tuple(padded(paddle.concat(layer), real) for layer in layers)
-    if output_attentions:
-        layers = zip(*(row.attentions for row in rows), strict=True)
-        output.attentions = tuple(_placed(layer, real, seen) for layer in layers)
+        if output_hidden_states:
+            layers = zip(*(row.hidden_states for row in rows), strict=True)
+            output.hidden_states = tuple(padded(paddle.concat(layer), real) for layer in layers)
+        if output_attentions:
+            layers = zip(*(row.attentions for row in rows), strict=True)
+            output.attentions = tuple(_placed(layer, real, seen) for layer in layers)
+    own = output.logits, output.loss, output.hidden_states, output.attentions
+    output.logits, output.loss, output.hidden_states, output.attentions = network.mesh.from_last_stage(own)
     return output
 
 

@@ -7,14 +7,14 @@ from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessColl
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from paddlegen.engine.core import Engine
+from paddlegen.engine.loops import EngineLoop
 
 _SECONDS = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 25, 50, 100, 250)
 
 
 class Metrics(Collector):
-    def __init__(self, engine: Engine) -> None:
-        self._engine = engine
+    def __init__(self, loop: EngineLoop) -> None:
+        self._loop = loop
         self.registry = CollectorRegistry()
         self.registry.register(self)
         ProcessCollector(registry=self.registry)
@@ -32,7 +32,7 @@ class Metrics(Collector):
         self.tokens.labels("completion").inc(usage["completion_tokens"])
 
     def collect(self) -> Iterator[Metric]:
-        load = self._engine.load
+        load = self._loop.load
         yield GaugeMetricFamily("paddlegen_prompts_running", "Prompts that take turns in the batch.", load.running)
         yield GaugeMetricFamily("paddlegen_prompts_waiting", "Prompts that wait for room.", load.waiting)
         yield GaugeMetricFamily("paddlegen_cache_blocks", "Blocks that the cache may have.", load.blocks)

@@ -31,7 +31,7 @@ T = TypeVar("T")
 
 class Service:
     def __init__(self, llm: LLM, name: str, max_requests: int, split_reasoning: bool) -> None:
-        self.llm, self.name, self.metrics, self.prompts = llm, name, Metrics(llm._engine), Prompts(llm)
+        self.llm, self.name, self.metrics, self.prompts = llm, name, Metrics(llm._loop), Prompts(llm)
         self._max_requests, self._in_progress, self._split_reasoning = max_requests, 0, split_reasoning
         self._turns = asyncio.Lock()
         # Large bodies are prepared one at a time: each takes many times its size in memory, and competes for the GIL.

@@ -50,7 +50,7 @@ def test_info(run):
         ("generate MODEL hi --cache-bytes lots", 2, "not a size"),
         ("generate MODEL hi --json-schema absent.json", 1, "absent.json cannot be read"),
         ("generate MODEL hi --sequence-mode ring", 2, "needs --sequence-parallel"),
-        ("serve MODEL --data-parallel 2", 2, "a server for each replica"),
+        ("serve MODEL --expert-parallel", 2, "needs --tensor-parallel above 1"),
         ("serve MODEL --api-key=", 2, "The API key is empty"),
         ("perplexity MODEL -", 1, "stdin is too short"),
         ("chat openai-community/gpt2", 1, "no chat template"),

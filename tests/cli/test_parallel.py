@@ -50,6 +50,15 @@ def test_lines_keep_their_own_options_on_several_ranks(run, folder, python_texts
     assert [[json.loads(line)["text"]] for line in out.splitlines()] == expected
 
 
+@pytest.mark.slow
+def test_whole_experts_on_two_ranks_for_a_file_of_many_batches(run, folder_of):
+    stdin = "\n".join("one two " * (1 + line % 5) for line in range(14)).encode()
+    command = ["generate", folder_of("qwen3_moe"), "--input=-", "--max-new-tokens=6", "--batch-size=2"]
+    ranks = ["--tensor-parallel=2", "--expert-parallel"]
+    texts = [[json.loads(x)["text"] for x in run(*command, *own, stdin=stdin)[0].splitlines()] for own in ([], ranks)]
+    assert texts[0] == texts[1]
+
+
 def test_a_killed_rank_0_is_reported(start, folder):
     process = start("chat", folder, "--tensor-parallel=2", stdin=subprocess.PIPE)
     children = Path(f"/proc/{process.pid}/task/{process.pid}/children")

@@ -38,7 +38,9 @@ drafted = llm.generate(
     ["one", "two", "three", "four"], prompt_lookup_num_tokens=3, min_new_tokens=20, max_new_tokens=20
 )
 engine._execute = execute
+traces = llm.model([[5, 6, 7], [8, 9, 10]], output_hidden_states=True, output_attentions=True)
 report = {
+    "traces": [x.flatten().tolist() for x in (*traces.hidden_states, *traces.attentions)],
     "drafted": [result.text for result in drafted],
     "steps overlap": sum(ahead) > 0.7 * len(ahead),
     "failure": failure,

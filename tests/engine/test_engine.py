@@ -12,6 +12,8 @@ from paddlegen.decoding.results import Done, Progress
 from paddlegen.decoding.stopping import criteria
 from paddlegen.engine import kv_cache
 from paddlegen.errors import GenerationError, InputError
+from paddlegen.generation.text_requests import describe
+from paddlegen.parallel import wire
 from tests.engine.models import write_chat_model
 from tests.generation.test_thoughts import HEADS, head_weights
 
@@ -210,3 +212,11 @@ def test_max_time_counts_the_prompt_and_not_the_queue(bench, monkeypatch):
         now[0] += 10
         bench.finish()
         assert events[-1].results[0].reason == reason
+
+
+def test_the_parts_of_a_call_share_one_queue_on_another_rank_too(bench):
+    intake = bench(20).intake
+    one, other = (intake.requests(intake.options({"regex": "a+"}), [[5], [6]]) for _ in range(2))
+    parts = [wire.decode(wire.encode(describe(part))) for part in (one[:1], one[1:], other)]
+    first, second, third = (intake.rebuild(part)[0].call for part in parts)
+    assert first is second is not third

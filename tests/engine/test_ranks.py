@@ -57,4 +57,7 @@ def test_every_rank_gets_the_results_of_one_process(tmp_path, pytestconfig, load
     assert first["stream"] == llm.generate("one", regex="[a-z ]{30}", temperature=1.0, seed=3, max_new_tokens=20).text
     scores = [each.logprob for each in llm.score("one two", [" three", " four five" * 9])]
     assert first["scores"] == pytest.approx(scores, abs=1e-3)
+    traces = llm.model([[5, 6, 7], [8, 9, 10]], output_hidden_states=True, output_attentions=True)
+    for found, expected in zip(first["traces"], (*traces.hidden_states, *traces.attentions), strict=True):
+        assert found == pytest.approx(expected.flatten().tolist(), abs=1e-4)
     assert "differ in the prompts" in first["refusal"]

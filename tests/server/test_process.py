@@ -14,6 +14,7 @@ from tests.engine.models import TIDE, user
         [],
         pytest.param(["--tensor-parallel", 2], marks=pytest.mark.slow),
         pytest.param(["--pipeline-parallel", 2], marks=pytest.mark.slow),
+        pytest.param(["--data-parallel", 2, "--tensor-parallel", 2], marks=pytest.mark.slow),
     ],
     ids=str,
 )

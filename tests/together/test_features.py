@@ -1,6 +1,7 @@
 """Every cell of the table in docs/features.md."""
 
 import functools
+import itertools
 import json
 from pathlib import Path
 
@@ -13,18 +14,25 @@ from tests.engine.models import write_chat_model
 from tests.parallel.launching import run
 from tests.together import ways
 
+TEXT = (Path(__file__).parents[2] / "docs/features.md").read_text()
 HEADER, _, *LINES = (
     [cell.strip() for cell in line.strip("|").split("|")]
-    for line in (Path(__file__).parents[2] / "docs/features.md").read_text().splitlines()
-    if line.startswith("|")
+    for line in itertools.takewhile(bool, TEXT[TEXT.index("| Feature") :].splitlines())
 )
 CELLS = [(way, line[0], line[column]) for column, way in enumerate(HEADER) if column for line in LINES]
+FAMILIES = {
+    "encoder-decoder": "flan-t5",
+    "experts": "ernie4_5_moe",
+    "latent attention": "deepseek_v3",
+    "linear attention": "qwen3_5",
+}
 
 
 class Bench:
     def __init__(self, place):
         self.place = place
-        self.llama, self.t5 = (str(write_chat_model(place / name, name)) for name in ("llama", "flan-t5"))
+        self.folder = functools.cache(lambda name: str(write_chat_model(place / name, name)))
+        self.llama = self.folder("llama")
         self.features, self.common = functools.cache(ways.features), ways.common(self.llama)
         self.model = functools.cache(ways.load)
         self.llm = paddlegen.LLM(self.model(self.llama), tokenizer=paddlegen.AutoTokenizer.from_pretrained(self.llama))
@@ -54,7 +62,7 @@ class Bench:
 
     def cell(self, way, feature):
         """What this way gives, its options, and the model that says what it should give."""
-        folder = self.t5 if way == "encoder-decoder" else self.llama
+        folder = self.folder(FAMILIES.get(way, "llama"))
         options, plain = self.features(folder)[feature] | self.common, self.model(folder, backend="paddle")
         if way in ways.SHARDED:
             return self.sharded(way)[feature], options, plain
