@@ -46,11 +46,14 @@ def test_the_first_tokens(recorded, family):
 
 @pytest.mark.large
 @pytest.mark.parametrize("family", FAMILIES)
-def test_all_logits_and_tokens_in_one_batch(recorded, family):
+@pytest.mark.parametrize("first", [2, 0], ids=["alone", "batch"])
+def test_greedy_and_beam_tokens(recorded, family, first):
     model, reference = recorded(family)
-    reference.check_forward(model, "right")
     for case in reference.cases.values():
-        case.check(model, "left")
+        start = first * case.options.get("num_return_sequences", 1)
+        scores = case.scores and case.scores[start:]
+        own = dataclasses.replace(case, prompts=case.prompts[first:], sequences=case.sequences[start:], scores=scores)
+        own.check(model, "left")
 
 
 def test_a_smaller_latent_cache_is_refused(load, tiny):

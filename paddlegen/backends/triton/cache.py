@@ -20,7 +20,7 @@ class TritonStorage(CacheStorage):
 
     def __init__(self, device: Device, base: Pointer, shape: CacheShape, block_size: int) -> None:
         super().__init__(shape, block_size)
-        self._device, self._base = device, base
+        self._device, self._base, self.dtype = device, base, base.dtype
         self._block_elements = 2 * shape.layers * shape.kv_heads * part_elements(block_size, shape.head_dim, base.dtype)
         self._unit_bytes = UNIT * ARRAY_DTYPES[base.dtype].itemsize
         self.block_bytes = self._block_elements // UNIT * self._unit_bytes
@@ -73,7 +73,7 @@ class TritonBatch:
 
     def tiles(self, group: int, dtype: str) -> np.ndarray:
         """The tiles of queries, where `group` heads share a key-value head."""
-        size = tile_queries(self.storage.shape.head_dim, dtype)
+        size = tile_queries(self.storage.shape.head_dim, dtype, self.storage.dtype)
         counts = -(-self._sequences[:, 1] * group // size)
         numbers = np.arange(counts.sum()) - np.repeat(counts.cumsum() - counts, counts)
         return np.column_stack([self._sequences.repeat(counts, axis=0), numbers * size])

@@ -31,9 +31,10 @@ def padded(head_dim: int) -> int:
     return max(power_of_two(head_dim), 16)
 
 
-def tile_queries(head_dim: int, dtype: str) -> int:
+def tile_queries(head_dim: int, dtype: str, cache_dtype: str) -> int:
     """Each is one head of one token, and they share their key-value head. More would not fit the registers."""
-    return min(max(_TILE_QUERY_BYTES // (padded(head_dim) * ARRAY_DTYPES[dtype].itemsize), 16), 64)
+    itemsize = 4 if cache_dtype == "int8" else ARRAY_DTYPES[dtype].itemsize  # int8 lines are scaled in float32
+    return min(max(_TILE_QUERY_BYTES // (padded(head_dim) * itemsize), 16), 64)
 
 
 def part_elements(block_size: int, head_dim: int, dtype: str) -> int:
@@ -274,6 +275,8 @@ def _attend(
     GROUP: tl.constexpr = HEADS // KV_HEADS
     tile, kv_head = tiles + 6 * tl.program_id(0), tl.program_id(1)
     first_token, count, length = tl.load(tile), tl.load(tile + 1).to(tl.int32), tl.load(tile + 2).to(tl.int32)
+    if count == 0:  # a graph's padding
+        return
     begin, first_query = tl.load(tile + 3).to(tl.int32), tl.load(tile + 5).to(tl.int32)
     table += tl.load(tile + 4)
     numbers = first_query + tl.arange(0, TILE_QUERIES)
@@ -361,7 +364,7 @@ def attend(
         **_shape_constants(operation),
         **{**cache.constants(spec.head_dim), "CAUSAL": spec.causal, "WINDOW": spec.window},
         **{"REACH": spec.bias.reach if spec.bias else 0, "SOFTCAP": float(spec.softcap), "SEGMENT": SEGMENT},
-        **{"TILE_QUERIES": tile_queries(spec.head_dim, queries.dtype), "TILE_KEYS": _TILE_KEYS},
+        **{"TILE_QUERIES": tile_queries(spec.head_dim, queries.dtype, cache.base.dtype), "TILE_KEYS": _TILE_KEYS},
     }
     grid = cache.tile_count, spec.kv_heads, segments or 1
     return Launch(_attend, grid, arguments, constants, warps=8, stages=3, registers=None if segments else 255)
