@@ -78,7 +78,7 @@ def test_quantization_settings_of_a_multimodal_folder(load, tmp_path, at_the_top
     path = multimodal(tmp_path, "qwen3_5") / "model.safetensors"
     weights, layer = read_safetensors(path)[1], "model.language_model.layers.0.mlp.down_proj"
     codes = np.random.RandomState(0).randint(-127, 128, (60, 77)).astype(np.int8)
-    scales = np.linspace(1e-3, 2e-3, 60, dtype=np.float32)[:, None]
+    scales = np.float32(2.0 ** -(8 + np.arange(60) % 4))[:, None]
     write_safetensors(path, weights | {f"{layer}.weight": codes, f"{layer}.weight_scale": scales})
     scheme = {"num_bits": 8, "type": "int", "symmetric": True, "strategy": "channel"}
     groups = {"group_0": {"targets": ["Linear"], "weights": scheme}}
@@ -88,5 +88,5 @@ def test_quantization_settings_of_a_multimodal_folder(load, tmp_path, at_the_top
     else:
         edit_text_config(tmp_path, quantization_config=settings)
     model = load(tmp_path)
-    np.testing.assert_allclose(model.state_dict()["model.layers.0.mlp.down_proj.weight"].numpy(), codes * scales, 1e-6)
+    np.testing.assert_array_equal(model.state_dict()["model.layers.0.mlp.down_proj.weight"].numpy(), codes * scales)
     assert "quantization_config" not in model.config.to_dict()
