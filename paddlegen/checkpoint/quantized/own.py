@@ -11,6 +11,7 @@ from paddlegen.backends.dtypes import DTYPES
 from paddlegen.backends.grouped import BITS, WORD, GroupedWeight
 from paddlegen.backends.parts import Quantized
 from paddlegen.backends.rotated import BLOCK, RotatedWeight
+from paddlegen.checkpoint.quantized.stored import StoredLayer
 from paddlegen.checkpoint.source import Entry
 from paddlegen.errors import CheckpointError
 
@@ -45,34 +46,39 @@ def read(entries: dict[str, Entry], fields: dict[str, Any], where: str) -> dict[
         raise CheckpointError(f"{where} is in version {version!r:.40} of paddlegen's format, which needs a newer one.")
     if not isinstance(dtype, str) or dtype not in DTYPES:
         raise CheckpointError(f"{where}: dtype must be one of {', '.join(DTYPES)}, not {dtype!r:.40}.")
-    entries = dict(entries)
+    found = dict(entries)
     for name in [key.removesuffix(_LAYOUT) for key in entries if key.endswith(_LAYOUT)]:
-        entries[name] = _StoredMatrix(entries, name).entry(dtype)
-    return entries
+        layer, _, last = name.rpartition(".")
+        stored = StoredLayer(found, layer, entries[name + _LAYOUT].file, dtype, where)
+        weight = _StoredMatrix(stored, last).entry()
+        for taken in stored.taken:
+            del found[taken]
+        found[name] = weight
+    return found
 
 
 class _StoredMatrix:
-    """Takes one matrix's tensors out of `entries`. It checks all that the kernels rely on to stay within bounds."""
+    """The tensors of a layer's matrix `last`. It checks all that the kernels rely on to stay within bounds."""
 
-    def __init__(self, entries: dict[str, Entry], name: str) -> None:
-        self._entries, self._name, self._file = entries, name, entries[name + _LAYOUT].file
+    def __init__(self, layer: StoredLayer, last: str) -> None:
+        self._layer, self._last, self._name, self._file = layer, last, f"{layer.name}.{last}", layer.file
         self._arrays: dict[str, Entry] = {}
 
-    def entry(self, dtype: str) -> Entry:
+    def entry(self) -> Entry:
         self._take("layout", (4,), "I64")
         inputs, group, span, transposed = self._arrays.pop("layout").read().tolist()
         if inputs < 1 or not 0 < group <= span < 2**31 or span % group or (group != 16 and group % WORD):
             raise self._error(f"has an impossible layout: {inputs} inputs, groups of {group}, and spans of {span}")
-        shape = self._entries[self._name].shape if self._name in self._entries else ()
-        if len(shape) not in (2, 3) or 0 in shape:
-            raise self._error("has a layout, but its integers are missing or misshapen")
+        shape = self._layer.take(self._last, ("U8", "U32")).shape
+        if len(shape) not in (2, 3):
+            raise self._error("has a layout, but its integers are misshapen")
         make = self._rotated(shape[0], inputs) if len(shape) == 2 else self._grouped(shape, inputs, group, span)
         arrays = self._arrays
 
         def weight() -> Quantized:
             return make(**{field: entry.read() for field, entry in arrays.items()})
 
-        entry = Entry.of_quantized(self._file, self._name, (shape[0], inputs), dtype, weight)
+        entry = Entry.of_quantized(self._file, self._name, (shape[0], inputs), self._layer.dtype, weight)
         return entry.transposed() if transposed else entry
 
     def _rotated(self, outputs: int, inputs: int) -> Callable[..., Quantized]:
@@ -102,16 +108,10 @@ class _StoredMatrix:
         return functools.partial(GroupedWeight, inputs, group, span)
 
     def _take(self, field: str, shape: tuple[int, ...], *dtypes: str, needed: bool = True) -> bool:
-        entry = self._entries.pop(_key(self._name, field), None)
-        if entry is None:
-            if needed:
-                raise self._error(f"lacks its {field}")
-            return False
-        if entry.shape != shape or entry.dtype not in dtypes:
-            found, wanted = f"{entry.dtype} {list(entry.shape)}", f"{' or '.join(dtypes)} {list(shape)}"
-            raise self._error(f"has {field} of {found}, where its layout calls for {wanted}")
-        self._arrays[field] = entry
-        return True
+        part = _key(self._last, field)
+        if needed or self._layer.has(part):
+            self._arrays[field] = self._layer.shaped(self._layer.take(part, dtypes), shape, "its layout")
+        return field in self._arrays
 
     def _error(self, cause: str) -> CheckpointError:
         return CheckpointError(f"{self._name} in {self._file} {cause}.")
