@@ -51,7 +51,7 @@ class NativeBackend(CompilingBackend):
         # Models create their matrices in about the order of use, so each one is told to prefetch the next.
         for panels in matrix.sections:
             if self._successor is not None:
-                self._successor[:] = panels.arguments["data"], panels.nbytes
+                self._successor[:] = panels.span
             panels.predecessor, self._successor = self._successor, panels.successor
         return matrix
 

@@ -70,6 +70,7 @@ class Panels(ABC):
 
     def _describe(self, memory: np.ndarray, layout: str, depth: int, **others: Any) -> None:
         sizes = {"format": [*FORMATS].index(layout), "inputs": self.inputs, "depth": depth}
+        self.span = address(memory), memory.nbytes  # what a kernel reads in order
         self.arguments = {"data": address(memory), **sizes, "moments": 0, "groups": _NO_GROUPS} | others
 
     def _copy(self, index: int, plain: np.ndarray, unpack: bool = False) -> None:

@@ -2,6 +2,6 @@
 #define WIDTH 8
 #define AVX2
 #define KERNELS kAvx2
-#define TARGET "avx2,fma,f16c"
+#define TARGET "avx2,fma,f16c,prfchw"
 #include "kernels.h"
 #endif

@@ -45,7 +45,7 @@ void finish_rows(const Product& product, const float* sums, Int first_row, Int r
   float* out = call.out;
   const auto biased = [&](Int at) { return bias ? load(sums + at) + load(bias + at) : load(sums + at); };
   for (Int row = first_row; row < first_row + rows; ++row, sums += kSumPitch) {
-    const Int offset = (product.targets ? product.targets[row] : row) * call.pitch + call.first_output + first;
+    const Int offset = product.place(row) + first;
     for (Int column = 0; column < count; column += kWidth) {
       const Int at = gated ? column + (column & -kLanes) : column;
       Floats value = activate<kActivation>(biased(at));
@@ -133,6 +133,11 @@ void multiply_in(const Product& product, Int task) {
   const Tiles tiles = product.tiles, blocks = product.blocks, groups = product.groups;
   const Int first_tile = blocks.start(task / groups.count), tile_count = blocks.size(task / groups.count);
   const Int first_panel = groups.start(task % groups.count), panels = groups.size(task % groups.count);
+  // A single row's task is short, and would wait at its end for lines of `out` that another core has read.
+  const Int per_panel = call.gated ? kLanes : kPanel;
+  for (Int at = 0; call.rows == 1 && at < panels * per_panel; at += kLanes) {
+    __builtin_prefetch(call.out + product.place(0) + first_panel * per_panel + at, 1);
+  }
   const Staged staged = stage(product, first_tile, first_tile + tile_count);
   const Int first_row = tiles.start(first_tile), rows = tiles.start(first_tile + tile_count) - first_row;
   float* sums = scratch<float>(kTaskScratch, most(rows * kSumPitch, panels * kPanel));

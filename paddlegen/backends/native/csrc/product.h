@@ -27,6 +27,8 @@ struct Product {
   Int staging = 0;  // products with the same number stage the same bytes
 
   const float* row(Int index) const { return call.x + (sources ? sources[index] : index) * x_pitch; }
+  // Where a row's outputs start in `out` and in `residual`.
+  Int place(Int index) const { return (targets ? targets[index] : index) * call.pitch + call.first_output; }
 };
 
 // A block of input rows, normalized and laid out tile by tile. Each thread stages its own copy, which is faster than

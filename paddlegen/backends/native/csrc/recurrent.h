@@ -21,7 +21,8 @@ class DeltaRule {
 
   // Convolves one part of a sequence's tokens. No other task reads or saves these channels.
   void convolve(Int sequence, Int part) const {
-    const Int keyed = least(part, 2 * call_.key_heads), channel = keyed * call_.key_dim + (part - keyed) * call_.value_dim;
+    const Int keyed = least(part, 2 * call_.key_heads);
+    const Int channel = keyed * call_.key_dim + (part - keyed) * call_.value_dim;
     const bool is_value = part >= 2 * call_.key_heads;
     const Int size = is_value ? call_.value_dim : call_.key_dim, kept = call_.taps - 1;
     const Int first = call_.starts[sequence], count = call_.starts[sequence + 1] - first;
