@@ -15,7 +15,10 @@ __all__, __getattr__, __dir__ = exports(
         "generation.seeding": ["set_seed"],
         "hf": ["hf"],
         "llm": ["LLM", "Completion", "Score", "ToolCall"],
-        "loading.auto": ["AutoConfig", "AutoModelForCausalLM", "AutoModelForSeq2SeqLM", "register_model"],
+        "loading.auto": [
+            *("AutoConfig", "AutoModelForCausalLM", "AutoModelForImageTextToText", "AutoModelForSeq2SeqLM"),
+            "register_model",
+        ],
         "models.bart": ["BartConfig", "BartForConditionalGeneration"],
         "modeling.causal": ["CausalLM"],
         "models.cohere": ["CohereConfig", "CohereForCausalLM", "Cohere2Config", "Cohere2ForCausalLM"],
@@ -29,6 +32,11 @@ __all__, __getattr__, __dir__ = exports(
         "models.ernie_moe": ["Ernie4_5_MoeConfig", "Ernie4_5_MoeForCausalLM"],
         "models.gemma": ["Gemma2Config", "Gemma2ForCausalLM", "Gemma3TextConfig", "Gemma3ForCausalLM"],
         "models.granite": ["GraniteConfig", "GraniteForCausalLM", "GraniteMoeConfig", "GraniteMoeForCausalLM"],
+        "models.idefics3": [
+            *("Idefics3Config", "Idefics3ForConditionalGeneration"),
+            *("SmolVLMConfig", "SmolVLMForConditionalGeneration"),
+        ],
+        "models.paddleocr_vl": ["PaddleOCRVLConfig", "PaddleOCRVLForConditionalGeneration"],
         "models.mixtral": ["MixtralConfig", "MixtralForCausalLM"],
         "models.phi": ["Phi3Config", "Phi3ForCausalLM"],
         "models.qwen3_5": ["Qwen3_5TextConfig", "Qwen3_5ForCausalLM", "Qwen3_5MoeTextConfig", "Qwen3_5MoeForCausalLM"],
@@ -38,5 +46,6 @@ __all__, __getattr__, __dir__ = exports(
         "models.t5": ["T5Config", "T5ForConditionalGeneration"],
         "parallel.setup": ["init_parallel"],
         "text.auto": ["AutoTokenizer"],
+        "text.processor": ["AutoProcessor"],
     },
 )

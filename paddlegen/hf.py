@@ -22,6 +22,7 @@ from paddlegen.modeling.base import Model
 from paddlegen.modeling.causal import CausalLM
 from paddlegen.modeling.devices import check_device_map
 from paddlegen.text.auto import AutoTokenizer
+from paddlegen.text.processor import AutoProcessor
 
 # One class reads every family's tokenizer.
 _TOKENIZERS = ["PreTrainedTokenizerFast", "Qwen3_5Tokenizer", "TokenizersBackend"] + [
@@ -36,7 +37,9 @@ _CONFIGS = {family.config_class.__name__: family.config_class for family in _FAM
 __all__ = [
     "AutoConfig",
     "AutoModelForCausalLM",
+    "AutoModelForImageTextToText",
     "AutoModelForSeq2SeqLM",
+    "AutoProcessor",
     "AutoTokenizer",
     "GenerationConfig",
     "LogitsProcessor",
@@ -60,6 +63,12 @@ def _adapted(family: type[Model]) -> Any:
 
 class AutoModelForCausalLM(auto.AutoModelForCausalLM):
     """Loads a decoder-only model, whose `generate` is as in transformers."""
+
+    _class_of = staticmethod(_adapted)
+
+
+class AutoModelForImageTextToText(auto.AutoModelForImageTextToText):
+    """Loads a decoder that also reads pictures, whose `generate` is as in transformers."""
 
     _class_of = staticmethod(_adapted)
 

@@ -17,9 +17,14 @@ from paddlegen.generation import intake
 from paddlegen.generation.scoring import Score, ScoringPlan, score_of, scoring_rows
 from paddlegen.generation.text_requests import TextIntake, TextOptions, describe, naming
 from paddlegen.generation.transcript import Completion, Delta, Transcript
+from paddlegen.images.auto import image_processor_of
+from paddlegen.images.picture import Picture
+from paddlegen.images.processing import ImageProcessor
 from paddlegen.loading.auto import load_model
 from paddlegen.modeling.base import Model
 from paddlegen.text.auto import AutoTokenizer
+from paddlegen.text.image_parts import read_images
+from paddlegen.text.processor import Processor
 from paddlegen.text.prompts import encode_chat, encode_text
 from paddlegen.text.tools import ToolCall, format_named
 
@@ -37,7 +42,7 @@ class LLM:
     """A model and its tokenizer behind a continuous-batching engine. Threads may share one.
 
     model: a folder, a hub name, or a loaded model.
-    tokenizer: by default the model's own.
+    tokenizer: by default the model's own. For a model that reads pictures, it may be an `AutoProcessor`'s result.
     cache_bytes: the most memory for the cache, on each rank. None is 2 GiB, or a share of a GPU's free memory.
     batch_size: the most sequences in one step. Each beam and each sample is one.
     assistant_model: a smaller model, or its name, that drafts tokens for this one.
@@ -76,6 +81,8 @@ class LLM:
             raise OptionError(f"The model is loaded already, so {', '.join(load_options)} cannot take effect.")
         if isinstance(assistant_model, str | os.PathLike):
             assistant_model = load_model(assistant_model, **_for_assistant(load_options))
+        self._image_processor = _image_processor(model, tokenizer)
+        tokenizer = tokenizer.tokenizer if isinstance(tokenizer, Processor) else tokenizer
         self.model, self.tokenizer = model, tokenizer
         self._intake = TextIntake(model, tokenizer, cache_bytes, batch_size, assistant_model, tool_format)
         self._engine, self._mesh = self._intake.engine, model._mesh
@@ -95,6 +102,7 @@ class LLM:
         """Answers a list of messages, or each of several lists. `chat_template_kwargs` go to the chat template.
 
         `tools` are JSON schemas or Python functions, with `tool_choice` and `parallel_tool_calls` as in OpenAI's API.
+        A message's parts may be images, and `mm_processor_kwargs` are options of the model's image processor.
         """
         messages = _listed(messages)
         alone = not (isinstance(messages, list) and messages and isinstance(messages[0], list | tuple))
@@ -120,12 +128,12 @@ class LLM:
 
         def make() -> tuple[intake.GenerateCall, list[EngineRequest]]:
             variables = _variables(chat_template_kwargs, _is_chat(prompt))
-            ids = self._ids_of_chat(prompt, variables) if _is_chat(prompt) else self._ids_of(prompt)
+            ids, pictures = self._encode_chat(prompt, variables) if _is_chat(prompt) else (self._ids_of(prompt), [])
             text = prompt if isinstance(prompt, str) and not self.model.config.is_encoder_decoder else None
             given = [continuations] if alone else list(map(_listed, continuations))
             batch_size, long_after = self._engine.scheduler.batch_size, self.model._network.long_after
             rows, groups[:] = scoring_rows(self.tokenizer, ids, text, given, batch_size, long_after)
-            requests = self._intake.scoring_requests(rows, top_count=1)
+            requests = self._intake.scoring_requests(rows, top_count=1, pictures=pictures)
             return intake.GenerateCall(ScoringPlan(1, 1), [request.prompt for request in requests]), requests
 
         scores: dict[int, Score] = {}
@@ -163,11 +171,15 @@ class LLM:
     ) -> list[EngineRequest]:
         def make() -> tuple[intake.GenerateCall, list[EngineRequest]]:
             variables = _variables(given.pop("chat_template_kwargs", None), chat)
+            images = self._images_with(given.pop("mm_processor_kwargs", None), chat)
             options, rows = self._intake.options(given, chat, variables), []
             for index, prompt in enumerate(map(_listed, prompts)):
                 with naming(index, len(prompts)):
-                    rows.append(self._ids_of_chat(prompt, variables, options) if chat else self._ids_of(prompt))
-            requests = self._intake.requests(options, rows, streamed)
+                    rows.append(
+                        self._encode_chat(prompt, variables, options, images) if chat else (self._ids_of(prompt), [])
+                    )
+            ids, pictures = [row[0] for row in rows], [row[1] for row in rows]
+            requests = self._intake.requests(options, ids, streamed, pictures=pictures)
             return intake.GenerateCall(options.plan, [request.prompt for request in requests]), requests
 
         return self._agreed(make)
@@ -176,11 +188,26 @@ class LLM:
         """The requests that `make` gives, if they are the same on all ranks."""
         return self._loop.prepare(make, lambda made: intake.agree_on_call(self._mesh, made[0]))[1]
 
-    def _ids_of_chat(
-        self, messages: Any, variables: Mapping[str, Any], options: TextOptions | None = None
-    ) -> list[int]:
+    def _images_with(self, options: Any, chat: bool) -> ImageProcessor | None:
+        """The image processor under a call's `mm_processor_kwargs`."""
+        if options and not (chat and self._image_processor):
+            raise OptionError("mm_processor_kwargs goes only with messages, to a model that reads pictures.")
+        return self._image_processor and self._image_processor.with_options(options)
+
+    def _encode_chat(
+        self,
+        messages: Any,
+        variables: Mapping[str, Any],
+        options: TextOptions | None = None,
+        processor: ImageProcessor | None = None,
+    ) -> tuple[list[int], list[Picture]]:
+        images = None
+        if self.model._network.tower is not None:
+            messages, images = read_images(messages, processor or self._image_processor, self.model.context_length)
         messages, variables = self._intake.with_tools(options.tools if options else None, messages, variables)
-        return encode_chat(self.tokenizer, messages, variables, parse_special_tokens=self._parse_special_tokens)
+        parses = self._parse_special_tokens
+        ids = encode_chat(self.tokenizer, messages, variables, parse_special_tokens=parses, images=images)
+        return ids, images.pictures if images else []
 
     def _ids_of(self, prompt: Any) -> list[int]:
         if isinstance(prompt, str):
@@ -207,6 +234,15 @@ class LLM:
         finished = {index: completions for index, _, completions in events}
         results = [completion for index in range(len(prompts)) for completion in finished[index]]
         return results[0] if alone and len(results) == 1 else results
+
+
+def _image_processor(model: Model, tokenizer: Any) -> ImageProcessor | None:
+    """The given processor's, or else that of the files which the model was loaded from."""
+    if model._network.tower is None:
+        return None
+    if isinstance(tokenizer, Processor):
+        return tokenizer.image_processor
+    return None if model._files is None else image_processor_of(model._files)
 
 
 def _for_assistant(load_options: Mapping[str, Any]) -> dict[str, Any]:

@@ -11,6 +11,8 @@ from paddlegen.backends.recurrent import StateSpec
 
 # In a batch's positions, the bits from here up hold a token's `excess` for dynamic rope scaling.
 EXCESS_SHIFT = 32
+# Under a rope with sections they hold the token's row in its picture instead, and from here up its column.
+COLUMN_SHIFT = 47
 
 
 @dataclass(frozen=True, eq=False)
@@ -22,6 +24,9 @@ class Rope:
     A token's `excess` is the length of its sequence beyond the trained context, at the time when the token is computed.
     Dynamic scaling multiplies the angle by `(1 + growth * excess) ** exponents[i]`. With longrope, a token that has any
     excess uses `long_frequencies`.
+
+    `sections` divides the pairs into three runs. The second adds the token's row in its picture to the position, and
+    the third its column. Both are 0 for text. Such a rope has no scaling by length.
     """
 
     frequencies: np.ndarray  # float32 [pairs]
@@ -29,21 +34,32 @@ class Rope:
     interleaved: bool = False  # pairs are neighbours, not the two halves
     growth: float = 0.0
     long_frequencies: np.ndarray | None = None
+    sections: tuple[int, ...] | None = None
 
     @property
     def exponents(self) -> np.ndarray:
         return np.linspace(0, -1, len(self.frequencies))
 
     def angles(self, positions: np.ndarray) -> np.ndarray:
-        """float32 [tokens, pairs], for positions that may hold an excess."""
+        """float32 [tokens, pairs], for positions that may hold an excess, or a row and a column."""
         excess = (positions[:, None] >> EXCESS_SHIFT).clip(0)
+        if self.sections is not None:
+            columns, rows = np.divmod(excess, 1 << COLUMN_SHIFT - EXCESS_SHIFT)
+            axes = positions.astype(np.int32)[:, None] + np.hstack([0 * rows, rows, columns])
+            return axes.repeat(self.sections, axis=1).astype(np.float32) * self.frequencies
         frequencies = self.frequencies * (1 + self.growth * excess) ** self.exponents
         if self.long_frequencies is not None:
             frequencies = np.where(excess > 0, self.long_frequencies, frequencies)
         return positions.astype(np.int32).astype(np.float32)[:, None] * frequencies.astype(np.float32)
 
 
+def grid_positions(position: int, rows: np.ndarray, columns: np.ndarray) -> np.ndarray:
+    """The positions of some tokens of a picture that starts at `position`."""
+    return position | rows << EXCESS_SHIFT | columns << COLUMN_SHIFT
+
+
 def has_excess(positions: Any) -> bool:
+    """Whether any position has high bits, so that its angles must come from `Rope.angles`."""
     return isinstance(positions, np.ndarray) and positions.max() >> EXCESS_SHIFT > 0
 
 

@@ -10,8 +10,9 @@ from paddlegen.cli import _options
 from paddlegen.cli._batch import RESULT_FIELDS, run_batch
 from paddlegen.cli._console import is_first_rank, note, read_input
 from paddlegen.cli._exported import ExportWriter, follow_export, may_be_export, open_export
+from paddlegen.cli._images import image_field, with_images
 from paddlegen.cli._line_options import warn_of_unused_options, with_line_options
-from paddlegen.cli._loading import follow, load_tokenizer, open_llm
+from paddlegen.cli._loading import follow, load_image_processor, load_tokenizer, open_llm
 from paddlegen.cli._prompts import FORMATS, WORKBOOK_SUFFIXES, InputPrompt, read_prompts
 from paddlegen.cli._ranks import spread
 from paddlegen.cli._writer import LiveWriter, Writer
@@ -24,6 +25,7 @@ _GENERATION = [*_options.GENERATION, _options.SEQUENCES]
 @click.argument("model")
 @click.argument("prompt", required=False)
 @click.option("--chat", is_flag=True, help="Send each prompt as a user's message, through the chat template.")
+@click.option("--image", "images", multiple=True, metavar="FILE", help="Show this before each prompt. May be repeated.")
 @_options.SYSTEM
 @click.option("--input", "source", metavar="FILE", help='Plain lines, or JSON Lines, CSV or TSV with "prompt".')
 @click.option("--input-format", type=click.Choice(FORMATS), help="By default the file's name and content decide.")
@@ -34,6 +36,7 @@ def generate(
     model: str,
     prompt: str | None,
     chat: bool,
+    images: tuple[str, ...],
     system: str | None,
     source: str | None,
     input_format: str | None,
@@ -58,10 +61,13 @@ def generate(
         return
     _check_output(output, source or ("-" if prompt == "-" else None), resume)
     prompts = _gather(prompt, source, input_format, line_options)
-    if system is not None and not all(one.is_chat(chat) for one in prompts):
-        raise click.UsageError("--system needs --chat.")
+    # An `image` field may make a line a chat too, which depends on the model.
+    _check_system(system, chat or bool(images), [one for one in prompts if not image_field(one)])
     with contextlib.ExitStack() as stack:
         tokenizer = load_tokenizer(model, loading) if exported is None else exported.tokenizer
+        processor = load_image_processor(model, loading) if exported is None else None
+        prompts = with_images(prompts, processor, images, source)
+        _check_system(system, chat, prompts)
         parses = loading.get("parse_special_tokens", False)
         requests = [one.encode(tokenizer, chat, system, parses) for one in prompts]
         if exported is None:
@@ -72,6 +78,11 @@ def generate(
             writer.print(writer.prepare(requests, streamed=True))
         else:
             run_batch(writer.prepare(requests), requests, output or "-", resume)
+
+
+def _check_system(system: str | None, chat: bool, prompts: list[InputPrompt]) -> None:
+    if system is not None and not all(one.is_chat(chat) for one in prompts):
+        raise click.UsageError("--system needs --chat.")
 
 
 def _check_output(output: str | None, source: str | None, resume: bool) -> None:

@@ -15,6 +15,7 @@ from paddlegen.errors import OptionError
 from paddlegen.export.files import MANIFEST
 
 if TYPE_CHECKING:
+    from paddlegen.images.processing import ImageProcessor
     from paddlegen.llm import LLM
 
 
@@ -25,6 +26,14 @@ def load_tokenizer(name: str, flags: dict[str, Any]) -> Any:
     if "subfolder" not in flags:
         _refuse_export(name)
     return AutoTokenizer.from_pretrained(name, **{flag: flags[flag] for flag in FILE_OPTIONS if flag in flags})
+
+
+def load_image_processor(name: str, flags: dict[str, Any]) -> "ImageProcessor | None":
+    """None for a model that reads only text."""
+    from paddlegen.checkpoint.opening import FILE_OPTIONS, open_checkpoint
+    from paddlegen.images.auto import image_processor_of
+
+    return image_processor_of(open_checkpoint(name, **{flag: flags[flag] for flag in FILE_OPTIONS if flag in flags}))
 
 
 def _refuse_export(name: str) -> None:

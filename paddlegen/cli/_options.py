@@ -16,7 +16,7 @@ def _flag(names: str, kind: Any, explanation: str, **settings: Any) -> click.Opt
     return click.Option(names.split(), type=kind, help=explanation, **settings)
 
 
-class _Size(click.ParamType):
+class Size(click.ParamType):
     name = "size"
 
     def convert(self, value: Any, *context: Any) -> int:
@@ -76,7 +76,7 @@ PARALLEL = [
 ENGINE = [
     _flag(
         "--cache-bytes",
-        _Size(),
+        Size(),
         "The most memory for the cache: keys, values and recurrent states. By default 2G, or on a GPU a share of it.",
     ),
     _flag("--batch-size", click.IntRange(1), "The most sequences that run at once; 64 by default.", metavar="N"),

@@ -3,6 +3,7 @@
 import json
 import os
 import warnings
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -28,6 +29,9 @@ class InputPrompt:
     # What its fields set under --line-options.
     options: dict[str, Any] = field(default_factory=dict)
     system: str | None = None
+    # For a model that reads pictures: the images before a plain prompt, and what reads those of a conversation.
+    images: tuple[str, ...] = ()
+    read_images: Callable[[Any], tuple[Any, Any]] | None = None
 
     def refusal(self, cause: object) -> InputError:
         return InputError(f"{self.where}: {cause}" if self.where else str(cause))
@@ -47,20 +51,34 @@ class InputPrompt:
         try:
             if self.system is not None and not self.is_chat(chat):
                 raise InputError("A system message needs --chat.")
-            if self.fields.get("prompt") == "" or not self.is_chat(chat):
+            if (self.fields.get("prompt") == "" and not self.images) or not self.is_chat(chat):
                 return EncodedPrompt(self, encode_text(tokenizer, self.fields["prompt"]), False)
-            messages = self.fields.get("messages", [{"role": "user", "content": self.fields.get("prompt")}])
+            messages, images = self._messages()
             check_messages(messages)
             if system is not None and messages[0]["role"] not in ("system", "developer"):
                 messages = [{"role": "system", "content": system}, *messages]
-            return EncodedPrompt(
-                self, encode_chat(tokenizer, messages, parse_special_tokens=parse_special_tokens), True
-            )
+            ids = encode_chat(tokenizer, messages, parse_special_tokens=parse_special_tokens, images=images)
+            return EncodedPrompt(self, ids, True, images is not None)
+        except InputError as error:
+            raise self.refusal(error) from error
+
+    def pictures(self) -> list[Any]:
+        """Reads its images again. A long file's would not all fit in memory, so `encode` keeps none."""
+        try:
+            return self._messages()[1].pictures
         except InputError as error:
             raise self.refusal(error) from error
 
     def is_chat(self, chat: bool) -> bool:
-        return chat or "messages" in self.fields
+        return chat or "messages" in self.fields or bool(self.images)
+
+    def _messages(self) -> tuple[Any, Any]:
+        """The conversation, and its images or None."""
+        content = self.fields.get("prompt")
+        if self.images:
+            content = [*({"type": "image", "image": each} for each in self.images), {"type": "text", "text": content}]
+        messages = self.fields.get("messages", [{"role": "user", "content": content}])
+        return (messages, None) if self.read_images is None else self.read_images(messages)
 
 
 @dataclass(frozen=True)
@@ -68,6 +86,7 @@ class EncodedPrompt:
     prompt: InputPrompt
     ids: list[int]
     is_chat: bool
+    has_pictures: bool = False
 
 
 def read_prompts(path: str, form: str | None) -> list[InputPrompt]:

@@ -7,7 +7,7 @@ import click
 
 from paddlegen.cli import _options
 from paddlegen.cli._console import note
-from paddlegen.cli._loading import load_model, load_tokenizer
+from paddlegen.cli._loading import load_image_processor, load_model, load_tokenizer
 from paddlegen.errors import CheckpointError, OptionError
 
 
@@ -31,4 +31,8 @@ def quantize(model: str, out: str, loading: dict[str, Any]) -> None:
         load_tokenizer(model, loading).save_pretrained(out)
     except CheckpointError as error:
         note(f"Warning: {out} has no tokenizer: {error}")
+    if (images := load_image_processor(model, loading)) is not None:
+        from paddlegen.images.auto import save_image_processor
+
+        save_image_processor(images, out)
     note(f"Saved to {out}.")

@@ -41,6 +41,11 @@ def _origins(context: click.Context, flag: click.Parameter, values: tuple[str, .
     help="The most prompts that run or wait; 1024 by default. More get status 429.",
 )
 @click.option(
+    "--max-body-bytes",
+    type=_options.Size(),
+    help="The largest request. By default 4M, or 64M for a model that reads pictures. Larger ones get status 413.",
+)
+@click.option(
     "--allow-origin",
     multiple=True,
     callback=_origins,
@@ -56,6 +61,7 @@ def serve(
     api_key: str | None,
     served_model_name: str | None,
     max_requests: int,
+    max_body_bytes: int | None,
     allow_origin: list[str],
     split_reasoning: bool,
     tool_format: str | None,
@@ -70,6 +76,8 @@ def serve(
         raise MissingDependencyError(f"The server needs {', '.join(missing)}. Install paddlegen's `serve` extra.")
     if api_key is not None and (not api_key or api_key != api_key.strip()):
         raise click.UsageError("The API key is empty, or has white space around it.")
+    if max_body_bytes == 0:
+        raise click.UsageError("--max-body-bytes must be more than 0.")
     if tool_format is not None:
         loading = loading | {"tool_format": tool_format}
     layout = spread(parallel)
@@ -81,7 +89,8 @@ def serve(
         from paddlegen.server import process
         from paddlegen.server.app import make_app
 
-        app = make_app(llm, served_model_name or model, api_key, max_requests, allow_origin, split_reasoning)
+        name = served_model_name or model
+        app = make_app(llm, name, api_key, max_requests, allow_origin, split_reasoning, max_body_bytes)
         address, port = listener.getsockname()[:2]
         if not api_key and not ipaddress.ip_address(address).is_loopback:
             note("Warning: Whoever can reach this address can use the model. --api-key restricts that.")

@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from paddlegen.llm import LLM, Completion
 
 _BATCHES_AHEAD = 2
+_PICTURE_BATCH = 16  # prompts whose images are read at once, each of which may take 10 MB
 
 
 class ResultRecord(NamedTuple):
@@ -116,9 +117,10 @@ class LiveWriter(Writer):
                 made = intake.requests(options, [each.ids for each in own], streamed, [x.prompt.where for x in own])
             by_index |= dict(zip(indices, made, strict=True))
         ordered = [by_index[index] for index in range(len(requests))]
-        return Job([each.plan.config.num_return_sequences for each in ordered], lambda first: self._run(ordered, first))
+        samples = [each.plan.config.num_return_sequences for each in ordered]
+        return Job(samples, lambda first: self._run(ordered, requests, first))
 
-    def _run(self, requests: list["EngineRequest"], first: int) -> Outputs:
+    def _run(self, requests: list["EngineRequest"], lines: list[EncodedPrompt], first: int) -> Outputs:
         """Feeds the engine in input order, and only a little ahead.
 
         The scheduler takes turns among calls. Given all the lines at once, it would finish late ones early, whose
@@ -129,11 +131,14 @@ class LiveWriter(Writer):
         llm = self._llm
         transcripts: dict[int, Transcript] = {}  # of the requests in the engine
         events: queue.SimpleQueue[tuple[int, Any]] = queue.SimpleQueue()
-        size = llm._engine.scheduler.batch_size * llm._mesh.data.size
+        size = llm._engine.scheduler.batch_size
+        size = (min(size, _PICTURE_BATCH) if any(line.has_pictures for line in lines) else size) * llm._mesh.data.size
         try:
             while transcripts or first < len(requests):
                 if first < len(requests) and len(transcripts) < _BATCHES_AHEAD * size:
                     batch = range(first, min(first + size, len(requests)))
+                    for index in (index for index in batch if lines[index].has_pictures):
+                        llm._intake.show(requests[index].prompt, lines[index].prompt.pictures())
                     transcripts |= {index: Transcript(requests[index], llm.tokenizer) for index in batch}
                     # The other ranks take a submission for one call, with one set of options.
                     for _, group in itertools.groupby(batch, lambda index: requests[index].call):
@@ -148,6 +153,7 @@ class LiveWriter(Writer):
                 text = "".join(delta.text for delta in transcripts[index].read(event) if not delta.sample)
                 if completions := transcripts[index].completions:
                     del transcripts[index]
+                    requests[index].prompt.pictures = ()
                 yield index, text, completions
         finally:
             for index in transcripts:

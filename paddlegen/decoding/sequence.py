@@ -1,11 +1,33 @@
 """Prompts, the sequences that grow from them, and the interface of what computes their logits."""
 
+import hashlib
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
 from paddle import Tensor
+
+from paddlegen.images.picture import Picture
+
+
+class PlacedPicture(NamedTuple):
+    """A picture, and the run of a prompt's tokens that its vectors replace."""
+
+    picture: Picture
+    key: bytes  # a hash of its content
+    start: int
+    rows: int  # of tokens
+    columns: int
+
+    @property
+    def stop(self) -> int:
+        return self.start + self.rows * self.columns
+
+    def tokens(self) -> list[int]:
+        """Numbers that are drawn from its hash, far below any id. So the prefix cache tells pictures apart."""
+        drawn = np.frombuffer(hashlib.shake_128(self.key).digest(8 * (self.stop - self.start)), np.int64)
+        return ((drawn >> 3) - (1 << 62)).tolist()
 
 
 @dataclass(eq=False)
@@ -21,6 +43,14 @@ class Prompt:
     limit: int = 0  # of new tokens
     seed: int = 0
     targets: list[list[int]] | None = None  # continuations that are scored, where none is generated
+    pictures: tuple[PlacedPicture, ...] = ()
+
+    def tokens(self) -> list[int]:
+        """What its sequences start with: the ids, and each picture's own numbers in its place."""
+        tokens = list(self.ids)
+        for each in self.pictures:
+            tokens[each.start : each.stop] = each.tokens()
+        return tokens
 
 
 @dataclass(eq=False, slots=True)
@@ -28,7 +58,7 @@ class Sequence:
     """Tokens, and a cache that catches up with them. There is no separate prefill phase."""
 
     prompt: Prompt
-    tokens: list[int]  # a negative one, `~i`, stands for row i of `embeds`
+    tokens: list[int]  # a negative one, `~i`, stands for row i of `embeds`, unless a picture is there
     embeds: Tensor | None = None
     cache: Any = None  # the runner's own
     computed: int = 0  # tokens that the cache holds
@@ -39,6 +69,7 @@ class Sequence:
     # On request, each layer's [tokens, hidden] and [heads, tokens, all tokens] of the last forward pass.
     hidden_states: list[Tensor] = field(default_factory=list)
     attentions: list[Tensor] = field(default_factory=list)
+    encodings: dict[bytes, Any] = field(default_factory=dict)  # of its pictures, by their keys; forks share it
 
     @property
     def settled(self) -> int:
@@ -84,7 +115,8 @@ class Runner(ABC):
 
     def fork(self, sequence: Sequence) -> Sequence:
         tokens, embeds = list(sequence.tokens), sequence.embeds
-        return Sequence(sequence.prompt, tokens, embeds, sequence.cache, sequence.computed, long=sequence.long)
+        shared: dict[str, Any] = {"long": sequence.long, "encodings": sequence.encodings}
+        return Sequence(sequence.prompt, tokens, embeds, sequence.cache, sequence.computed, **shared)
 
     def truncate(self, sequence: Sequence, length: int) -> None:
         """Makes the cache forget the tokens from `length` on. A recurrent state may forget some earlier ones too."""
@@ -102,6 +134,13 @@ class Runner(ABC):
     def reuse_prefix(self, sequence: Sequence, stop: int) -> int:
         """Skips tokens before `stop` that an earlier sequence has computed, and says how many."""
         return 0
+
+    def lacking_picture(self, sequence: Sequence) -> PlacedPicture | None:
+        """The first picture that `forward` would have to encode for this sequence."""
+        return None
+
+    def encode_pictures(self, sequence: Sequence, budget: float) -> None:  # noqa: B027
+        """Does some of that work ahead, for about the time of `budget` tokens."""
 
     def finish(self) -> None:  # noqa: B027
         """Comes after the last step of a call of `generate`."""

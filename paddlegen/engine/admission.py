@@ -47,7 +47,7 @@ class Demand:
     def add(self, state: RequestState) -> None:
         """Counts a waiting request in."""
         runner: Any = state.request.runner
-        _, known = self._cache.find(state.request.prompt.ids, runner.salt(state.group.sequences[0]))
+        _, known = self._cache.find(state.request.prompt.tokens(), runner.salt(state.group.sequences[0]))
         self.blocks.update(self.present(state))
         for spec, held in self._held.items():
             self.blocks[spec] += state.width - len(held.intersection(known.get(spec, ())))

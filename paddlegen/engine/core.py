@@ -133,11 +133,14 @@ class Engine:
     def _forward_and_sample(self, runner: Runner, scheduled: list[ScheduledRequest]) -> _Outputs:
         for each in scheduled:
             each.state.group.start()
-        hidden, values = runner.forward([span for each in scheduled for span in each.spans])
+            if each.picture_budget:
+                runner.encode_pictures(each.state.group.sequences[0], each.picture_budget)
+        packed = [span for each in scheduled for span in each.spans]
+        hidden, values = runner.forward(packed) if packed else (None, None)
         if values is None:
             return []
         logits, steps, first = Logits(values, runner.vocabulary, hidden), [], 0
-        for state, spans, samples in scheduled:
+        for state, spans, samples, _ in scheduled:
             if samples:
                 steps.append(state.group.search_step(logits, first))
                 first += sum([span.outputs for span in spans])

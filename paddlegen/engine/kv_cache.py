@@ -11,6 +11,7 @@ from paddlegen.backends.recurrent import StateSpec
 from paddlegen.cache import BlockPool, StatePool
 from paddlegen.decoding.sequence import Sequence, TokenSpan
 from paddlegen.engine.budget import Budget, RankBudget
+from paddlegen.engine.pictures import PictureCache
 from paddlegen.engine.prefix_cache import BlockPrefixes, StatePrefixes, block_keys
 from paddlegen.layers.loaded import LoadedNetwork
 
@@ -37,6 +38,7 @@ class KVCache:
         self.state_pools = {spec: StatePool(self._storages[spec]()) for spec in network.states}
         self.pools: dict[Any, BlockPool | StatePool] = dict([*self.block_pools.items(), *self.state_pools.items()])
         self.prefixes: dict[Spec, Any] = {}
+        self.pictures = PictureCache()
         self.window = min((spec.window for spec in paged if spec.window), default=0)  # the narrowest
         self.slides = bool(self.window or self.state_pools)
         self.shares: dict[Spec, int] = dict.fromkeys(self.pools, sys.maxsize)  # the blocks that each pool may use

@@ -77,7 +77,7 @@ class RoutingLoop(BackgroundLoop):
     def _route(self, requests: Sequence[EngineRequest]) -> None:
         by_replica = defaultdict(list)
         for request in requests:
-            replica = self._router.choose(request.prompt.ids, request.plan.width)
+            replica = self._router.choose(request.prompt.tokens(), request.plan.width)
             self._routed[request.id] = _Routed(replica, request.plan.width, request.deliver)
             request.deliver = functools.partial(self._deliver, request.id)
             by_replica[replica].append(request)

@@ -1,6 +1,7 @@
 """Runs sequences through one of paddlegen's own networks and its paged cache."""
 
 import itertools
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
@@ -11,10 +12,10 @@ import paddle
 from paddle import Tensor
 
 from paddlegen.backends.arrays import cast, integers, to_tensor
-from paddlegen.backends.attention import EXCESS_SHIFT, ForwardBatch
+from paddlegen.backends.attention import EXCESS_SHIFT, ForwardBatch, grid_positions
 from paddlegen.cache import BlockTable, StateTable
 from paddlegen.decoding.logits.vocabulary import Vocabulary, vocabulary_of
-from paddlegen.decoding.sequence import Prompt, Runner, Sequence, TokenSpan
+from paddlegen.decoding.sequence import PlacedPicture, Prompt, Runner, Sequence, TokenSpan
 from paddlegen.engine.kv_cache import KVCache
 from paddlegen.errors import InputError
 from paddlegen.layers.loaded import LoadedNetwork
@@ -45,7 +46,7 @@ class ModelRunner(Runner):
         tables: dict[Any, Any] = {spec: BlockTable(pool) for spec, pool in self.cache.block_pools.items()}
         tables |= {spec: StateTable(pool) for spec, pool in self.cache.state_pools.items()}
         embeds = None if prompt.embeds is None else cast(prompt.embeds, self.network.backend.dtype)
-        tokens = list(prompt.ids) if embeds is None else [~row for row in range(len(embeds))]
+        tokens = prompt.tokens() if embeds is None else [~row for row in range(len(embeds))]
         sequence = Sequence(prompt, tokens, embeds, tables)
         if self.long_after is not None:
             # A text that is scored counts with its whole length from the start, as in `forward`.
@@ -74,6 +75,14 @@ class ModelRunner(Runner):
         sequence.computed = 0
         for table in sequence.cache.values():
             table.truncate(0)
+        for key in [key for key, encoding in sequence.encodings.items() if not encoding.done]:
+            del sequence.encodings[key]
+
+    def lacking_picture(self, sequence: Sequence) -> PlacedPicture | None:
+        return self.cache.pictures.lacking(self.network, sequence)
+
+    def encode_pictures(self, sequence: Sequence, budget: float) -> None:
+        self.cache.pictures.encode(self.network, sequence, budget)
 
     def reuse_prefix(self, sequence: Sequence, stop: int) -> int:
         return self.cache.reuse(sequence, stop, self.salt(sequence))
@@ -94,6 +103,8 @@ class ModelRunner(Runner):
         backend, in_pipeline = self.network.backend, self.network.mesh.pipeline.size > 1
         if self.network.encoder is not None:
             self._store_sources([span.sequence for span in spans])
+        for span in spans if self.network.tower is not None else ():
+            self.encode_pictures(span.sequence, math.inf)
         if self.cache.state_pools:
             self.cache.plan_snapshots(spans)
         whole = self.hidden_states or self.attentions
@@ -124,10 +135,11 @@ class ModelRunner(Runner):
         network, stages, stack = self.network, self.network.mesh.pipeline, self.network.decoder
         runs, counts, places = [], [], []
         output_rows: list[int] = []
+        place = _positions_on_grids if network.tower is not None and network.tower.shape.on_grid else _positions
         for sequence, stop, outputs in spans:
             runs.append((sequence, sequence.tokens[sequence.computed : stop]))
             counts.append(stop - sequence.computed)
-            places += _positions(sequence.prompt, sequence.computed, stop)
+            places += place(sequence.prompt, sequence.computed, stop)
             output_rows += range(len(places) - outputs, len(places))
         tokens, positions = len(places), np.array(places, np.int64)
         caches: dict[Any, Any] = {}
@@ -164,18 +176,16 @@ class ModelRunner(Runner):
         return (output.hidden, output.head) if last and output_rows else None
 
     def _input(self, stack: Stack, runs: list[tuple[Sequence, list[int]]]) -> tuple[Any, int | None]:
-        """The tokens' ids and no width or, if some stand for embeddings, a vector for each token and its width."""
+        """The tokens' ids and no width or, if some stand for vectors, a vector for each token and its width."""
         listed = [token for _, tokens in runs for token in tokens]
         ids = np.array(listed, np.int64)
         if min(listed) >= 0:
             return ids, None
-        given = [
-            paddle.gather(sequence.embeds, integers([~token for token in tokens if token < 0]))
-            for sequence, tokens in runs
-            if min(tokens) < 0
-        ]
+        firsts = itertools.accumulate((len(tokens) for _, tokens in runs), initial=0)
+        given = [(first + at, x) for first, run in zip(firsts, runs, strict=False) for at, x in _vectors(*run)]
+        rows, vectors = zip(*given, strict=True)
         x = stack.embedding.lookup(np.maximum(ids, 0))
-        return paddle.scatter(x, integers(np.flatnonzero(ids < 0)), paddle.concat(given)), self.network.width
+        return paddle.scatter(x, integers(np.concatenate(rows)), paddle.concat(vectors)), self.network.width
 
     def _leave_traces(self, spans: list[TokenSpan], counts: list[int], states: Any, attentions: list[Tensor]) -> None:
         mesh = self.network.mesh
@@ -229,6 +239,36 @@ def _chunks(spans: list[TokenSpan], size: int) -> Iterator[list[TokenSpan]]:
         chunk.append(TokenSpan(sequence, stop, outputs))
         room -= stop - sequence.computed
     yield chunk
+
+
+def _vectors(sequence: Sequence, tokens: list[int]) -> Iterator[tuple[np.ndarray, Tensor]]:
+    """Which of a sequence's next tokens stand for embeddings or for a picture, and their vectors."""
+    if sequence.embeds is not None:
+        rows = ~np.array(tokens, np.int64)
+        if (places := np.flatnonzero((rows >= 0) & (rows < len(sequence.embeds)))).size:
+            yield places, paddle.gather(sequence.embeds, integers(rows[places]))
+    for each in sequence.prompt.pictures:
+        own = np.arange(max(each.start, sequence.computed), min(each.stop, sequence.computed + len(tokens)))
+        if own.size:
+            yield (
+                own - sequence.computed,
+                paddle.gather(sequence.encodings[each.key].vectors, integers(own - each.start)),
+            )
+
+
+def _positions_on_grids(prompt: Prompt, start: int, stop: int) -> Any:
+    """A picture's tokens share one position, with their rows and columns. The text goes on after its longer side."""
+    places: list[int] = []
+    saved = 0  # positions, by the pictures so far
+    for each in prompt.pictures:
+        if start < each.stop and each.start < stop:
+            places += range(start - saved, each.start - saved)
+            own = np.arange(max(start, each.start), min(stop, each.stop)) - each.start
+            places += grid_positions(each.start - saved, *np.divmod(own, each.columns)).tolist()
+            start = min(stop, each.stop)
+        if each.stop <= start:
+            saved += each.rows * each.columns - max(each.rows, each.columns)
+    return [*places, *range(start - saved, stop - saved)] if prompt.pictures else _positions(prompt, start, stop)
 
 
 def _positions(prompt: Prompt, start: int, stop: int) -> Any:

@@ -21,6 +21,7 @@ from paddlegen.errors import InputError
 
 _MUCH_LONGER = 4  # a request makes way for one with a quarter of its tokens left to compute
 _LEAST_STEPS = 16  # a request runs for so many steps before it makes way again, so that it too comes to an end
+_MOST_ENCODINGS = 4  # pictures that are in the tower at once, each with its activations and cache
 _TOKENS_PER_STEP = 16  # about how many tokens of a prompt are computed in the time of one step of decoding
 
 
@@ -30,6 +31,7 @@ class ScheduledRequest(NamedTuple):
     state: RequestState
     spans: list[TokenSpan]
     samples: bool  # all its sequences reach their ends, so its search takes a step
+    picture_budget: int = 0  # in place of spans: the tokens in whose time it encodes its pictures
 
 
 class Scheduler:
@@ -39,6 +41,7 @@ class Scheduler:
         self.cache, self.batch_size, self._stages = cache, batch_size, stages
         self.running: dict[RequestState, None] = {}  # in the order of their turns
         self.waiting: dict[Hashable, deque[RequestState]] = {}
+        self._encoding: dict[RequestState, bytes] = {}  # those that are at work on a picture, and its key
         self.preemptions = self._clock = 0
         self._admissions = itertools.count()
         self._held_back = 0  # steps in which a request waited only because of how the budget is divided
@@ -84,6 +87,7 @@ class Scheduler:
     def remove(self, state: RequestState) -> None:
         if state in self.running:
             del self.running[state]
+            self._encoding.pop(state, None)
             state.group.release()
         else:
             self._dequeue(state)
@@ -105,7 +109,11 @@ class Scheduler:
                 scheduled.append(ScheduledRequest(state, spans, True))
             elif state.width <= rows or not scheduled:
                 spans, samples = self._prepare_spans(state, min(tokens, self.longest_span))
-                if spans and self._reserve(state, spans, promised, scheduled):
+                if self._lacks_picture(state):
+                    if tokens > 0 and state in self._encoding:
+                        scheduled.append(ScheduledRequest(state, [], False, tokens))
+                        tokens, self.running[state] = 0, self.running.pop(state)
+                elif spans and self._reserve(state, spans, promised, scheduled):
                     scheduled.append(ScheduledRequest(state, spans, samples))
                     count = sum([span.stop - span.sequence.computed for span in spans])
                     rows, tokens = rows - state.width, tokens - count - self._unread_source(state)
@@ -113,6 +121,23 @@ class Scheduler:
                     if samples or state.unread - count > self._step_tokens:
                         self.running[state] = self.running.pop(state)
         return scheduled
+
+    def _lacks_picture(self, state: RequestState) -> bool:
+        """Whether it must wait for the tower. It then joins `_encoding`, if there is room.
+
+        One request of a call is in there, so that a call with many pages holds up no other. A picture that another
+        request is encoding is waited for, and so encoded once.
+        """
+        if self.cache is None or not state.request.prompt.pictures:
+            return False
+        lacking, others = state.request.runner.lacking_picture(state.group.sequences[0]), self._encoding
+        others.pop(state, None)
+        if lacking is None:
+            return False
+        in_the_way = lacking.key in others.values() or any(each.request.call is state.request.call for each in others)
+        if len(others) < _MOST_ENCODINGS and not in_the_way:
+            self._encoding[state] = lacking.key
+        return True
 
     def _prepare_spans(self, state: RequestState, budget: int) -> tuple[list[TokenSpan], bool]:
         """Gives the sequences the cache that others have computed for them, and then returns `_spans`."""

@@ -116,9 +116,11 @@ def agree_on_call(mesh: Mesh, call: GenerateCall) -> None:
 
 
 def digest(prompts: Sequence[Prompt], *others: Any) -> bytes:
-    """A hash of the ids. Embeddings count only by their length, since their last bits may differ between ranks."""
+    """A hash of the ids and pictures. Embeddings count only by length, as their last bits may differ between ranks."""
     inputs = [each for prompt in prompts for each in (prompt, prompt.source) if each is not None]
-    return hashlib.sha256(repr([[(each.ids, each.targets) for each in inputs], checks.plain(others)]).encode()).digest()
+    return hashlib.sha256(
+        repr([[(each.tokens(), each.targets) for each in inputs], checks.plain(others)]).encode()
+    ).digest()
 
 
 def _limit(plan: SearchPlan, prompt: Prompt, context: int | None) -> int:

@@ -85,6 +85,8 @@ class GenerationMixin(PaddleNLPMethods, hooks.Hooks):
 
         `config` is a dict or a `GenerationConfig`. `paddlegen.ExportedModel(path)` runs the result.
         """
+        if getattr(getattr(self, "_network", None), "tower", None) is not None:
+            raise OptionError(f"{type(self).__name__} reads pictures, which an export cannot do.")
         importlib.import_module("paddlegen.export.writer").export(self, path, config)
 
     def _run_call(self, call: GenerateCall, streamed: bool, streamer: Any) -> list[Done]:

@@ -20,6 +20,7 @@ from paddlegen.errors import InputError, OptionError, UnknownOptionError
 from paddlegen.generation import intake
 from paddlegen.generation.inputs import check_fits, read_batch
 from paddlegen.generation.scoring import ScoringCall, ScoringPlan
+from paddlegen.images.picture import Picture
 from paddlegen.text._chat_template import check_messages
 from paddlegen.text.messages import has_calls
 from paddlegen.text.prompts import PromptKind
@@ -120,14 +121,20 @@ class TextIntake:
         return messages, {**variables, **({"tools": schemas} if schemas else {})}
 
     def requests(
-        self, options: TextOptions, rows: Sequence[Any], streamed: bool = False, names: Sequence[str] | None = None
+        self,
+        options: TextOptions,
+        rows: Sequence[Any],
+        streamed: bool = False,
+        names: Sequence[str] | None = None,
+        pictures: Sequence[Sequence[Picture]] = (),
     ) -> list[EngineRequest]:
-        """`rows` are each prompt's ids, and `names` say in a refusal which one is meant."""
+        """`rows` and `pictures` are each prompt's ids and pictures. `names` say in a refusal which one is meant."""
         prompts = []
         for index, ids in enumerate(rows):
             with naming(index, len(rows), names):
                 # With a mask, since a prompt may hold the padding id.
                 prompts += self._model._read_call(options.plan, [ids], {"attention_mask": [[1] * len(ids)]}).prompts
+                self.show(prompts[index], pictures[index] if pictures else ())
             prompts[index].index = index
             if options.plan.constraint is not None:
                 options.plan.constraint.prepare(prompts[index])
@@ -138,13 +145,19 @@ class TextIntake:
                 self.engine.scheduler.check(request)
         return requests
 
+    def show(self, prompt: Prompt, pictures: Sequence[Picture]) -> None:
+        """Puts the pictures in the places of the prompt's image tokens."""
+        if pictures:
+            self._model._show(prompt, pictures)
+
     def scoring_requests(
-        self, rows: Sequence[tuple[list[int], list[list[int]]]], top_count: int
+        self, rows: Sequence[tuple[list[int], list[list[int]]]], top_count: int, pictures: Sequence[Picture] = ()
     ) -> list[EngineRequest]:
-        """`rows` are each prompt's ids, and at most a batch of continuations."""
+        """`rows` are each prompt's ids, and at most a batch of continuations. All prompts show the `pictures`."""
         plan, prompts = self.options({}).plan, []
         for index, (ids, targets) in enumerate(rows):
             (prompt,) = self._model._read_call(plan, [ids], {"attention_mask": [[1] * len(ids)]}).prompts
+            self.show(prompt, pictures)
             read_batch(targets, None, vocabulary=intake.vocabulary_size(self._model), name="The continuations")
             prompt.index, prompt.targets, prompt.limit = index, targets, max(map(len, targets))
             # The last token is scored but never read, so it needs no position.

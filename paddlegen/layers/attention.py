@@ -170,27 +170,50 @@ class CrossAttention:
         norm: Norm | None = None,
         scale: float | None = None,
     ) -> None:
-        head_dim = head_dim or _head_dim(width, heads)
+        cache = CacheSpec("cross", heads, head_dim or _head_dim(width, heads))
+        self._load(weights, width, cache, names, bias, (norm, None), scale, None)
+        weights.cross_attentions.append(self)
+
+    def _load(
+        self,
+        weights: Weights,
+        width: int,
+        cache: CacheSpec,
+        names: Sequence[str],
+        bias: bool,
+        norms: tuple[Norm | None, Norm | None],  # before the queries, and before the keys and values
+        scale: float | None,
+        rope: Rope | None,
+    ) -> None:
+        heads, head_dim = cache.kv_heads, cache.head_dim
         share = share_heads(weights.mesh.tensor, heads, heads)
         query, *key_value = _projections(names[:3], share, heads, heads, head_dim)
-        self._query = weights.column_parallel([query], width, bias=bias, norm=norm)
-        self._key_value = weights.column_parallel(key_value, width, bias=bias)
+        self._query = weights.column_parallel([query], width, bias=bias, norm=norms[0])
+        self._key_value = weights.column_parallel(key_value, width, bias=bias, norm=norms[1])
         self._out = weights.row_parallel(
             names[3], width, head_widths(weights.mesh.tensor, heads, heads, head_dim), bias=bias
         )
         scale = head_dim**-0.5 if scale is None else scale
-        spec = AttentionSpec(len(share.heads), len(share.heads), head_dim, scale, causal=False)
-        attention = weights.attention(CacheSpec("cross", heads, head_dim), spec)
+        spec = AttentionSpec(len(share.heads), len(share.heads), head_dim, scale, causal=False, rope=rope)
+        attention = weights.attention(cache, spec)
         self._store, self._read = replace(attention, reads=False), replace(attention, stores=False)
-        weights.cross_attentions.append(self)
 
-    def store_encoder_output(self, encoded: Tensor, batch: ForwardBatch) -> None:
-        self._store(self._key_value(encoded), batch=batch)
+    def store_encoder_output(self, encoded: Tensor, batch: ForwardBatch | None) -> Tensor:
+        """Its result means nothing, but a program needs one."""
+        return self._store(self._key_value(encoded), batch=batch)
 
     def __call__(self, x: Tensor, context: Context, residual: Tensor) -> Tensor:
         batch, sharding = context
         mixed = self._read(sharding.column_parallel(self._query, x, batch), batch=batch)
         return sharding.row_parallel(self._out, mixed, residual, batch)
+
+
+class PatchAttention(CrossAttention):
+    """A tower's self-attention: cross-attention to the block's own input, which it stores slice by slice."""
+
+    def __init__(self, weights: Weights, width: int, heads: int, norm: Norm, rope: Rope | None) -> None:
+        cache, names = CacheSpec("encoder", heads, _head_dim(width, heads)), ("q_proj", "k_proj", "v_proj", "out_proj")
+        self._load(weights, width, cache, names, True, (norm, norm), None, rope)
 
 
 def _head_dim(width: int, heads: int) -> int:

@@ -9,6 +9,7 @@ from paddlegen.backends.attention import CacheShape, CacheSpec
 from paddlegen.backends.base import Backend
 from paddlegen.backends.recurrent import StateShape, StateSpec
 from paddlegen.layers.stack import Stack
+from paddlegen.layers.tower import Tower
 from paddlegen.parallel.mesh import Mesh
 
 _VERSIONS = itertools.count()
@@ -30,6 +31,7 @@ class LoadedNetwork:
     extras: Any  # what a plug-in, such as Quiet-STaR, has loaded beside the family's layers
     dynamic_after: int | None = None  # the length beyond which dynamic rope scaling acts
     long_after: int | None = None  # the length beyond which all of a sequence's tokens use longrope's long factors
+    tower: Tower | None = None
     version: int = field(default_factory=lambda: next(_VERSIONS))  # keeps cached prefixes of other weights apart
 
     def __deepcopy__(self, memo: object) -> "LoadedNetwork":

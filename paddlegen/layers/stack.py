@@ -13,6 +13,7 @@ from paddlegen.backends.static_graph import cause
 from paddlegen.errors import OptionError
 from paddlegen.layers.attention import Context
 from paddlegen.layers.embedding import Embedding, Head
+from paddlegen.layers.tower import Tower
 from paddlegen.layers.weights import Weights
 from paddlegen.parallel.sharding import ShardingStrategy
 
@@ -127,3 +128,4 @@ class Network(NamedTuple):
 
     decoder: Stack[Head]
     encoder: Stack[Callable[[Tensor], Tensor]] | None = None
+    tower: Tower | None = None  # for pictures

@@ -35,7 +35,7 @@ class _Unbuilt:
     def linear(self, *arguments: Any, **keywords: Any) -> "_Unbuilt":
         return self
 
-    embedding = norm = route = experts = for_own_caches = linear_attention = linear
+    embedding = matrix = norm = route = experts = for_own_caches = linear_attention = linear
 
 
 class _Unread(_Unbuilt):
@@ -91,6 +91,12 @@ class Weights:
     def _for_mlp(self) -> "Weights":
         own = copy.copy(self)
         own._bits = int4.MLP_BITS
+        return own
+
+    def _with_own_caches(self) -> "Weights":
+        """For layers whose cache is not the engine's."""
+        own = copy.copy(self)
+        own.caches = {}
         return own
 
     def has(self, name: str) -> bool:
@@ -235,6 +241,10 @@ class Weights:
         """Column-parallel linear: this rank computes a slice of the outputs."""
         matrix = self.matrix(parts, inputs, gated=gated, transposed=transposed)
         return matrix.linear(self.bias(parts) if bias else None, norm, activation)
+
+    def _whole_linear(self, name: str, outputs: int, inputs: int, **options: Any) -> FusedLinear:
+        """A linear layer that every rank computes in full, since it is too small to repay an exchange."""
+        return self.column_parallel([Part(name, outputs, [range(outputs)])], inputs, **options)
 
     def row_parallel(
         self, name: str, outputs: int, inputs: Sequence[int], *, bias: bool, transposed: bool = False

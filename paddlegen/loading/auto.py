@@ -9,6 +9,7 @@ from paddlegen.hub import ModelFiles
 from paddlegen.modeling.base import Model
 from paddlegen.modeling.causal import CausalLM
 from paddlegen.modeling.config import ModelConfig, open_config
+from paddlegen.modeling.image_text import ImageTextToText
 from paddlegen.modeling.load_options import open_files, take_idle
 from paddlegen.modeling.seq2seq import Seq2SeqLM
 from paddlegen.models.bart import BartForConditionalGeneration
@@ -19,9 +20,11 @@ from paddlegen.models.ernie_moe import Ernie4_5_MoeForCausalLM
 from paddlegen.models.gemma import Gemma2ForCausalLM, Gemma3ForCausalLM
 from paddlegen.models.gpt2 import GPT2LMHeadModel
 from paddlegen.models.granite import GraniteForCausalLM, GraniteMoeForCausalLM
+from paddlegen.models.idefics3 import Idefics3ForConditionalGeneration, SmolVLMForConditionalGeneration
 from paddlegen.models.llama import LlamaForCausalLM
 from paddlegen.models.mistral import MistralForCausalLM
 from paddlegen.models.mixtral import MixtralForCausalLM
+from paddlegen.models.paddleocr_vl import PaddleOCRVLForConditionalGeneration
 from paddlegen.models.phi import Phi3ForCausalLM
 from paddlegen.models.qwen import Qwen2ForCausalLM, Qwen3ForCausalLM
 from paddlegen.models.qwen3_5 import Qwen3_5ForCausalLM, Qwen3_5MoeForCausalLM
@@ -44,9 +47,11 @@ _FAMILIES: dict[str, type[Model]] = {
         GPT2LMHeadModel,
         GraniteForCausalLM,
         GraniteMoeForCausalLM,
+        Idefics3ForConditionalGeneration,
         LlamaForCausalLM,
         MistralForCausalLM,
         MixtralForCausalLM,
+        PaddleOCRVLForConditionalGeneration,
         Phi3ForCausalLM,
         Qwen2ForCausalLM,
         Qwen3_5ForCausalLM,
@@ -54,6 +59,7 @@ _FAMILIES: dict[str, type[Model]] = {
         Qwen3ForCausalLM,
         Qwen3MoeForCausalLM,
         SmolLM3ForCausalLM,
+        SmolVLMForConditionalGeneration,
         T5ForConditionalGeneration,
     )
     for model_type in (family.config_class.model_type, family.config_class._multimodal_type)
@@ -156,6 +162,12 @@ class AutoModelForCausalLM(_AutoModel):
     """Loads a decoder-only model."""
 
     _kind = CausalLM
+
+
+class AutoModelForImageTextToText(_AutoModel):
+    """Loads a decoder that also reads pictures. `AutoProcessor` makes its inputs."""
+
+    _kind = ImageTextToText
 
 
 class AutoModelForSeq2SeqLM(_AutoModel):

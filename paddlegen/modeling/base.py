@@ -129,7 +129,7 @@ class Model(paddle.nn.Layer, QuietStarMixin, NetworkGeneration):
 
     def _build(self, source: Source, weights: Weights) -> LoadedNetwork:
         weights.head_share = self._head_share
-        decoder, encoder = self.build(self.config, weights)
+        decoder, encoder, tower = Network(*self.build(self.config, weights))
         # A stage keeps the books even of a cache in which it has no layer, so that all stages schedule alike.
         caches = {spec: weights.caches.get(spec, CacheShape(0, 1, 1, spec.latent)) for spec in self._caches}
         states = {spec: weights.states.get(spec, StateShape(0, spec)) for spec in self._states}
@@ -147,6 +147,7 @@ class Model(paddle.nn.Layer, QuietStarMixin, NetworkGeneration):
             extras,
             self.config._dynamic_after(),
             self.config._long_after(),
+            tower,
         )
 
     @classmethod

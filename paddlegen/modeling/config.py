@@ -24,7 +24,10 @@ _MAY_BE_ZERO = (
     *("_shared_experts", "_start_index", "first_k_dense_replace", "moe_norm_min"),
 )
 _LARGEST = {int: 2**31 - 1, float: 1e30}
-_RESERVED = ("model_type", "is_encoder_decoder", "aliases", "_only", "_multimodal_type", "_has_partial_rotary")
+_RESERVED = (
+    *("model_type", "is_encoder_decoder", "aliases", "_only", "_multimodal_type", "_has_partial_rotary"),
+    *("_decoder_name", "_vision_class", "_text_types"),
+)
 # What a multimodal config may say at its top for its text model too.
 _SHARED_WITH_TEXT = ("bos_token_id", "eos_token_id", "pad_token_id", "dtype", "torch_dtype")
 

@@ -160,6 +160,8 @@ def _continued(runner: ModelRunner, past: PastKeyValues, prompts: list[Prompt]) 
         if added.embeds is not None:
             row.embeds = paddle.concat([old.embeds, added.embeds]) if known else added.embeds
         row.prompt = Prompt(new.index, row.tokens, None, positions, old.prompt.source)
+        moved = (each._replace(start=each.start + len(old.tokens)) for each in new.pictures)
+        row.prompt.pictures, row.encodings = (*old.prompt.pictures, *moved), dict(old.encodings)
         runner.choose_rope(row)
         if row.computed < old.computed:
             ModelRunner(runner.network, runner.cache).forward([TokenSpan(row, old.computed, 0)], logits=False)

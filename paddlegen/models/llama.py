@@ -23,6 +23,7 @@ class RotaryConfig(ModelConfig):
     """A decoder with rotary positions, grouped-query attention and a gated MLP."""
 
     _has_partial_rotary: ClassVar[bool] = False  # whether transformers reads partial_rotary_factor for this family
+    _decoder_name: ClassVar[str] = "model"  # what the names of the decoder's weights start with
 
     hidden_size: int = 4096
     intermediate_size: int = 11008
@@ -107,19 +108,19 @@ class RotaryConfig(ModelConfig):
 
         `scale`, `softcap` and `head_bias` are the head's, and `embedding` has options of the embedding.
         """
-        sizes = self.vocab_size, self.hidden_size
-        head = weights.tie("lm_head", "model.embed_tokens", self.tie_word_embeddings)
+        sizes, body = (self.vocab_size, self.hidden_size), self._decoder_name
+        head = weights.tie("lm_head", f"{body}.embed_tokens", self.tie_word_embeddings)
 
         def make_head() -> Head:
             bias = weights.array("lm_head.bias", sizes[:1], "bias") if head_bias else None
-            return Head(weights, head, *sizes, norm=norm("model.norm"), bias=bias, scale=scale, softcap=softcap)
+            return Head(weights, head, *sizes, norm=norm(f"{body}.norm"), bias=bias, scale=scale, softcap=softcap)
 
         return Network(
             Stack(
                 weights,
                 self.num_hidden_layers,
-                embedding=lambda: Embedding(weights, "model.embed_tokens", *sizes, **embedding or {}),  # type: ignore[arg-type]
-                block=lambda index: block(weights / "model.layers" / index, index),
+                embedding=lambda: Embedding(weights, f"{body}.embed_tokens", *sizes, **embedding or {}),  # type: ignore[arg-type]
+                block=lambda index: block(weights / body / "layers" / index, index),
                 head=make_head,
             )
         )

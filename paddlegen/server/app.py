@@ -36,8 +36,9 @@ def make_app(
     max_requests: int,
     origins: Sequence[str] = (),
     split_reasoning: bool = False,
+    max_body_bytes: int | None = None,
 ) -> ASGIApp:
-    service = Service(llm, name, max_requests, split_reasoning)
+    service = Service(llm, name, max_requests, split_reasoning, max_body_bytes)
     card = {"id": name, "object": "model", "created": int(time.time()), "owned_by": "paddlegen"}
 
     async def authorize(request: Request) -> None:

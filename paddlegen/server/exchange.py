@@ -11,7 +11,6 @@ from starlette.types import Receive, Scope, Send
 
 from paddlegen.server.errors import Refusal
 
-_LARGEST_BODY = 4 << 20
 _BODY_SECONDS = 60
 _SLICE_SECONDS = 0.002  # of writing one response, after which the event loop turns to other work
 _BUFFER_BYTES = 64 << 10
@@ -71,10 +70,10 @@ class Exchange:
         self._watcher: asyncio.Task[None] | None = None
         self._buffer, self._started, self._busy_seconds = bytearray(), False, 0.0
 
-    async def read(self) -> bytes:
+    async def read(self, most_bytes: int) -> bytes:
         """The request's body. From then on, a client that leaves interrupts the task."""
         try:
-            data = await asyncio.wait_for(self._read_all(), _BODY_SECONDS)
+            data = await asyncio.wait_for(self._read_all(most_bytes), _BODY_SECONDS)
         except asyncio.TimeoutError:
             raise Refusal(f"The body did not arrive within {_BODY_SECONDS} seconds.", status=408) from None
         self._watcher = asyncio.create_task(self._watch())
@@ -125,14 +124,14 @@ class Exchange:
         elif not self._started:
             await refusal.response()(self._scope, self._receive, self._send)
 
-    async def _read_all(self) -> bytes:
+    async def _read_all(self, most_bytes: int) -> bytes:
         request, data = Request(self._scope, self._receive), bytearray()
-        too_large = f"The body is larger than {_LARGEST_BODY} bytes."
-        if int(request.headers.get("content-length", 0)) > _LARGEST_BODY:
+        too_large = f"The body is larger than {most_bytes} bytes. The server's --max-body-bytes sets that limit."
+        if int(request.headers.get("content-length", 0)) > most_bytes:
             raise Refusal(too_large, status=413)
         async for part in request.stream():
             data += part
-            if len(data) > _LARGEST_BODY:
+            if len(data) > most_bytes:
                 raise Refusal(too_large, status=413)
         return bytes(data)
 

@@ -9,7 +9,8 @@ from typing import Annotated, Any, ClassVar, Literal, TypeVar
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, field_validator, model_validator
 from pydantic_core import from_json
 
-from paddlegen.errors import suggestion
+from paddlegen.errors import InputError, suggestion
+from paddlegen.images.reading import data_of
 from paddlegen.server.errors import Refusal
 
 _MOST_SEQUENCES = 1024  # prompts times n or beams
@@ -130,8 +131,37 @@ class _StrictModel(BaseModel):
 
 
 class _ContentPart(_StrictModel):
-    type: Literal["text"]
+    type: Literal["text", "image_url"]  # the second is here only for a refusal's sake
     text: str
+
+
+class _ImageUrl(_StrictModel):
+    url: str
+    detail: Literal["auto", "high"] | None = None  # "low" would ask for a smaller picture
+
+
+class _ImagePart(_StrictModel):
+    type: Literal["image_url"]
+    image_url: Annotated[_ImageUrl, BeforeValidator(lambda x: {"url": x} if isinstance(x, str) else x)]
+
+    def data(self, place: str) -> bytes:
+        """Only bytes go on from here, so no address or path in a request is ever opened."""
+        try:
+            data = data_of(self.image_url.url)
+        except InputError as error:
+            raise Refusal(f"{place}: {error}", place) from None
+        if data is None:
+            raise Refusal(
+                f"{place}: Send the image itself, as a data: URL. The server opens no address or file.", place
+            )
+        return data
+
+
+def _plain_part(value: Any, *within: str | int) -> dict[str, Any]:
+    if isinstance(value, dict) and value.get("type") == "image_url":
+        place = ".".join(map(str, (*within, "image_url", "url")))
+        return {"type": "image", "image": _ImagePart.checked(value, *within).data(place)}
+    return {"type": "text", "text": _ContentPart.checked(value, *within).text}
 
 
 class _Function(_StrictModel):
@@ -172,8 +202,8 @@ class _Message(_StrictModel):
         if self.role == "tool" and isinstance(self.content, dict):
             return self.content
         if isinstance(self.content, list):
-            parts = enumerate(self.content)
-            return "\n".join(_ContentPart.checked(part, "messages", index, "content", at).text for at, part in parts)
+            parts = [_plain_part(part, "messages", index, "content", at) for at, part in enumerate(self.content)]
+            return parts if any("image" in part for part in parts) else "\n".join(part["text"] for part in parts)
         if self.content is None and self.role != "assistant":
             raise Refusal("Only an assistant's message may be without content.", "messages")
         if not isinstance(self.content, str | None):
@@ -346,6 +376,7 @@ class Conversation(_StrictModel):
     tools: Annotated[list[dict[str, Any]], _at_most(_MOST_TOOLS)] | None = None
     tool_choice: str | dict[str, Any] | None = None
     parallel_tool_calls: bool | None = None
+    mm_processor_kwargs: Annotated[dict[str, Any], _at_most(16)] | None = None  # vLLM's, which PaddleOCR sends
 
     def tool_options(self) -> dict[str, Any]:
         if not self.tools and self.tool_choice in (None, "none", "auto"):

@@ -12,7 +12,16 @@ from paddlegen.llm import LLM
 from paddlegen.server.echo import Echo
 from paddlegen.server.errors import Refusal
 from paddlegen.server.exchange import LongObject
-from paddlegen.server.fields import Body, ChatBody, Detokenize, TextBody, TokenizeChat, TokenizeText, read_json
+from paddlegen.server.fields import (
+    Body,
+    ChatBody,
+    Conversation,
+    Detokenize,
+    TextBody,
+    TokenizeChat,
+    TokenizeText,
+    read_json,
+)
 from paddlegen.server.template import Template
 from paddlegen.text.incremental import IncrementalDecoder
 from paddlegen.text.reasoning import Style
@@ -33,6 +42,7 @@ class Prompts:
         options = body.options() | self._end_tokens(body)
         if isinstance(body, ChatBody):
             options |= body.tool_options() | {"chat_template_kwargs": self._template.variables(body)}
+            options["mm_processor_kwargs"] = body.mm_processor_kwargs
             return self._llm._requests([self._messages(body)], True, options, bool(body.stream))
         assert isinstance(body, TextBody)
         prompts = [self._text_prompt(prompt, body.add_special_tokens is not False) for prompt in body.prompt]
@@ -57,7 +67,8 @@ class Prompts:
         if isinstance(body, TokenizeChat):
             variables = self._template.variables(body)
             options = self._llm._intake.options(body.tool_options(), True, variables) if body.tools else None
-            ids = self._llm._ids_of_chat(body.plain_messages(), variables, options)
+            images = self._llm._images_with(body.mm_processor_kwargs, chat=True)
+            ids, _ = self._llm._encode_chat(self._plain_messages(body), variables, options, images)
         else:
             ids = self._tokenizer.encode(body.prompt, add_special_tokens=body.add_special_tokens)
         names = self._tokenizer.convert_ids_to_tokens(ids) if body.return_token_strs else None
@@ -93,8 +104,16 @@ class Prompts:
 
     def _messages(self, body: ChatBody) -> list[dict[str, Any]]:
         self._check_length(len(body.messages))
-        messages = body.plain_messages()
+        messages = self._plain_messages(body)
         self._check_text("\n".join(_without_thought(message, self._thought_end) for message in messages))
+        return messages
+
+    def _plain_messages(self, body: Conversation) -> list[dict[str, Any]]:
+        messages = body.plain_messages()
+        for index, message in enumerate(messages if self._llm.model._network.tower is None else ()):
+            if isinstance(parts := message["content"], list):
+                place = f"messages.{index}.content.{[part['type'] for part in parts].index('image')}.type"
+                raise Refusal(f"{place}: Input should be 'text', since this model reads no pictures.", place)
         return messages
 
     def _text_prompt(self, prompt: str | list[int], add_special_tokens: bool) -> str | list[int]:
@@ -122,5 +141,7 @@ class Prompts:
 
 def _without_thought(message: dict[str, Any], mark: str) -> str:
     """A message's text without what a template may drop from it."""
-    text = message["content"] if isinstance(message["content"], str) else ""
+    content = message["content"]
+    parts = content if isinstance(content, list) else []
+    text = content if isinstance(content, str) else "".join(part.get("text", "") for part in parts)
     return text.rpartition(mark)[2] if message["role"] == "assistant" else text

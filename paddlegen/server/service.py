@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import functools
 import time
 from collections.abc import Awaitable, Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -24,13 +25,16 @@ from paddlegen.server.prompts import Prompts
 from paddlegen.server.replies import Reply
 
 _LARGE_BODY = 256 << 10
+# An A4 page in colour at 300 dpi, as an uncompressed TIFF in base64, has 35 MB.
+_MOST_BYTES, _MOST_BYTES_WITH_PICTURES = 4 << 20, 64 << 20
 _CLIENT_LEFT = 499  # as nginx logs it
 
 T = TypeVar("T")
 
 
 class Service:
-    def __init__(self, llm: LLM, name: str, max_requests: int, split_reasoning: bool) -> None:
+    def __init__(self, llm: LLM, name: str, max_requests: int, split_reasoning: bool, most_bytes: int | None) -> None:
+        self._most_bytes = most_bytes or (_MOST_BYTES_WITH_PICTURES if llm._image_processor else _MOST_BYTES)
         self.llm, self.name, self.metrics, self.prompts = llm, name, Metrics(llm._loop), Prompts(llm)
         self._max_requests, self._in_progress, self._split_reasoning = max_requests, 0, split_reasoning
         self._turns = asyncio.Lock()
@@ -44,7 +48,8 @@ class Service:
         started = time.perf_counter()
 
         async def respond(exchange: Exchange) -> None:
-            requests, reply = await self._in_thread(lambda data: self._prepare(kind, data), await exchange.read())
+            prepare = functools.partial(self._prepare, kind)
+            requests, reply = await self._in_thread(prepare, await exchange.read(self._most_bytes))
             if reply.echo and reply.echo.scoring:
                 with self._room_for(len(requests)), self._running(reply.echo.scoring, exchange) as inbox:
                     async for place, event in inbox:
@@ -72,7 +77,7 @@ class Service:
         """Responds with the JSON that `answer` makes of the body, without the engine."""
 
         async def respond(exchange: Exchange) -> None:
-            value = await self._in_thread(answer, await exchange.read())
+            value = await self._in_thread(answer, await exchange.read(self._most_bytes))
             with self._room_for(1):
                 await exchange.write(json_pieces(value))
                 await exchange.flush(last=True)

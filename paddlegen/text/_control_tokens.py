@@ -13,6 +13,7 @@ from typing import Any
 
 from paddlegen.errors import InputError
 from paddlegen.text._spec import Spec, compile_spec, encode, spec_json, spec_of
+from paddlegen.text.image_parts import IMAGE_MARK
 from paddlegen.text.messages import is_text_parts
 from paddlegen.text.token_text import special_spelling
 
@@ -56,7 +57,10 @@ class ControlTokens:
     def broken(self, value: Any) -> Any:
         """A copy of a text, or of any JSON value, with a gap in each control token's spelling."""
         if isinstance(value, str):
-            return self._start.sub(_with_gap, value)
+            text = self._start.sub(_with_gap, value)
+            # A template may write all images first, which would join the halves of a spelling around one.
+            joins = IMAGE_MARK in text and self._start.search(text.replace(IMAGE_MARK, ""))
+            return text.replace(IMAGE_MARK, _GAP + IMAGE_MARK) if joins else text
         if isinstance(value, Mapping):
             return {self.broken(key): self.broken(item) for key, item in value.items()}
         if not isinstance(value, list | tuple):

@@ -7,8 +7,10 @@ from typing import Any
 
 from paddlegen.errors import InputError
 from paddlegen.text import _chat_template
+from paddlegen.text.image_parts import IMAGE_MARK, parts_of
 
 _PROBE = "probe7351"
+_SPEAKERS = ("system", "user", "assistant")
 
 
 def has_calls(messages: Any) -> bool:
@@ -34,6 +36,17 @@ def normalize(messages: Any, template: str | None = None) -> list[dict[str, Any]
         else:
             raise InputError(f'The "tool_calls" of message {number} must be a list.')
     return normalized
+
+
+def for_template(messages: list[dict[str, Any]], template: str) -> list[dict[str, Any]]:
+    """Makes parts of each text that marks images, and of all texts if the template would drop them, as some do."""
+    dropped = {role for role in _SPEAKERS if not _shows(template, role, "text") and _shows(template, role, "parts")}
+    return [
+        message | {"content": parts_of(text)}
+        if isinstance(text := message.get("content"), str) and (message["role"] in dropped or IMAGE_MARK in text)
+        else message
+        for message in messages
+    ]
 
 
 def is_text_parts(content: Any) -> bool:
@@ -80,8 +93,8 @@ def _call(call: Any, number: int) -> dict[str, Any]:
 @functools.lru_cache(maxsize=256)
 def _shows(template: str, role: str, form: str) -> bool:
     """Whether the template renders this role's content in this form. It is tried on a short conversation."""
-    content = {"parts": [{"type": "text", "text": _PROBE}], "list": [{"key": _PROBE}]}.get(form, {"key": _PROBE})
-    message: dict[str, Any] = {"role": role, "content": content}
+    forms = {"text": _PROBE, "parts": [{"type": "text", "text": _PROBE}], "list": [{"key": _PROBE}]}
+    message: dict[str, Any] = {"role": role, "content": forms.get(form, {"key": _PROBE})}
     user = {"role": "user", "content": "Hello"}
     conversation: list[Any] = [message, user] if role == "system" else [message] if role == "user" else [user, message]
     if role in _chat_template.TOOL_ROLES:

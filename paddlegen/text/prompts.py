@@ -6,9 +6,10 @@ from collections.abc import Mapping
 from typing import Any
 
 from paddlegen.errors import InputError, suggestion
+from paddlegen.images.processing import PromptImages
 from paddlegen.text._chat_template import choose
 from paddlegen.text._control_tokens import ControlTokens
-from paddlegen.text.messages import normalize
+from paddlegen.text.messages import for_template, normalize
 
 _ROLES = ("system", "user", "assistant", "tool")
 _OWN_ROLES = ("system", "developer", "assistant")  # whose text the program or the model wrote
@@ -31,9 +32,14 @@ def encode_text(tokenizer: Any, text: str) -> list[int]:
 
 
 def encode_chat(
-    tokenizer: Any, messages: Any, variables: Mapping[str, Any] | None = None, *, parse_special_tokens: bool = False
+    tokenizer: Any,
+    messages: Any,
+    variables: Mapping[str, Any] | None = None,
+    *,
+    parse_special_tokens: bool = False,
+    images: PromptImages | None = None,
 ) -> list[int]:
-    """`variables` go to the chat template.
+    """`variables` go to the chat template. `images` are those that `take_images` has taken out of the messages.
 
     A control token that a user's or a tool's message spells stays text, unless `parse_special_tokens` is set.
     """
@@ -44,6 +50,7 @@ def encode_chat(
     controls = ControlTokens.of(tokenizer, template)
     if not parse_special_tokens:
         messages = [message if message["role"] in _OWN_ROLES else controls.broken(message) for message in messages]
+    messages = for_template(messages, template)
     options = {"add_generation_prompt": not variables.get("continue_final_message"), **variables, "tokenize": False}
     try:
         text = tokenizer.apply_chat_template(messages, **options)
@@ -52,7 +59,7 @@ def encode_chat(
             raise
         # Many templates add the content to a string, also beside tool calls.
         text = tokenizer.apply_chat_template([{"content": ""} | message for message in messages], **options)
-    return _not_empty(controls.encode(tokenizer, text))
+    return _not_empty(controls.encode(tokenizer, text if images is None else images.expand(text)))
 
 
 def _template_of(tokenizer: Any, variables: Mapping[str, Any]) -> str:

@@ -1,7 +1,7 @@
 """Proposers of draft tokens. The engine appends their drafts to sequences, and the search verifies them."""
 
 from abc import ABC, abstractmethod
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 from paddlegen.backends import noise
@@ -127,7 +127,9 @@ class DraftModel(Proposer):
     def _caught_up(self, request: DraftRequest) -> Sequence:
         """The draft model's own sequence, with the tokens of the request's."""
         tokens = request.sequence.tokens
-        draft = request.state.memo = request.state.memo or self.runner.open(request.sequence.prompt)
+        # It guesses without the pictures, which it may have no tower for.
+        draft = request.state.memo or self.runner.open(replace(request.sequence.prompt, pictures=()))
+        request.state.memo = draft
         agreed = draft.settled
         while agreed < min(len(draft.tokens), len(tokens) - 1) and draft.tokens[agreed] == tokens[agreed]:
             agreed += 1

@@ -135,6 +135,8 @@ def _rotate_and_store(
     INTERLEAVED: tl.constexpr,
     LONG: tl.constexpr,
     GROWTH: tl.constexpr,
+    ROW_PAIR: tl.constexpr,
+    COLUMN_PAIR: tl.constexpr,
     HEAD_ROOM: tl.constexpr,
     KV_ROOM: tl.constexpr,
 ):
@@ -150,6 +152,8 @@ def _rotate_and_store(
             rates *= tl.exp(-tl.log(1.0 + GROWTH * excess.to(tl.float32)) * pairs / max(PAIRS - 1, 1))
         if LONG:
             rates = tl.where(excess > 0, tl.load(frequencies + PAIRS + pairs, dims < 2 * PAIRS, 0.0), rates)
+        if ROW_PAIR < PAIRS:  # the first pair that turns with a picture's rows; COLUMN_PAIR likewise
+            position += tl.where(pairs >= COLUMN_PAIR, excess >> 15, tl.where(pairs >= ROW_PAIR, excess & 0x7FFF, 0))
         angles = position.to(tl.int32).to(tl.float32) * rates
         cos, sin = tl.cos(angles) * rope_scale, tl.sin(angles) * rope_scale
     if HEADS > 0:
@@ -180,6 +184,7 @@ def rotate_and_store(
     With longrope, `frequencies` has the long ones after the others.
     """
     spec, rope = operation.spec, operation.spec.rope
+    sections = (rope.sections or (len(rope.frequencies), 0)) if rope else (0, 0)
     pointers = {"x": x, "positions": cache.positions, "frequencies": frequencies, "slots": cache.slots}
     arguments = {**cache.arguments(), "queries": queries, "layer": operation.layer}
     constants = _shape_constants(operation) | {
@@ -190,6 +195,8 @@ def rotate_and_store(
         "INTERLEAVED": bool(rope and rope.interleaved),
         "LONG": bool(rope and rope.long_frequencies is not None),
         "GROWTH": float(rope.growth if rope else 0),
+        "ROW_PAIR": sections[0],
+        "COLUMN_PAIR": sections[0] + sections[1],
         "HEAD_ROOM": power_of_two(spec.heads),
         "KV_ROOM": power_of_two(spec.kv_heads),
     }

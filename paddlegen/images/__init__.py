@@ -1,0 +1,1 @@
+"""From image files to the pixels that a vision tower reads. Nothing here needs Paddle."""
