@@ -2,10 +2,11 @@ PYTHON ?= python3
 VENV ?= .venv
 NLP_VENV ?= .venv-paddlenlp
 HARNESS_VENV ?= .venv-harness
+PADDLEX_VENV ?= .venv-paddlex
 BUILD_INPUTS := pyproject.toml setup.py $(wildcard paddlegen/backends/native/csrc/*)
 PYTEST := PADDLEGEN_NUM_THREADS=1 $(VENV)/bin/pytest --numprocesses 2 --dist loadfile
 
-.PHONY: demo test test-slow test-paddlenlp test-harness test-install sanitize lint benchmark
+.PHONY: demo test test-slow test-paddlenlp test-harness test-paddlex test-install sanitize lint benchmark
 
 demo: $(VENV)/.installed
 	$(VENV)/bin/paddlegen generate HuggingFaceTB/SmolLM2-135M-Instruct "Why is the sky blue?" --chat --max-new-tokens 120
@@ -21,6 +22,9 @@ test-paddlenlp: $(NLP_VENV)/.installed
 
 test-harness: $(VENV)/.installed $(HARNESS_VENV)/.installed
 	HARNESS_PYTHON=$(HARNESS_VENV)/bin/python $(VENV)/bin/pytest tests/harness $(ARGS)
+
+test-paddlex: $(VENV)/.installed $(PADDLEX_VENV)/.installed
+	PADDLEX_PYTHON=$(abspath $(PADDLEX_VENV))/bin/python $(VENV)/bin/pytest tests/paddlex $(ARGS)
 
 test-install:
 	PYTHON=$(PYTHON) tools/check_install.sh $(ARGS)
@@ -50,4 +54,9 @@ $(NLP_VENV)/.installed: $(BUILD_INPUTS)
 $(HARNESS_VENV)/.installed:
 	$(PYTHON) -m venv $(HARNESS_VENV)
 	$(HARNESS_VENV)/bin/pip install --quiet --no-compile 'lm-eval[api,hf]' torch==2.13.0
+	touch $@
+
+$(PADDLEX_VENV)/.installed:
+	$(PYTHON) -m venv $(PADDLEX_VENV)
+	$(PADDLEX_VENV)/bin/pip install --quiet --no-compile 'paddlex[ocr,genai-client]' paddlepaddle
 	touch $@

@@ -12,6 +12,7 @@ from numpy.testing import assert_allclose
 import paddlegen
 from tests.engine.models import write_chat_model
 from tests.parallel.launching import run
+from tests.support.tiny_vision import write_vision_model
 from tests.together import ways
 
 TEXT = (Path(__file__).parents[2] / "docs/features.md").read_text()
@@ -25,13 +26,15 @@ FAMILIES = {
     "experts": "ernie4_5_moe",
     "latent attention": "deepseek_v3",
     "linear attention": "qwen3_5",
+    "pictures": "paddleocr_vl",
 }
 
 
 class Bench:
     def __init__(self, place):
         self.place = place
-        self.folder = functools.cache(lambda name: str(write_chat_model(place / name, name)))
+        writers = {"paddleocr_vl": write_vision_model}
+        self.folder = functools.cache(lambda name: str(writers.get(name, write_chat_model)(place / name, name)))
         self.llama = self.folder("llama")
         self.features, self.common = functools.cache(ways.features), ways.common(self.llama)
         self.model = functools.cache(ways.load)
@@ -71,6 +74,8 @@ class Bench:
         model = self.model(folder)
         if way in ("int8", "int4"):
             model = plain = self.model(folder, quantize=way)
+        if way == "pictures":
+            model, plain = ways.WithPictures(model), ways.WithPictures(plain)
         model = ways.OwnLayer(model) if way == "own Layer" else model
         return ways.attempt(ways.generate, model, ways.PROMPTS, options), options, plain
 

@@ -5,6 +5,7 @@ import sys
 from pathlib import Path
 from types import SimpleNamespace
 
+import numpy as np
 import paddle
 
 import paddlegen
@@ -13,6 +14,7 @@ from paddlegen.loading.auto import load_model
 from tests.generation.test_thoughts import HEADS, head_weights
 from tests.parallel.cases import Collector
 from tests.support.references import new_tokens
+from tests.support.tiny_vision import IMAGE_TOKEN
 
 PROMPTS = [[1, 310, 402, 310, 402, 355, 310], [1, 470], [1, 333, 512, 290]]
 SPEED_ONLY = ("use_cache", "prompt_lookup_num_tokens", "assistant_model", "streamer", "inputs_embeds")
@@ -82,6 +84,20 @@ class OwnLayer(paddle.nn.Layer, paddlegen.GenerationMixin):
     def forward(self, input_ids, inputs_embeds=None, output_hidden_states=None, output_attentions=None):
         traces = {"output_hidden_states": output_hidden_states, "output_attentions": output_attentions}
         return SimpleNamespace(**vars(self.inner(input_ids, inputs_embeds=inputs_embeds, **traces)))
+
+
+class WithPictures:
+    """A model that is shown a picture after each prompt's first token."""
+
+    def __init__(self, model):
+        self.model, self.get_input_embeddings = model, model.get_input_embeddings
+
+    def generate(self, prompts, **options):
+        # Rows of 2 x 3 tokens, each of 4 patches.
+        pixels = [np.random.RandomState(prompt[1]).randn(24, 3, 4, 4) for prompt in prompts or PROMPTS]
+        ids = prompts and [[prompt[0], *[IMAGE_TOKEN] * 6, *prompt[1:]] for prompt in prompts]
+        grids = [[1, 4, 6]] * len(pixels)
+        return self.model.generate(ids, pixel_values=np.concatenate(pixels), image_grid_thw=grids, **options)
 
 
 def generate(model, prompts, options):

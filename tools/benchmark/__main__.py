@@ -80,6 +80,7 @@ _PYTHON = click.Path(exists=True, dir_okay=False, executable=True, path_type=Pat
 )
 @click.option("--peers-python", type=_PYTHON, help="A Python with transformers, CTranslate2 and llama.cpp.")
 @click.option("--paddlenlp-python", type=_PYTHON, help="A Python with PaddleNLP.")
+@click.option("--paddlex-python", type=_PYTHON, help="A Python with PaddleX and its ocr extra.")
 @click.option("--json", "json_file", type=_FILE, callback=_output, help="Keep every measurement here, as it is made.")
 @click.option("--chart", "chart_file", type=_FILE, callback=_output, help="Draw the rates of core here, as SVG.")
 def main(
@@ -94,6 +95,7 @@ def main(
     cache: Path,
     peers_python: Path | None,
     paddlenlp_python: Path | None,
+    paddlex_python: Path | None,
     json_file: Path | None,
     chart_file: Path | None,
 ) -> None:
@@ -108,7 +110,7 @@ def main(
     if not plan:
         raise click.UsageError(f"None of these systems runs any of these workloads in {', '.join(suites)}.")
     cache.mkdir(parents=True, exist_ok=True)
-    given = {"peers": peers_python, "paddlenlp": paddlenlp_python}
+    given = {"peers": peers_python, "paddlenlp": paddlenlp_python, "paddlex": paddlex_python}
     # Not resolved: a virtual environment's Python is a link out of it.
     environments = Environments(cache, {name: python and python.absolute() for name, python in given.items()})
     start = time.monotonic()

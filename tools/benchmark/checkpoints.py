@@ -6,7 +6,7 @@ from pathlib import Path
 from .commands import Failure, run_command, say
 from .workloads import Model
 
-_FILES = ["*config.json", "tokenizer.json", "model.safetensors"]
+_FILES = ["*config.json", "tokenizer.json", "chat_template.json", "model.safetensors"]
 
 
 def fetch(model: Model) -> Path:

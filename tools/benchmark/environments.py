@@ -10,9 +10,18 @@ RELEASE = "d471085"
 # PaddleNLP holds numpy, tokenizers and the hub client at versions that transformers refuses.
 # OpenVINO's converter needs an older transformers.
 REQUIREMENTS = {
-    "peers": ("torch==2.13.0", "transformers>=5", "ctranslate2", "gguf", "sentencepiece", "llama-cpp-python"),
+    "peers": (
+        "torch==2.13.0",
+        "transformers>=5",
+        "ctranslate2",
+        "gguf",
+        "sentencepiece",
+        "protobuf",
+        "llama-cpp-python",
+    ),
     "openvino": ("torch==2.13.0", "openvino-genai", "optimum-intel[openvino]"),
     "paddlenlp": ("paddlepaddle", "paddlenlp==3.0.0b4", "aistudio-sdk==0.2.6", "pyarrow==21.0.0", "setuptools"),
+    "paddlex": ("paddlepaddle", "paddlex[ocr]", "setuptools"),
     "release": (f"git+{ROOT.as_uri()}@{RELEASE}", "paddlepaddle"),
 }
 

@@ -66,6 +66,9 @@ class ModelRun:
     def measure(self, entries: list[Entry], limits_program: Path | None) -> None:
         try:
             self._source = checkpoints.fetch(self._model)
+            if writer := self._model.written_by:
+                python = self._environments.python("peers")
+                self._source = checkpoints.convert(self._model, self._source, (writer,), self._cache, python)
         except Failure as failure:
             self._results.errors.append(f"{self._model.name}: {failure}")
             return
@@ -232,7 +235,7 @@ class ModelRun:
         return prompts.for_workload(workload, self._source, self._config["vocab_size"])
 
     def _generate(self, worker: Worker, workload: Workload, ids: list[list[int]] | None = None) -> dict[str, Any]:
-        return worker.generate(workload, ids or self._prompts(workload), self._config["eos_token_id"])
+        return worker.generate(workload, ids or self._prompts(workload), self._config.get("eos_token_id"))
 
 
 def run(plan: Plan, cache: Path, environments: Environments, results: Results, save: Callable[[], None]) -> None:

@@ -108,6 +108,18 @@ def _experts(ours: str, int8: str) -> Suite:
     )
 
 
+def _pictures(workload: str, has_bf16: bool, *others: str, exact: bool = False) -> Suite:
+    bf16 = None if has_bf16 else "the processor has no bf16 products"
+    return Suite(
+        (
+            Ratio("paddlegen-llm", ("transformers-float32",), (workload,), 1.3, exact=exact),
+            Ratio("paddlegen-llm-int8", ("transformers-float32",), (workload,), 2.5),
+            Ratio("paddlegen-llm-int8-bf16", ("transformers-float32",), (workload,), unmeasured=bf16),
+            *(Ratio("paddlegen-llm", (other,), (workload,)) for other in others),
+        )
+    )
+
+
 def suites_for(has_bf16: bool) -> dict[str, Suite]:
     """The suites on a processor with bf16 products, or on one without."""
     ours, int8 = ("paddlegen-bf16", "paddlegen-int8-bf16") if has_bf16 else ("paddlegen", "paddlegen-int8")
@@ -132,6 +144,9 @@ def suites_for(has_bf16: bool) -> dict[str, Suite]:
             _in_int8(int8, {"large-decode": 1.3, "large-prefill": 1.4}), bandwidth=((int8, "large-steps", 0.85),)
         ),
         "experts": _experts(ours, int8),
+        "smolvlm": _pictures("smolvlm-photo", has_bf16, exact=True),
+        "ocr": _pictures("ocr-paragraph", has_bf16, "paddlex"),
+        "ocr-page": _pictures("ocr-page", has_bf16),
         **_ON_ANY_PROCESSOR,
     }
 

@@ -44,6 +44,7 @@ _OUR_THREADS = ("PADDLEGEN_NUM_THREADS",)
 _ALL_THREADS = (*_OUR_THREADS, *System.thread_variables)
 # Paddle's MKL takes a slow path on AMD unless told otherwise. On Intel the same switch would rule out AVX-512.
 _PADDLE_MKL = {"MKL_DEBUG_CPU_TYPE": "5"} if cpu_info().get("vendor_id") == "AuthenticAMD" else {}
+_PADDLEX_OFFLINE = {"PADDLE_PDX_DISABLE_MODEL_SOURCE_CHECK": "True"}
 # On a CPU with bf16 instructions, that type doubles torch's speed on prompts.
 _TORCH_TYPES = tuple(Setting(dtype, {"dtype": dtype}) for dtype in ("float32", "bfloat16"))
 
@@ -144,9 +145,11 @@ SYSTEMS = {
         _native("paddlegen-llm", ".llm"),
         _native("paddlegen-llm-int8", ".llm", quantize="int8"),
         _native("paddlegen-llm-batch", ".llm", one_call=True),
+        _native("paddlegen-llm-int8-bf16", ".llm", quantize="int8", compute_dtype="bfloat16"),
         _server("paddlegen-server"),
         _server("paddlegen-server-stream", stream=True),
         System("paddlenlp", ".paddlenlp", "paddlenlp", (Setting("", {}, _PADDLE_MKL, ("paddlenlp",)),)),
+        System("paddlex", ".paddlex", "paddlex", (Setting("", {}, _PADDLE_MKL | _PADDLEX_OFFLINE),)),
         System("transformers", ".transformers", "peers", _TORCH_TYPES),
         System("transformers-float32", ".transformers", "peers", _TORCH_TYPES[:1]),
         _ctranslate2("ctranslate2", "float32"),

@@ -59,11 +59,11 @@ class Worker:
             raise Failure(answer["error"])
         return answer
 
-    def generate(self, workload: Workload, prompts: list[list[int]], end_token: int) -> dict[str, Any]:
+    def generate(self, workload: Workload, prompts: list[list[int]], end_token: int | None) -> dict[str, Any]:
         """Run the workload once, and make sure that all of it was done. The answer gains a `rate`."""
         lengths, may_end = [new for _, new in workload.shapes], workload.task is not None
         shape = {"lengths": lengths, "may_end": may_end, "beams": workload.beams, "later": workload.counts == "later"}
-        options = {"options": workload.options, "own_options": workload.own_options}
+        options = {"options": workload.options, "own_options": workload.own_options, "picture": workload.picture}
         answer = self.ask("generate", prompts=prompts, **options, **shape)
         # A row that ended early may come back padded to full length.
         made = [[*row, end_token].index(end_token) for row in answer["rows"]]

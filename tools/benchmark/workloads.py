@@ -12,6 +12,8 @@ class Model:
     hub_name: str | None = None
     # Every system continues this prompt once, to show that they all run the same model.
     probe: tuple[int, ...] = ()
+    # For random weights that several systems must read: the converter that writes them, in the peers' environment.
+    written_by: str | None = None
 
 
 # "The capital of France is", in each model's ids.
@@ -24,8 +26,11 @@ LARGE = Model("smollm2-1.7b", "HuggingFaceTB/SmolLM2-1.7B-Instruct", SMOLLM.prob
 GRANITE = Model("granite-1b-a400m", "ibm-granite/granite-3.1-1b-a400m-instruct", (1318, 18926, 432, 45600, 438))
 # The shapes of ERNIE-4.5-21B-A3B, and a Qwen3.5 that has only linear attention.
 ERNIE, LINEAR = Model("ernie-21b"), Model("tiny-linear")
+SMOLVLM = Model("smolvlm-256m", "HuggingFaceTB/SmolVLM-256M-Instruct")
+PADDLEOCR_VL = Model("paddleocr-vl", written_by="paddleocr_vl")
 
 _SMALL_PROMPT, _SMALL_NEW = 64, 8
+_SMALL_PICTURE = (448, 56)  # flat, since SmolVLM stretches any picture to the same longer side
 _HEAT_DIVISOR, _HEAT_PROMPT = 8, 256
 # In a mixed workload, the longest prompt and answer are so many times the shortest.
 _PROMPT_SPREAD, _NEW_SPREAD = 32, 16
@@ -52,13 +57,15 @@ class Workload:
     # A chat message in texts/, in place of random ids. Its answer may end before `new` tokens: one that is forced
     # to go on repeats itself, which would flatter speculation.
     task: str | None = None
+    # The width and height of a picture, which with a short question takes the place of the prompt.
+    picture: tuple[int, int] | None = None
     # One call takes so long that a small one must do to warm up.
     long: bool = False
 
     @property
     def is_uniform(self) -> bool:
         """Whether `batch`, `prompt` and `new` tell all the work of a call."""
-        return not (self.mixed or self.prefix or self.task)
+        return not (self.mixed or self.prefix or self.task or self.picture)
 
     @property
     def shapes(self) -> list[tuple[int, int]]:
@@ -78,7 +85,8 @@ class Workload:
         """The same kind of call, with few tokens."""
         prompt = min(self.prompt, _SMALL_PROMPT // 2 if self.mixed else _SMALL_PROMPT)
         new = min(self.new, _SMALL_NEW * 2 if self.mixed else _SMALL_NEW)
-        return replace(self, prompt=prompt, new=new, prefix=self.prefix * prompt // self.prompt)
+        picture = self.picture and _SMALL_PICTURE
+        return replace(self, prompt=prompt, new=new, prefix=self.prefix * prompt // self.prompt, picture=picture)
 
     def for_heat(self) -> "Workload":
         """A short call that ranks settings as the whole one would: its prompt and its answer shrink alike."""
@@ -132,6 +140,9 @@ WORKLOADS = {
         Workload("360m-edit-code", SMOLLM_360M, new=128, task="edit-code"),
         Workload("360m-free-text", SMOLLM_360M, new=128, task="free-text"),
         Workload("mixed64", batch=64, prompt=512, new=256, mixed=True, long=True),
+        Workload("smolvlm-photo", SMOLVLM, new=128, picture=(1024, 768), long=True),
+        Workload("ocr-paragraph", PADDLEOCR_VL, new=128, picture=(896, 280), long=True),
+        Workload("ocr-page", PADDLEOCR_VL, new=128, picture=(1240, 1754), long=True),
         Workload("greedy32", batch=32),
         Workload("options32", batch=32, options={"do_sample": True}, own_options=_OWN_OPTIONS),
         Workload("new-prefix", prompt=1016, new=1, counts="prompt"),

@@ -39,6 +39,8 @@ class Job:
     own_options: list[dict[str, Any]]
     # Set only where the steps are timed apart from the prompt.
     clock: Clock | None
+    # The width and height of a picture to ask about. The prompts then only seed its content.
+    picture: list[int] | None = None
 
     @property
     def new(self) -> int:

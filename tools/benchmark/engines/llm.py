@@ -7,6 +7,7 @@ from typing import Any
 
 from paddlegen import LLM
 
+from ..pictures import conversation
 from . import Call, Job
 from .paddlegen import keywords_for, versions
 
@@ -20,6 +21,9 @@ class Engine:
         self._llm, self._one_call = LLM(folder, **options), one_call
 
     def prepare(self, job: Job) -> Call:
+        if job.picture:
+            messages = conversation(job)
+            return lambda: [list(self._llm.chat(messages, **keywords_for(job, job.new)).token_ids)]
         if self._one_call:
             return lambda: [list(x.token_ids) for x in self._llm.generate(job.prompts, **keywords_for(job, job.new))]
 
