@@ -6,15 +6,18 @@ needs root and iproute2. The wire between the hosts is two TUN devices, whose pa
 
 import contextlib
 import fcntl
+import functools
 import json
 import os
 import queue
+import statistics
 import struct
 import subprocess
 import sys
 import tempfile
 import threading
 import time
+import timeit
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -23,6 +26,7 @@ MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 LAYOUTS = [{"tensor": 4}, {"tensor": 2, "pipeline": 2}]
 DELAYS = (0.0, 0.001)  # seconds, each way
 _PROMPT, _NEW = list(range(300, 364)), 16
+_SUM_KILOBYTES = (4, 64, 1024)
 _TUNSETIFF, _TUN_WITHOUT_HEADER = 0x400454CA, 0x1001
 
 
@@ -78,6 +82,21 @@ def generate(model: Any, count: int) -> tuple[list[int], float]:
     return ids, time.perf_counter() - start
 
 
+def time_sums(axis: Any) -> dict[str, float]:
+    """Milliseconds for a sum, by its size and by what carries it between the hosts."""
+    import paddle
+
+    from paddlegen.parallel import cpu_axis
+
+    usual, found = cpu_axis._SMALL_BYTES, {}
+    for kilobytes in _SUM_KILOBYTES:
+        for carrier, cpu_axis._SMALL_BYTES in {"links": sys.maxsize, "gloo": 0}.items():
+            seconds = timeit.repeat(functools.partial(axis.sum, paddle.ones([kilobytes * 256])), number=1, repeat=15)
+            found[f"{kilobytes} KB on {carrier}"] = round(statistics.median(seconds) * 1000, 1)
+    cpu_axis._SMALL_BYTES = usual
+    return found
+
+
 def rank(folder: Path, degrees: dict[str, int]) -> None:
     """The stages are files, since the ranks and their controller share a file system but no network."""
     import paddlegen
@@ -89,8 +108,9 @@ def rank(folder: Path, degrees: dict[str, int]) -> None:
         wait_for(folder / f"start {stage}")
         prompt = min(generate(model, 1)[1] for _ in range(3))
         ids, whole = min((generate(model, 1 + _NEW) for _ in range(3)), key=lambda each: each[1])
+        sums = time_sums(mesh.tensor) if mesh.tensor.size == 4 else {}
         if mesh.rank == 0:
-            publish(folder / f"end {stage}", [ids, len(_PROMPT) / prompt, _NEW / (whole - prompt)])
+            publish(folder / f"end {stage}", [ids, len(_PROMPT) / prompt, _NEW / (whole - prompt), sums])
     try:
         while True:
             generate(model, 100)
@@ -128,8 +148,10 @@ def job(degrees: dict[str, int], wanted: list[int]) -> None:
             stack.callback(launcher.terminate)  # it then ends its ranks
         for stage, wire.delay in enumerate(DELAYS):
             publish(folder / f"start {stage}", None)
-            ids, prefill, decode = wait_for(folder / f"end {stage}")
+            ids, prefill, decode, sums = wait_for(folder / f"end {stage}")
             print(f"{degrees}, {wire.delay * 1000:g} ms: prefill {prefill:.0f} and decode {decode:.1f} tokens a second")
+            for name, milliseconds in sums.items():
+                print(f"  a sum of {name}: {milliseconds} ms")
             if ids != wanted:
                 raise SystemExit(f"The tokens are {ids}, but one process gives {wanted}.")
         time.sleep(1)

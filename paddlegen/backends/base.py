@@ -164,8 +164,8 @@ class Backend(ABC):
     @abstractmethod
     def cache_storage(self, shape: CacheShape, block_size: int) -> CacheStorage: ...
 
-    def state_storage(self, shape: StateShape) -> StateStorage:
-        raise InputError(f"The {self.name} backend cannot hold a recurrent state.")
+    @abstractmethod
+    def state_storage(self, shape: StateShape) -> StateStorage: ...
 
     def cache_budget(self) -> int:
         """The bytes that a long-lived engine's cache may take, unless the user says."""

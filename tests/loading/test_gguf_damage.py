@@ -114,7 +114,9 @@ def test_random_bytes_in_the_table_of_tensors(path, attempt):  # noqa: F811
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["llama-rope-yarn", "llama-rope-llama3", "cohere", "gpt2", "deepseek_v3", "qwen3_5_moe"])
+@pytest.mark.parametrize(
+    "name", ["llama-rope-yarn", "llama-rope-llama3", "cohere", "gpt2", "deepseek_v3", "qwen3_5_moe"]
+)
 def test_random_metadata(tmp_path, attempt, name):  # noqa: F811
     rng, (metadata, tensors), loaded = random.Random(name), tiny_contents(name), []
     keys = [*list(metadata)[1:], "split.count", "general.sampling.top_k", "tokenizer.ggml.eos_token_id"]

@@ -156,8 +156,7 @@ def main(folder):
         )
         found[mode, "streamed"] = streamer.steps
         found[mode, "thoughts"] = thinking(plan["models"][0][0], mesh)
-        if mesh.pipeline.size == 1:
-            found[mode, "traces"] = traces(model)
+        found[mode, "traces"] = traces(model)
     for index, (source, options, keep) in enumerate(plan["saved"]):
         load_model(source, parallel=mesh, **options).save_pretrained(folder / f"saved {index}", keep_quantized=keep)
     (folder / f"{mesh.rank}.pickle").write_bytes(pickle.dumps(found))

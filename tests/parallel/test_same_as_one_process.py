@@ -106,8 +106,7 @@ def test_logits_loss_and_tokens(layout, folder_of, tmp_path, load):
             assert_same(own[mode, "unseeded"], found[0][mode, "unseeded"], (layout, mode, rank, "unseeded"))
             assert_same(own[mode, "thoughts"], cases.thinking(folder_of("llama")), (layout, mode, rank, "thoughts"))
             assert own[mode, "streamed"] == (streamer.steps if rank == 0 else [])
-            if "pipeline" not in degrees:
-                assert_same(own[mode, "traces"], cases.traces(llama), (layout, mode, rank, "traces"))
+            assert_same(own[mode, "traces"], cases.traces(llama), (layout, mode, rank, "traces"))
     for index, (source, options, keep) in enumerate(saved):
         load_model(source, **options).save_pretrained(tmp_path / "alone", keep_quantized=keep)
         for file in (tmp_path / "alone").iterdir():
