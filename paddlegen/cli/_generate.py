@@ -65,7 +65,8 @@ def generate(
     _check_system(system, chat or bool(images), [one for one in prompts if not image_field(one)])
     with contextlib.ExitStack() as stack:
         tokenizer = load_tokenizer(model, loading) if exported is None else exported.tokenizer
-        processor = load_image_processor(model, loading) if exported is None else None
+        may_show = images or any(image_field(one) or "messages" in one.fields for one in prompts)
+        processor = load_image_processor(model, loading) if may_show and exported is None else None
         prompts = with_images(prompts, processor, images, source)
         _check_system(system, chat, prompts)
         parses = loading.get("parse_special_tokens", False)

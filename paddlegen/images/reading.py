@@ -8,7 +8,6 @@ import os
 import re
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
-from urllib.parse import unquote_to_bytes
 
 import numpy as np
 
@@ -20,6 +19,12 @@ if TYPE_CHECKING:
 MOST_PIXELS = 64_000_000  # an A4 page at 600 dpi has 35 million
 # Pillow knows many more, of which some start other programs.
 _FORMATS = ("PNG", "JPEG", "WEBP", "TIFF", "GIF", "BMP")
+_ORIENTATION = 0x0112  # EXIF's tag
+_TURNS = dict(
+    enumerate(
+        ("FLIP_LEFT_RIGHT", "ROTATE_180", "FLIP_TOP_BOTTOM", "TRANSPOSE", "ROTATE_270", "TRANSVERSE", "ROTATE_90"), 2
+    )
+)
 _DATA_URL = re.compile(r"\s*data:([^,]{0,200}),", re.IGNORECASE)
 _ADDRESS = re.compile(r"\s*[a-z][a-z0-9+.-]+://", re.IGNORECASE)
 
@@ -27,7 +32,6 @@ _ADDRESS = re.compile(r"\s*[a-z][a-z0-9+.-]+://", re.IGNORECASE)
 def _pillow() -> Any:
     try:
         import PIL.Image
-        import PIL.ImageOps
     except ImportError:
         raise MissingDependencyError("Images need Pillow. Install paddlegen's `vision` extra.") from None
     return PIL
@@ -37,13 +41,14 @@ def data_of(url: str) -> bytes | None:
     """The bytes of a `data:` URL, or None for any other text. Its media type is not trusted, and so not read."""
     if not (header := _DATA_URL.match(url)):
         return None
-    data = unquote_to_bytes(url[header.end() :])
-    return from_base64(data) if header[1].lower().rstrip().endswith("base64") else data
+    if not header[1].lower().rstrip().endswith("base64"):
+        raise InputError("A data: URL must be in base64, as in data:image/png;base64,...")
+    return from_base64(url[header.end() :])
 
 
-def from_base64(text: bytes) -> bytes:
+def from_base64(text: str) -> bytes:
     """Takes line breaks, missing padding and the URL-safe alphabet too."""
-    digits = text.translate(None, b" \t\r\n").rstrip(b"=")
+    digits = text.encode("ascii", "replace").translate(None, b" \t\r\n").rstrip(b"=")
     try:
         return base64.b64decode(digits + b"=" * (-len(digits) % 4), altchars=b"-_", validate=True)
     except binascii.Error as error:
@@ -129,7 +134,10 @@ def _upright_rgb(image: "Image") -> "Image":
     pillow = _pillow()
     if image.mode in ("I", "F"):
         raise InputError("Its pixels are signed or 32-bit numbers, which have no fixed white. Save it in 8 or 16 bits.")
-    image = pillow.ImageOps.exif_transpose(image)
+    image.load()  # which turns a TIFF, and drops its orientation
+    # Not `exif_transpose`, which also writes the EXIF data again, and fails on odd tags that do not matter here.
+    if (turn := _TURNS.get(image.getexif().get(_ORIENTATION, 1))) is not None:
+        image = image.transpose(pillow.Image.Transpose[turn])
     if image.mode.startswith("I;16"):
         # Pillow would clip these at 255, and so make nearly all of them white.
         wide = np.asarray(image)

@@ -79,7 +79,7 @@ class ImageTextConfig(RotaryConfig):
         # Either place may state tying, while the other has its class's default. A stored head outranks both.
         tied = {"tie_word_embeddings": True} if fields.get("tie_word_embeddings") else {}
         text = {name: value for name, value in text.items() if value is not None or name not in fields}
-        super().__init__(**fields | text | tied, vision_config=vision_config)
+        super().__init__(**fields | text | tied | {"vision_config": vision_config})
 
     @property
     def text_config(self) -> "ImageTextConfig":

@@ -71,5 +71,5 @@ def _image_in(part: Mapping[str, Any], number: int) -> Any:
         raise InputError(f"An image part of message {number} has both {field!r} and {others[0]!r}.")
     value = part.get(field)
     if field == "base64" and isinstance(value, str) and not value.startswith("data:"):
-        return from_base64(value.encode())
+        return from_base64(value)
     return value.get("url") if isinstance(value, Mapping) else value

@@ -5,7 +5,7 @@ import json
 from collections.abc import Mapping
 from typing import Any
 
-from paddlegen.errors import InputError
+from paddlegen.errors import InputError, PaddlegenError
 from paddlegen.text import _chat_template
 from paddlegen.text.image_parts import IMAGE_MARK, parts_of
 
@@ -104,7 +104,7 @@ def _shows(template: str, role: str, form: str) -> bool:
     variables = {"bos_token": "", "eos_token": "", "tools": None, "documents": None, "add_generation_prompt": False}
     try:
         text = _chat_template.render(template, conversation, False, variables)
-    except InputError:
+    except PaddlegenError:
         return False
     # A template that expects text prints the list of parts itself, quotes and all.
     return _PROBE in text and not (form == "parts" and (f"'{_PROBE}'" in text or f': "{_PROBE}"}}' in text))

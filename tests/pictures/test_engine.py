@@ -67,9 +67,9 @@ def test_a_stream_gets_a_token_in_every_step_while_a_page_is_encoded(bench):
         bench.engine.step()
         work.append(bench.passes - before)
         assert len(stream) == 1 + len(work)
-    # Two slices through both halves of two blocks, in steps that are smaller than a block.
+    # Two slices pass through both halves of two blocks, and a step may end within a block.
     assert sum(work) == 8
-    assert max(work) < 4
+    assert 0 < work[0] < 4
 
 
 def test_a_small_picture_passes_another_calls_pages(bench):

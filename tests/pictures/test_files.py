@@ -93,7 +93,7 @@ def test_exif_turns_it_upright(form):
         (exif := Image.Exif())[0x0112] = orientation
         stored = CLEAN.transpose(Image.Transpose[turn])
         data = tiff(stored, exif=exif) if form == "TIFF" else saved(stored, form, exif=exif)
-        for given in (data, Image.open(io.BytesIO(data))):
+        for given in (data, *[Image.open(io.BytesIO(data))] * 2):
             assert np.abs(read(given).astype(int) - PIXELS).max() <= 4 * (form == "JPEG"), orientation
 
 
@@ -136,6 +136,7 @@ def png_that_claims(width, height):
         (png_that_claims(10**6, 10**6), "more than the 64,000,000"),
         (tiff(CLEAN, save_all=True, append_images=[noise(9, 9)]), "several pages"),
         ("data:image/png;base64,!!!!", "not base64"),
+        ("data:image/png,%89PNG", "must be in base64"),
         ("nowhere/a.png", r"\(nowhere/a.png\) cannot be read: No such file"),
         ("http://127.0.0.1/a.png", "fetches no address"),
         (np.zeros((3, 9, 9), np.float32), "must be uint8"),

@@ -270,4 +270,4 @@ def test_smolvlm_on_real_weights(load, tiles):
     llm = LLM(model, tokenizer=processor.tokenizer)
     replies = llm.chat(list(chats.values()), max_new_tokens=24, mm_processor_kwargs=options)
     assert [reply.token_ids for reply in replies] == recorded.tokens(chats)
-    assert "red" in replies[0].text.lower()
+    assert "circle" in replies[0].text

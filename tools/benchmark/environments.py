@@ -17,6 +17,7 @@ REQUIREMENTS = {
         "gguf",
         "sentencepiece",
         "protobuf",
+        "pillow",
         "llama-cpp-python",
     ),
     "openvino": ("torch==2.13.0", "openvino-genai", "optimum-intel[openvino]"),
