@@ -131,7 +131,7 @@ class _StrictModel(BaseModel):
 
 
 class _ContentPart(_StrictModel):
-    type: Literal["text", "image_url"]  # the second is here only for a refusal's sake
+    type: Literal["text"]
     text: str
 
 
@@ -157,11 +157,14 @@ class _ImagePart(_StrictModel):
         return data
 
 
-def _plain_part(value: Any, *within: str | int) -> dict[str, Any]:
-    if isinstance(value, dict) and value.get("type") == "image_url":
-        place = ".".join(map(str, (*within, "image_url", "url")))
-        return {"type": "image", "image": _ImagePart.checked(value, *within).data(place)}
-    return {"type": "text", "text": _ContentPart.checked(value, *within).text}
+def _plain_part(value: Any, images: bool, *within: str | int) -> dict[str, Any]:
+    """`images` says whether the model reads them."""
+    place, kind = ".".join(map(str, within)), value.get("type") if isinstance(value, dict) else None
+    if kind not in ("image", "image_url", "input_image"):
+        return {"type": "text", "text": _ContentPart.checked(value, *within).text}
+    if not images:
+        raise Refusal(f"{place}.type: Input should be 'text', since this model reads no pictures.", f"{place}.type")
+    return {"type": "image", "image": _ImagePart.checked(value, *within).data(f"{place}.image_url.url")}
 
 
 class _Function(_StrictModel):
@@ -188,21 +191,28 @@ class _Message(_StrictModel):
     tool_calls: Annotated[list[_ToolCall], _at_most(_MOST_TOOLS)] | None = None
     tool_call_id: str | None = None
 
-    def plain(self, index: int) -> dict[str, Any]:
+    def plain(self, index: int, images: bool) -> dict[str, Any]:
         role = "system" if self.role == "developer" else self.role
         reasoning = one_of({"reasoning_content": self.reasoning_content, "reasoning": self.reasoning})
         message = {
-            **{"role": role, "content": self._text(index), "name": self.name, "reasoning_content": reasoning},
+            **{
+                "role": role,
+                "content": self._content(index, images),
+                "name": self.name,
+                "reasoning_content": reasoning,
+            },
             "tool_calls": [call.plain() for call in self.tool_calls] if self.tool_calls else None,
             "tool_call_id": self.tool_call_id,
         }
         return {name: value for name, value in message.items() if value is not None}
 
-    def _text(self, index: int) -> Any:
+    def _content(self, index: int, images: bool) -> Any:
         if self.role == "tool" and isinstance(self.content, dict):
             return self.content
         if isinstance(self.content, list):
-            parts = [_plain_part(part, "messages", index, "content", at) for at, part in enumerate(self.content)]
+            parts = [
+                _plain_part(part, images, "messages", index, "content", at) for at, part in enumerate(self.content)
+            ]
             return parts if any("image" in part for part in parts) else "\n".join(part["text"] for part in parts)
         if self.content is None and self.role != "assistant":
             raise Refusal("Only an assistant's message may be without content.", "messages")
@@ -385,9 +395,11 @@ class Conversation(_StrictModel):
             raise Refusal(f"tools is longer than {_LARGEST_GRAMMAR} characters.", "tools")
         return {name: getattr(self, name) for name in ("tools", "tool_choice", "parallel_tool_calls")}
 
-    def plain_messages(self) -> list[dict[str, Any]]:
+    def plain_messages(self, images: bool) -> list[dict[str, Any]]:
         # One at a time, so that a long conversation neither holds the GIL nor keeps an object for each message.
-        return [_Message.checked(each, "messages", index).plain(index) for index, each in enumerate(self.messages)]
+        return [
+            _Message.checked(each, "messages", index).plain(index, images) for index, each in enumerate(self.messages)
+        ]
 
 
 class ChatBody(Body, Conversation):

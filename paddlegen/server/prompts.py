@@ -15,7 +15,6 @@ from paddlegen.server.exchange import LongObject
 from paddlegen.server.fields import (
     Body,
     ChatBody,
-    Conversation,
     Detokenize,
     TextBody,
     TokenizeChat,
@@ -35,6 +34,7 @@ class Prompts:
     def __init__(self, llm: LLM) -> None:
         self._llm, self._tokenizer, self._context = llm, llm.tokenizer, llm.model.context_length
         self._template, self._thought_end = Template(llm.tokenizer), Style.of(llm.tokenizer).thought.close
+        self._reads_images = llm.model._network.tower is not None
         defaults = model_defaults(llm.model)
         self._own_ends = as_lists(default_tokens(defaults, llm.tokenizer).get("eos_token_id", defaults.eos_token_id))
 
@@ -68,7 +68,7 @@ class Prompts:
             variables = self._template.variables(body)
             options = self._llm._intake.options(body.tool_options(), True, variables) if body.tools else None
             images = self._llm._images_with(body.mm_processor_kwargs, chat=True)
-            ids, _ = self._llm._encode_chat(self._plain_messages(body), variables, options, images)
+            ids, _ = self._llm._encode_chat(body.plain_messages(self._reads_images), variables, options, images)
         else:
             ids = self._tokenizer.encode(body.prompt, add_special_tokens=body.add_special_tokens)
         names = self._tokenizer.convert_ids_to_tokens(ids) if body.return_token_strs else None
@@ -104,16 +104,8 @@ class Prompts:
 
     def _messages(self, body: ChatBody) -> list[dict[str, Any]]:
         self._check_length(len(body.messages))
-        messages = self._plain_messages(body)
+        messages = body.plain_messages(self._reads_images)
         self._check_text("\n".join(_without_thought(message, self._thought_end) for message in messages))
-        return messages
-
-    def _plain_messages(self, body: Conversation) -> list[dict[str, Any]]:
-        messages = body.plain_messages()
-        for index, message in enumerate(messages if self._llm.model._network.tower is None else ()):
-            if isinstance(parts := message["content"], list):
-                place = f"messages.{index}.content.{[part['type'] for part in parts].index('image')}.type"
-                raise Refusal(f"{place}: Input should be 'text', since this model reads no pictures.", place)
         return messages
 
     def _text_prompt(self, prompt: str | list[int], add_special_tokens: bool) -> str | list[int]:
