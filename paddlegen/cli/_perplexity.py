@@ -37,11 +37,13 @@ def perplexity(
 
     Every token but the first is scored once, given the tokens before it in its window.
     """
+    import numpy as np  # not at the top, to keep --help quick
+
     if parallel.get("data_parallel", 1) > 1:
         raise click.UsageError("perplexity scores one text, so it does not go with --data-parallel.")
     layout = spread(parallel)
     tokenizer = load_tokenizer(model, loading)
-    ids = _read_ids(file, tokenizer) if is_first_rank() else []
+    ids = np.asarray(_read_ids(file, tokenizer) if is_first_rank() else [])
     network = load_model(model, loading, layout)
     ids = network._network.mesh.world.broadcast_object(ids)
     if network.config.is_encoder_decoder:
@@ -77,10 +79,10 @@ def _read_ids(file: str, tokenizer: Any) -> Sequence[int]:
     return ids
 
 
-def _windows(ids: Sequence[int], size: int, stride: int, keeps_first: bool) -> Iterator[tuple[list[int], int]]:
+def _windows(ids: Any, size: int, stride: int, keeps_first: bool) -> Iterator[tuple[list[int], int]]:
     """Each window's tokens, and how many at its end are scored."""
     done = 1
     for end in itertools.chain(range(size, len(ids), stride), [len(ids)]):
-        row = list(ids[max(0, end - size) : end])
-        yield [ids[0], *row[1:]] if keeps_first else row, end - done
+        row = ids[max(0, end - size) : end].tolist()
+        yield [int(ids[0]), *row[1:]] if keeps_first else row, end - done
         done = end

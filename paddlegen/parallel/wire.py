@@ -33,7 +33,7 @@ _CONTAINERS: dict[str, Callable[[Any], Any]] = {
 
 
 def _refuse(value: Any) -> NoReturn:
-    raise ParallelError(f"A {type(value).__name__} cannot be sent to another rank.")
+    raise ParallelError(f"A value of type {type(value).__name__} cannot be sent to another rank.")
 
 
 def encode(value: Any, otherwise: Callable[[Any], Any] = _refuse) -> bytes:
@@ -131,7 +131,8 @@ def _error(module: str, name: str, arguments: list[Any], attributes: dict[str, A
     kind = vars(sys.modules[module]).get(name) if module in sys.modules else None
     if not isinstance(kind, type) or not issubclass(kind, Exception):
         return ParallelError(f"Another rank raised {name}: {', '.join(map(str, arguments))}")
-    error = kind.__new__(kind, *arguments)
+    # An OSError has fields of its own, which another base class would not allocate.
+    error = (OSError if issubclass(kind, OSError) else kind).__new__(kind, *arguments)
     error.args = tuple(arguments)
     vars(error).update(attributes)
     return error

@@ -106,7 +106,7 @@ def test_bfloat16_is_widened_on_a_gpu_that_lacks_it(monkeypatch, recwarn, capabi
 
 @pytest.mark.filterwarnings("ignore::UserWarning")
 def test_a_saved_program_keeps_the_collectives_for_nccl(tmp_path):
-    axis = GroupAxis("tensor", SimpleNamespace(ranks=[0, 1], id=7), SimpleNamespace(rank=1))
+    axis = GroupAxis("tensor", [0, 1], SimpleNamespace(rank=1), SimpleNamespace(ranks=[0, 1], id=7))
     shapes = []
 
     @paddle.jit.not_to_static

@@ -10,9 +10,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from paddlegen import errors
 from paddlegen.decoding.results import Done, FinishReason, Result, Token
 from paddlegen.decoding.sequence import Prompt
-from paddlegen.errors import OptionError, ParallelError
+from paddlegen.errors import ParallelError
 from paddlegen.parallel.wire import decode, encode, portable
 
 KEYS = st.none() | st.booleans() | st.integers() | st.floats(allow_nan=False) | st.text() | st.binary()
@@ -47,7 +48,10 @@ class Picky(Exception):
         self.code = code
 
 
-@pytest.mark.parametrize("error", [OptionError("no"), KeyError("k"), OSError(28, "Full"), Picky(3, "why")], ids=repr)
+OURS = [kind("no") for kind in vars(errors).values() if isinstance(kind, type) and issubclass(kind, Exception)]
+
+
+@pytest.mark.parametrize("error", [*OURS, KeyError("k"), OSError(28, "Full"), Picky(3, "why")], ids=repr)
 def test_an_error_keeps_its_type_and_text(error):
     copy = portable(error)
     assert (type(copy), str(copy), vars(copy)) == (type(error), str(error), vars(error))
@@ -59,7 +63,7 @@ def test_any_other_error_keeps_its_text():
 
 
 def test_other_objects_are_refused_on_both_sides():
-    with pytest.raises(ParallelError, match="A function cannot be sent"):
+    with pytest.raises(ParallelError, match="type function cannot be sent"):
         encode([lambda: None])
     for module, name in [("pathlib", "Path"), ("paddlegen.llm", "LLM"), ("paddlegen.hub", "Path")]:
         text = json.dumps({"ours": [module, name, ["x"]]}).encode()

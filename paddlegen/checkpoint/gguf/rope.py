@@ -6,6 +6,7 @@ from typing import Any
 from paddlegen.backends.dtypes import convert
 from paddlegen.checkpoint.gguf.keys import Keys
 from paddlegen.checkpoint.gguf.tensors import ROPE_FACTORS, entry_of
+from paddlegen.errors import CheckpointError
 
 _YARN = {"beta_fast": float, "beta_slow": float, "truncate": bool}
 
@@ -52,4 +53,14 @@ def _yarn(key: Keys, factor: float, latent: bool) -> dict[str, Any]:
 
 
 def _divisors(key: Keys, name: str) -> list[float]:
-    return convert(entry_of(key.tensors[name]).read(), "float32").ravel().tolist() if name in key.tensors else []
+    if name not in key.tensors:
+        return []
+    entry = entry_of(key.tensors[name])
+    divisors = convert(entry.read(), "float32").ravel().tolist()
+    head_dim = key("attention.key_length", int, key("embedding_length") // max(key("attention.head_count"), 1))
+    count = key("rope.dimension_count", int, head_dim) // 2
+    if len(divisors) != count:
+        raise CheckpointError(f"{name} in {entry.file} must give rope a factor for each of its {count} frequencies.")
+    if not all(0 < each < math.inf for each in divisors):
+        raise CheckpointError(f"{name} in {entry.file} must have a positive number for each factor.")
+    return divisors
