@@ -195,12 +195,10 @@ class _Message(_StrictModel):
         role = "system" if self.role == "developer" else self.role
         reasoning = one_of({"reasoning_content": self.reasoning_content, "reasoning": self.reasoning})
         message = {
-            **{
-                "role": role,
-                "content": self._content(index, images),
-                "name": self.name,
-                "reasoning_content": reasoning,
-            },
+            "role": role,
+            "content": self._content(index, images),
+            "name": self.name,
+            "reasoning_content": reasoning,
             "tool_calls": [call.plain() for call in self.tool_calls] if self.tool_calls else None,
             "tool_call_id": self.tool_call_id,
         }

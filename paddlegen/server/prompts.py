@@ -12,15 +12,7 @@ from paddlegen.llm import LLM
 from paddlegen.server.echo import Echo
 from paddlegen.server.errors import Refusal
 from paddlegen.server.exchange import LongObject
-from paddlegen.server.fields import (
-    Body,
-    ChatBody,
-    Detokenize,
-    TextBody,
-    TokenizeChat,
-    TokenizeText,
-    read_json,
-)
+from paddlegen.server.fields import Body, ChatBody, Detokenize, TextBody, TokenizeChat, TokenizeText, read_json
 from paddlegen.server.template import Template
 from paddlegen.text.incremental import IncrementalDecoder
 from paddlegen.text.reasoning import Style

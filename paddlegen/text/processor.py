@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from paddlegen import _paddle
+from paddlegen.checkpoint.folder import staged
 from paddlegen.checkpoint.opening import FILE_OPTIONS, open_checkpoint
 from paddlegen.errors import InputError, OptionError
 from paddlegen.images.auto import image_processor_of, save_image_processor
@@ -77,7 +78,11 @@ class Processor:
         return batch if return_dict else batch["input_ids"]
 
     def save_pretrained(self, folder: str | os.PathLike[str]) -> None:
-        self.tokenizer.save_pretrained(folder)
+        """Writes files that transformers loads too. Its processors want the image token, and the template by itself."""
+        self.tokenizer._save(folder, {"image_token": self.image_token})
+        if isinstance(self.tokenizer.chat_template, str):
+            with staged(folder) as stage:
+                (stage / "chat_template.jinja").write_text(self.tokenizer.chat_template, encoding="utf-8")
         save_image_processor(self.image_processor, folder)
 
 

@@ -240,6 +240,9 @@ class Tokenizer:
 
     def save_pretrained(self, folder: str | os.PathLike[str]) -> None:
         """Writes tokenizer.json and tokenizer_config.json, which transformers loads too."""
+        self._save(folder, {})
+
+    def _save(self, folder: str | os.PathLike[str], further_settings: dict[str, Any]) -> None:
         templates: Any = self.chat_template
         if isinstance(templates, dict):
             templates = [{"name": name, "template": template} for name, template in templates.items()]
@@ -251,6 +254,7 @@ class Tokenizer:
             "chat_template": templates,
             **self._special_tokens,
             **{name: getattr(self, name) for name in kept},
+            **further_settings,
         }
         texts = {"tokenizer.json": self._spec_json, "tokenizer_config.json": json.dumps(config, indent=2)}
         Path(folder).mkdir(parents=True, exist_ok=True)

@@ -83,6 +83,8 @@ def test_a_saved_model_and_processor_load_again(parts_of, folder_of, tmp_path, f
     model, processor = parts_of(family)
     model.save_pretrained(tmp_path)
     processor.save_pretrained(tmp_path)
+    assert json.loads((tmp_path / "tokenizer_config.json").read_text())["image_token"] == processor.image_token
+    assert (tmp_path / "chat_template.jinja").read_text() == processor.tokenizer.chat_template
     saved, published = (read_safetensors(each / "model.safetensors")[1] for each in (tmp_path, folder_of(family)))
     unused = {name for name in published if "packing" in name or ".head." in name}
     assert saved.keys() == published.keys() - unused
