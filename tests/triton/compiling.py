@@ -96,12 +96,12 @@ def launch_experts(backend, layout, counts):
 
 
 def launch_other_layers(backend):
-    """Gemma 2's, Phi-3's and PaddleOCR-VL's attention, DeepSeek-V3's router, and the operations without weights."""
+    """PaddleOCR-VL's, Gemma 2's and Phi-3's attention, DeepSeek-V3's router, and the operations without weights."""
     empty, ones = backend.device.empty, functools.partial(np.ones, dtype=np.float32)
     for spec in (
+        AttentionSpec(16, 2, 128, 0.1, rope=Rope(ones(64), sections=(16, 24, 24))),
         AttentionSpec(16, 8, 256, 0.0625, window=4096, rope=Rope(ones(128)), softcap=50.0),
         AttentionSpec(32, 32, 96, 0.1, rope=Rope(ones(48), long_frequencies=ones(48))),
-        AttentionSpec(16, 2, 128, 0.1, rope=Rope(ones(64), sections=(16, 24, 24))),
     ):
         cache = CacheSpec("decoder", spec.kv_heads, spec.head_dim)
         pool = BlockPool(backend.cache_storage(CacheShape(1, spec.kv_heads, spec.head_dim), 16))
