@@ -13,6 +13,7 @@ from paddlegen.decoding.results import Done
 from paddlegen.engine import loops, replicas
 from paddlegen.engine.request import EngineRequest
 from paddlegen.errors import InputError, OptionError
+from paddlegen.export.runner import ExportedModel, for_engine, is_export
 from paddlegen.generation import intake
 from paddlegen.generation.scoring import Score, ScoringPlan, score_of, scoring_rows
 from paddlegen.generation.text_requests import TextIntake, TextOptions, describe, naming
@@ -36,7 +37,7 @@ _CACHE_BYTES = _Default(2 << 30)
 class LLM:
     """A model and its tokenizer behind a continuous-batching engine. Threads may share one.
 
-    model: a folder, a hub name, or a loaded model.
+    model: a folder, a hub name, a loaded model, or an export or its path.
     tokenizer: by default the model's own.
     cache_bytes: the most memory for the cache, on each rank. None is 2 GiB, or a share of a GPU's free memory.
     batch_size: the most sequences in one step. Each beam and each sample is one.
@@ -64,7 +65,10 @@ class LLM:
         cache_bytes = None if default else checks.positive_count("cache_bytes", cache_bytes)
         batch_size = checks.positive_count("batch_size", batch_size)
         self._parse_special_tokens = checks.flag("parse_special_tokens", parse_special_tokens)
-        if isinstance(model, str | os.PathLike):
+        if isinstance(model, ExportedModel) or (isinstance(model, str | os.PathLike) and is_export(model)):
+            unfit = load_options | {"cache_bytes": cache_bytes, "assistant_model": assistant_model}
+            model, tokenizer = for_engine(model, tokenizer, unfit)
+        elif isinstance(model, str | os.PathLike):
             hub_options = {name: load_options[name] for name in FILE_OPTIONS if name in load_options}
             tokenizer = AutoTokenizer.from_pretrained(model, **hub_options) if tokenizer is None else tokenizer
             model = load_model(model, **load_options)

@@ -11,6 +11,7 @@ import click
 
 from paddlegen.cli import _options
 from paddlegen.cli._console import is_first_rank, note, show
+from paddlegen.cli._exported import may_be_export, open_export
 from paddlegen.cli._loading import follow, load_tokenizer, open_llm
 from paddlegen.cli._prompts import EncodedPrompt, InputPrompt
 from paddlegen.cli._ranks import spread
@@ -32,11 +33,12 @@ Messages = list[dict[str, str]]
 def chat(
     model: str, system: str | None, generation: dict[str, Any], loading: dict[str, Any], parallel: dict[str, Any]
 ) -> None:
-    """Talk with MODEL, a folder or a Hugging Face name. Each line of stdin is a message.
+    """Talk with MODEL, a folder, a Hugging Face name or an export. Each line of stdin is a message.
 
     /reset forgets the conversation, and /exit or Ctrl-D ends it. In a terminal, Ctrl-C stops an answer.
     """
-    layout = spread(parallel)
+    layout = spread(parallel, fleet=may_be_export(model))
+    model = open_export(model, loading, layout) or model
     if not is_first_rank():
         follow(model, loading, layout)
         return

@@ -18,13 +18,19 @@ from paddlegen.errors import PaddlegenError
 @click.command(short_help="Write the whole generation loop as one Paddle program.")
 @click.argument("model")
 @click.argument("path")
+@click.option(
+    "--kernels",
+    type=click.Choice(["paddle", "native"]),
+    default="paddle",
+    help="Paddle's stock operators, the default, or paddlegen's own: faster on a CPU, and they take --quantize.",
+)
 def export(
-    model: str, path: str, generation: dict[str, Any], loading: dict[str, Any], parallel: dict[str, Any]
+    model: str, path: str, kernels: str, generation: dict[str, Any], loading: dict[str, Any], parallel: dict[str, Any]
 ) -> None:
     """Export MODEL for Paddle Inference, to files whose names all start with PATH.
 
-    `paddlegen generate PATH` runs the result. The length, the seed, --temperature, --top-k and --top-p can be changed
-    then, and the other flags are fixed now.
+    `paddlegen generate`, `chat` and `serve` take PATH as their MODEL. For other callers of the program, the length, the
+    seed, --temperature, --top-k and --top-p stay free, and the other flags are fixed now.
     """
     network = load_model(model, loading, spread(parallel, fleet=True))
 
@@ -36,6 +42,6 @@ def export(
         defaults |= default_tokens(network.generation_config, load_tokenizer(model, loading))
     if is_first_rank():
         note("Tracing the loop and writing its weights, which takes from seconds to minutes...")
-    network.to_static(path, defaults | generation)
+    network.to_static(path, defaults | generation, kernels)
     if is_first_rank():
         note(f"Exported to {path}.")

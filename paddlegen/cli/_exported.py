@@ -1,4 +1,4 @@
-"""`paddlegen generate` on an export."""
+"""Exports on the command line. One that the engine cannot run step by step serves only `paddlegen generate`."""
 
 import glob
 import os
@@ -11,7 +11,7 @@ from paddlegen.cli._prompts import EncodedPrompt
 from paddlegen.cli._writer import Job, Outputs, Writer, blaming, calls_of
 from paddlegen.errors import InputError
 
-_BATCH_SIZE = 16  # small, since an export pads its batch and runs it until the last row ends
+BATCH_SIZE = 16  # small, since an export pads its batch and runs it until the last row ends
 
 
 def may_be_export(path: str) -> bool:
@@ -30,7 +30,7 @@ def open_export(path: str, flags: dict[str, Any], layout: dict[str, Any]) -> Any
 
     if not is_export(path):
         return None
-    for name in sorted(flags.keys() - {"device", "threads", "batch_size", "parse_special_tokens"}):
+    for name in sorted(flags.keys() - {"device", "threads", "batch_size", "parse_special_tokens", "tool_format"}):
         raise click.UsageError(f"--{name.replace('_', '-')} does not apply to an export.")
     other_axes = any(layout.get(axis, 1) > 1 for axis in ("pipeline", "sequence", "data"))
     if other_axes or layout.get("sequence_mode") or layout.get("expert_parallel"):
@@ -50,9 +50,9 @@ def follow_export(exported: Any) -> None:
 
 
 class ExportWriter(Writer):
-    def __init__(self, exported: Any, flags: dict[str, Any], batch_size: int | None) -> None:
+    def __init__(self, exported: Any, flags: dict[str, Any], batch_size: int) -> None:
         super().__init__(flags)
-        self._exported, self._batch_size = exported, batch_size or _BATCH_SIZE
+        self._exported, self._batch_size = exported, batch_size
 
     def prepare(self, requests: list[EncodedPrompt], streamed: bool = False) -> Job:
         samples = []

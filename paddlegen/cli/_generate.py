@@ -9,7 +9,7 @@ import click
 from paddlegen.cli import _options
 from paddlegen.cli._batch import RESULT_FIELDS, run_batch
 from paddlegen.cli._console import is_first_rank, note, read_input
-from paddlegen.cli._exported import ExportWriter, follow_export, may_be_export, open_export
+from paddlegen.cli._exported import BATCH_SIZE, ExportWriter, follow_export, may_be_export, open_export
 from paddlegen.cli._line_options import warn_of_unused_options, with_line_options
 from paddlegen.cli._loading import follow, load_tokenizer, open_llm
 from paddlegen.cli._prompts import FORMATS, WORKBOOK_SUFFIXES, InputPrompt, read_prompts
@@ -50,24 +50,27 @@ def generate(
     """
     layout = spread(parallel, fleet=may_be_export(model))
     exported = open_export(model, loading, layout)
+    runs_whole = exported is not None and exported._stepped.obstacle is not None
+    if exported is not None:
+        model, loading = exported, {"batch_size": BATCH_SIZE} | loading
     if not is_first_rank():
-        if exported is None:
-            follow(model, loading, layout)
-        else:
+        if runs_whole:
             follow_export(exported)
+        else:
+            follow(model, loading, layout)
         return
     _check_output(output, source or ("-" if prompt == "-" else None), resume)
     prompts = _gather(prompt, source, input_format, line_options)
     if system is not None and not all(one.is_chat(chat) for one in prompts):
         raise click.UsageError("--system needs --chat.")
     with contextlib.ExitStack() as stack:
-        tokenizer = load_tokenizer(model, loading) if exported is None else exported.tokenizer
+        tokenizer = load_tokenizer(model, loading)
         parses = loading.get("parse_special_tokens", False)
         requests = [one.encode(tokenizer, chat, system, parses) for one in prompts]
-        if exported is None:
-            writer: Writer = LiveWriter(stack.enter_context(open_llm(model, loading, layout, tokenizer)), generation)
+        if runs_whole:
+            writer: Writer = ExportWriter(exported, generation, loading["batch_size"])
         else:
-            writer = ExportWriter(exported, generation, loading.get("batch_size"))
+            writer = LiveWriter(stack.enter_context(open_llm(model, loading, layout, tokenizer)), generation)
         if source is None and output is None:
             writer.print(writer.prepare(requests, streamed=True))
         else:

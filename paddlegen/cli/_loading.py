@@ -18,10 +18,13 @@ if TYPE_CHECKING:
     from paddlegen.llm import LLM
 
 
-def load_tokenizer(name: str, flags: dict[str, Any]) -> Any:
+def load_tokenizer(name: Any, flags: dict[str, Any]) -> Any:
+    """Here and in `open_llm` and `follow`, an `ExportedModel` may stand for the name."""
     from paddlegen.checkpoint.opening import FILE_OPTIONS
     from paddlegen.text.auto import AutoTokenizer
 
+    if not isinstance(name, str):
+        return name.tokenizer
     if "subfolder" not in flags:
         _refuse_export(name)
     return AutoTokenizer.from_pretrained(name, **{flag: flags[flag] for flag in FILE_OPTIONS if flag in flags})
@@ -39,7 +42,7 @@ def _refuse_export(name: str) -> None:
     for manifest in sorted(glob.glob(os.path.join(glob.escape(folder), f"*.{MANIFEST}"))):
         prefix = manifest.removesuffix(f".{MANIFEST}").removesuffix(".rank0")
         if is_folder or path == prefix or (path.startswith(f"{prefix}.") and os.path.isfile(path)):
-            raise OptionError(f"{name} holds an export, which only `paddlegen generate {prefix}` runs.")
+            raise OptionError(f"{name} holds an export, which `paddlegen generate {prefix}`, chat and serve run.")
 
 
 def load_model(name: str, flags: dict[str, Any], layout: dict[str, Any]) -> Any:
@@ -51,14 +54,14 @@ def load_model(name: str, flags: dict[str, Any], layout: dict[str, Any]) -> Any:
 
 
 @contextlib.contextmanager
-def open_llm(name: str, flags: dict[str, Any], layout: dict[str, Any], tokenizer: Any) -> Iterator["LLM"]:
+def open_llm(name: Any, flags: dict[str, Any], layout: dict[str, Any], tokenizer: Any) -> Iterator["LLM"]:
     """Loads the `LLM` on rank 0, which takes the requests and sends them to the other ranks."""
     with contextlib.closing(_load_llm(name, flags, layout, tokenizer)) as llm:
         llm._lead()
         yield llm
 
 
-def follow(name: str, flags: dict[str, Any], layout: dict[str, Any]) -> None:
+def follow(name: Any, flags: dict[str, Any], layout: dict[str, Any]) -> None:
     """Runs on every rank but 0: loads the model, and computes the requests that rank 0 sends."""
     llm = _load_llm(name, flags, layout, None)
     # A launcher signals all ranks, but these must keep running until rank 0 has finished its requests.
@@ -67,8 +70,8 @@ def follow(name: str, flags: dict[str, Any], layout: dict[str, Any]) -> None:
     llm._follow()
 
 
-def _load_llm(name: str, flags: dict[str, Any], layout: dict[str, Any], tokenizer: Any) -> "LLM":
-    options = _load_options(flags, layout)
+def _load_llm(name: Any, flags: dict[str, Any], layout: dict[str, Any], tokenizer: Any) -> "LLM":
+    options = _load_options(flags, layout if isinstance(name, str) else {})  # an export has joined its ranks
 
     from paddlegen.llm import LLM
 

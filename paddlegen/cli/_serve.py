@@ -1,5 +1,6 @@
 """`paddlegen serve`."""
 
+import contextlib
 import importlib.util
 import ipaddress
 import re
@@ -10,6 +11,7 @@ import click
 
 from paddlegen.cli import _options
 from paddlegen.cli._console import is_first_rank, note
+from paddlegen.cli._exported import may_be_export, open_export
 from paddlegen.cli._loading import follow, load_tokenizer, open_llm
 from paddlegen.cli._ranks import spread
 from paddlegen.errors import MissingDependencyError, OptionError
@@ -62,7 +64,7 @@ def serve(
     loading: dict[str, Any],
     parallel: dict[str, Any],
 ) -> None:
-    """Serve MODEL, a folder or a Hugging Face name, at /v1/chat/completions and /v1/completions.
+    """Serve MODEL, a folder, a Hugging Face name or an export, at /v1/chat/completions and /v1/completions.
 
     Ctrl-C or SIGTERM lets the running requests finish.
     """
@@ -72,12 +74,15 @@ def serve(
         raise click.UsageError("The API key is empty, or has white space around it.")
     if tool_format is not None:
         loading = loading | {"tool_format": tool_format}
-    layout = spread(parallel)
+    layout = spread(parallel, fleet=may_be_export(model))
     if not is_first_rank():
-        follow(model, loading, layout)
+        follow(open_export(model, loading, layout) or model, loading, layout)
         return
     # The port is bound first, so that a port in use is reported before the model loads.
-    with _bound(host, port) as listener, open_llm(model, loading, layout, load_tokenizer(model, loading)) as llm:
+    with _bound(host, port) as listener, contextlib.ExitStack() as stack:
+        source = open_export(model, loading, layout) or model
+        llm = stack.enter_context(open_llm(source, loading, layout, load_tokenizer(source, loading)))
+
         from paddlegen.server import process
         from paddlegen.server.app import make_app
 

@@ -8,7 +8,7 @@ import paddle
 from paddle import Tensor
 
 from paddlegen.backends.arrays import pick
-from paddlegen.backends.paddle.sampler import logsumexp, top_k
+from paddlegen.backends.paddle.sampler import top_k
 from paddlegen.backends.static_graph import growing, repeat_rows, size
 from paddlegen.decoding.config import checks
 from paddlegen.decoding.logits.processors import InfNanRemoveLogitsProcessor
@@ -16,6 +16,7 @@ from paddlegen.decoding.plan import SearchPlan
 from paddlegen.decoding.results import FinishReason
 from paddlegen.export.history import FAILED, NO_TOKEN, History, StepTensors, coded
 from paddlegen.export.processors import process
+from paddlegen.export.sampling import GraphSampler
 
 
 class BeamGroupState(NamedTuple):
@@ -52,7 +53,8 @@ def _pick_rows(parts: Sequence[tuple[Tensor, int]], places: Tensor) -> Tensor:
 
 
 class GraphBeamSearch:
-    def __init__(self, plan: SearchPlan) -> None:
+    def __init__(self, plan: SearchPlan, sampler: GraphSampler) -> None:
+        self._sampler = sampler
         self.width, self.returned, self._plan = plan.width, plan.config.num_return_sequences, plan
         self._groups = plan.config.num_beam_groups
         self._beams = self.width // self._groups
@@ -65,18 +67,18 @@ class GraphBeamSearch:
         free, blanks = paddle.full_like(zeros, -math.inf), growing(history.new(), 1)
         return (BeamGroupState(history, sums, free, blanks, prompts.limits < 1),) * self._groups
 
-    def step(self, state: Beams, logits: Tensor) -> tuple[Beams, StepTensors]:
-        processors, width = self._plan.processors.processors, logits.shape[1]
+    def step(self, state: Beams, raw: Tensor) -> tuple[Beams, StepTensors]:
+        processors, width = self._plan.processors.processors, raw.shape[1]
         nan_removal = [each for each in processors[:1] if type(each) is InfNanRemoveLogitsProcessor]
-        logits = process(nan_removal, state[0].history, logits)
-        checked = [logsumexp(logits)]  # not finite for a row that holds NaN or plus infinity
+        logits = process(nan_removal, state[0].history, raw)
+        checked = [self._sampler.logsumexp(logits)]  # not finite for a row that holds NaN or plus infinity
         logprobs = (logits - checked[0]).reshape([-1, self._groups, self._beams, width])
         groups, parents, tokens, chosen = [], [], [], None
         for number, group in enumerate(state):
             own = process(processors, group.history, logprobs[:, number].reshape([-1, width]), chosen)
             if self._plan.processors.calls_user:
                 # A processor may ban all tokens of some beams.
-                after = logsumexp(own)
+                after = self._sampler.logsumexp(own)
                 checked.append(after.masked_fill(after == -math.inf, 0.0))
             advanced, own_parents = self._advance(group, own)
             groups.append(advanced)
@@ -90,7 +92,8 @@ class GraphBeamSearch:
         finite = paddle.isfinite(_joined([each.reshape([size(done, 0), -1]) for each in checked]))
         reasons = paddle.maximum(coded(done, FinishReason.LENGTH), coded(~finite.all(1, keepdim=True), FAILED))
         rows = _rows(_joined(parents), self.width).reshape([-1, 1])
-        return tuple(groups), StepTensors(rows, _joined(tokens).reshape([-1, 1]), repeat_rows(reasons, self.width))
+        stepped = StepTensors(rows, _joined(tokens).reshape([-1, 1]), repeat_rows(reasons, self.width), raw)
+        return tuple(groups), stepped
 
     def best(self, state: Beams) -> tuple[Tensor, Tensor]:
         """Scores [prompts, returned], and their new tokens, padded on the right with NO_TOKEN."""
@@ -105,7 +108,7 @@ class GraphBeamSearch:
         wanted = beams * max(2, 1 + plan.stops.ways)
         each = min(wanted, logprobs.shape[1])
         count = min(wanted, beams * each)
-        values, tokens = top_k(logprobs, each)
+        values, tokens = self._sampler.top_k(logprobs, each)
         sums = merits = values + group.sums.reshape([-1, 1])
         if plan.sibling_rate:
             merits = sums - paddle.arange(1, each + 1, dtype="float32") * plan.sibling_rate

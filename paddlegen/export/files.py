@@ -9,8 +9,9 @@ from pathlib import Path
 from paddlegen.errors import OptionError
 
 PROGRAM, WEIGHTS, MANIFEST = "json", "pdiparams", "manifest.json"
+STEPS, LIBRARY = "steps.json", "operators.so"  # the program that can be resumed; a native export's operators
 TOKENIZER = ("tokenizer.json", "tokenizer_config.json")
-_ALL = (PROGRAM, WEIGHTS, *TOKENIZER, MANIFEST)
+_ALL = (PROGRAM, STEPS, WEIGHTS, LIBRARY, *TOKENIZER, MANIFEST)
 
 
 def read_prefix(path: str | os.PathLike[str]) -> Path:

@@ -16,11 +16,12 @@ FAILED = max(FinishReason) + 1
 
 
 class StepTensors(NamedTuple):
-    """The result of one search step. Each field has the shape [rows, 1]."""
+    """The result of one search step. Each field but the last has the shape [rows, 1]."""
 
     parents: Tensor | None  # the row that each one continues; None for itself
     tokens: Tensor
     reasons: Tensor  # a FinishReason or FAILED once the row has ended, and 0 before
+    logits: Tensor  # what it chose from, for a caller that chooses by itself
 
 
 class History(NamedTuple):

@@ -28,7 +28,7 @@ class HookedDecoder(GraphDecoder):
         self._use_cache = probe.plan.config.use_cache
         self._form: dict[str, Any] = {}
 
-    def start(self, tokens: Tensor, source: Tensor | None, width: int) -> tuple[Tensor, list[Tensor]]:
+    def start(self, tokens: Tensor, source: Tensor | None, limits: Tensor, width: int) -> tuple[Tensor, list[Tensor]]:
         with self._refusing():
             keywords = self._causal_keywords(tokens) if source is None else self._encode(source)
             ids, keywords["use_cache"] = paddle.clip(tokens, min=0), self._use_cache
@@ -37,7 +37,9 @@ class HookedDecoder(GraphDecoder):
             logits, self._form = self._forward(ids, keywords)
             return logits, _tensors(self._form)
 
-    def step(self, tokens: Tensor, cache: list[Tensor], parents: Tensor | None) -> tuple[Tensor, list[Tensor]]:
+    def step(
+        self, tokens: Tensor, cache: list[Tensor], parents: Tensor | None, reasons: Tensor
+    ) -> tuple[Tensor, list[Tensor]]:
         with self._refusing():
             carried = iter(cache)
             keywords = map_tensors(lambda _: next(carried), self._form)

@@ -8,10 +8,12 @@ from typing import Any, NamedTuple
 from paddlegen.decoding.config import checks
 from paddlegen.decoding.config.generation_config import GenerationConfig
 from paddlegen.errors import CheckpointError, OptionError
-from paddlegen.export.files import MANIFEST, PROGRAM, WEIGHTS, file_of
+from paddlegen.export.files import MANIFEST, PROGRAM, STEPS, WEIGHTS, file_of
+from paddlegen.export.native.packing import LAYOUT
 from paddlegen.hub import read_json
 
-FORMAT = 1
+FORMAT = 2
+KERNELS = ("paddle", "native")
 
 
 def _optional(check: checks.Check) -> checks.Check:
@@ -31,7 +33,11 @@ _CHECKS: dict[str, checks.Check] = {
     "tensor_group": _optional(checks.count),
     "tokenizer": checks.flag,
     "crc32": _mapping,
+    "kernels": checks.one_of(*KERNELS),
+    "layout": _optional(checks.positive_count),
+    "own_processors": checks.flag,
 }
+_BEFORE_FORMAT_2 = {"kernels": "paddle", "layout": None, "own_processors": False}
 
 
 class Manifest(NamedTuple):
@@ -43,9 +49,13 @@ class Manifest(NamedTuple):
     tensor_group: int | None  # the id of the process group that the program's collectives use
     tokenizer: bool
     crc32: dict[str, str]  # checksums, by file suffix
+    kernels: str
+    layout: int | None  # of a native export's packed weights
+    own_processors: bool  # it has `logits_processors`, which `options` cannot hold
+    format_version: int = FORMAT
 
     def write(self, prefix: Path) -> None:
-        fields = {"format_version": FORMAT, **self._asdict()}
+        fields = {"format_version": self.format_version, **self._asdict()}
         file_of(prefix, MANIFEST).write_text(json.dumps(fields, indent=2) + "\n")
 
     @classmethod
@@ -58,23 +68,30 @@ class Manifest(NamedTuple):
                 raise CheckpointError(
                     f"{path} has format {version}, but this paddlegen reads only up to {FORMAT}. Upgrade it."
                 )
-            return cls(**{name: check(name, stated[name]) for name, check in _CHECKS.items()})
+            stated |= _BEFORE_FORMAT_2 if version < 2 else {}
+            manifest = cls(**{name: check(name, stated[name]) for name, check in _CHECKS.items()}, format_version=version)
         except KeyError as error:
             raise CheckpointError(f"{path} has no {error}.") from None
         except OptionError as error:
             raise CheckpointError(f"{path}: {error}") from None
+        if manifest.kernels == "native" and manifest.layout != LAYOUT:
+            raise CheckpointError(
+                f"{path} has weights in layout {manifest.layout}, but this paddlegen's kernels run layout {LAYOUT}. "
+                "Use the paddlegen that wrote it, or export the model again."
+            )
+        return manifest
 
     def check_files(self, prefix: Path) -> None:
         """Verifies the checksums: the predictor would silently run another export's weights, or crash on bad ones."""
-        for ending, found in checksums(prefix).items():
-            if found != self.crc32.get(ending):
+        for ending in (PROGRAM, WEIGHTS, *self.crc32.keys() & {STEPS}):
+            if _crc32(file_of(prefix, ending)) != self.crc32.get(ending):
                 raise CheckpointError(
                     f"{file_of(prefix, ending)} is damaged, or does not belong with {file_of(prefix, MANIFEST)}."
                 )
 
 
 def checksums(prefix: Path) -> dict[str, str]:
-    return {ending: _crc32(file_of(prefix, ending)) for ending in (PROGRAM, WEIGHTS)}
+    return {ending: _crc32(path) for ending in (PROGRAM, STEPS, WEIGHTS) if (path := file_of(prefix, ending)).exists()}
 
 
 def _crc32(path: Path) -> str:

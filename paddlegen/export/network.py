@@ -26,6 +26,16 @@ def _ids(tokens: Tensor) -> Tensor:
     return paddle.clip(tokens, min=0).reshape([-1])
 
 
+def _widened(x: Tensor, slots: Tensor) -> Tensor:
+    return paddle.concat([x, paddle.zeros([size(x, 0), x.shape[1], slots, x.shape[3]], x.dtype)], 2)
+
+
+def _with_room(cache: list[Tensor], length: Tensor) -> list[Tensor]:
+    """Keys and values with slots for so many tokens. They grow by little, since attention reads the empty slots too."""
+    slots = length // 8 + 16
+    return branch(length > size(cache[0], 2), lambda: [_widened(x, slots) for x in cache], lambda: cache)
+
+
 class NetworkDecoder(GraphDecoder):
     def __init__(
         self, network: LoadedNetwork, context: int | None, use_cache: bool, adjust: Callable[[Tensor], Tensor] | None
@@ -34,25 +44,31 @@ class NetworkDecoder(GraphDecoder):
         # Under dynamic rope scaling, a key depends on when it was computed, so it has to be kept.
         self._use_cache |= network.dynamic_after is not None
         self._form = ProgramForm(network.mesh.sharding())
-        # The cross-attention cache is the same for a prompt's rows at every step, so the loop need not carry it.
-        self._cross: list[Tensor] = []
-        self._source_places: Tensor | None = None
+        # The cache's tensors are the decoder's keys and values, any recurrent states, and then what the encoder left.
+        shapes = [shape for spec, shape in network.caches.items() if spec.role == "decoder"]
+        self._keys_and_values = sum(shape.layers * (1 if shape.latent else 2) for shape in shapes)
+        self._encoded_count = 0
 
-    def start(self, tokens: Tensor, source: Tensor | None, width: int) -> tuple[Tensor, list[Tensor]]:
-        if source is not None:
-            self._encode(source)
-        logits, cache = self._decode(tokens, [])
-        if self._source_places is not None:
-            self._cross = [repeat_rows(x, width) for x in self._cross]
-            self._source_places = repeat_rows(self._source_places, width)
-        return repeat_rows(logits, width), [repeat_rows(x, width) for x in cache]
+    def start(self, tokens: Tensor, source: Tensor | None, limits: Tensor, width: int) -> tuple[Tensor, list[Tensor]]:
+        encoded = [] if source is None else self._encode(source)
+        logits, cache = self._decode(tokens, [], encoded)
+        self._encoded_count = len(encoded)
+        return repeat_rows(logits, width), [repeat_rows(x, width) for x in cache + encoded]
 
-    def step(self, tokens: Tensor, cache: list[Tensor], parents: Tensor | None) -> tuple[Tensor, list[Tensor]]:
+    def step(
+        self, tokens: Tensor, cache: list[Tensor], parents: Tensor | None, reasons: Tensor
+    ) -> tuple[Tensor, list[Tensor]]:
+        own = len(cache) - self._encoded_count
+        cache, encoded = cache[:own], cache[own:]
+        # What the encoder left is the same for all of a prompt's rows.
         if parents is not None:
             cache = [paddle.gather(x, parents) for x in cache]
+        if cache and self._keys_and_values:
+            cache[: self._keys_and_values] = _with_room(cache[: self._keys_and_values], size(tokens, 1))
         if cache and self._network.long_after is not None:
             cache = self._lengthened(tokens, cache, self._network.long_after)
-        return self._decode(tokens, cache)
+        logits, cache = self._decode(tokens, cache, encoded)
+        return logits, cache + encoded
 
     def _lengthened(self, tokens: Tensor, cache: list[Tensor], long_after: int) -> list[Tensor]:
         """The cache, computed again with longrope's long frequencies for each row that has just become long."""
@@ -65,11 +81,13 @@ class NetworkDecoder(GraphDecoder):
             caches = self._batches("decoder", places, places, [], excess=paddle.ones_like(rows).unsqueeze(1))
             form, batch = self._form._replace(head=False), ForwardBatch(None, caches)
             self._network.decoder.run(form, batch, _ids(past), self._positions(places))
-            return [paddle.scatter(old, rows, new) for old, new in zip(cache, _tensors(caches), strict=True)]
+            pairs = zip(cache, _tensors(caches), strict=True)
+            return [paddle.scatter(old, rows, _widened(new, size(old, 2) - size(new, 2))) for old, new in pairs]
 
         return branch(crossing.any(), recomputed, lambda: cache)
 
-    def _encode(self, source: Tensor) -> None:
+    def _encode(self, source: Tensor) -> list[Tensor]:
+        """The places of the source's tokens, and the cross-attention cache."""
         network, places = self._network, _places(source)
         assert network.encoder is not None
         caches = self._batches("encoder", places, places, [])
@@ -79,15 +97,16 @@ class NetworkDecoder(GraphDecoder):
         caches = self._batches("cross", places, places, [])
         for layer in network.cross_attentions:
             layer.store_encoder_output(encoded, ForwardBatch(None, caches))
-        self._cross, self._source_places = _tensors(caches), places
+        return [places, *_tensors(caches)]
 
-    def _decode(self, tokens: Tensor, cache: list[Tensor]) -> tuple[Tensor, list[Tensor]]:
+    def _decode(self, tokens: Tensor, cache: list[Tensor], encoded: list[Tensor]) -> tuple[Tensor, list[Tensor]]:
         network, keys, last = self._network, _places(tokens), None
         new, queries = (x[:, -1].unsqueeze(1) if cache else x for x in (tokens, keys))
         if not cache:
             last = (paddle.arange(size(new, 0), dtype="int64") + 1) * size(new, 1) - 1
         caches = self._batches("decoder", queries, keys, cache)
-        batch = ForwardBatch(None, caches | self._batches("cross", queries, self._source_places, self._cross))
+        cross = self._batches("cross", queries, encoded[0], encoded[1:]) if encoded else {}
+        batch = ForwardBatch(None, caches | cross)
         form = self._form._replace(selects=not cache)
         logits = network.decoder.run(form, batch, _ids(new), self._positions(queries), last).head
         logits = vocabulary_of(network).gather(logits)

@@ -1,4 +1,4 @@
-"""Traces the loop, and saves it as a Paddle program."""
+"""Traces the loop, and saves it as two Paddle programs: one that runs whole, and one that can be resumed."""
 
 import contextlib
 import os
@@ -11,11 +11,15 @@ from typing import Any
 import paddle
 from paddle import Tensor
 from paddle.static import InputSpec
+from paddle.static.pir_io import normalize_pir_program
 
 from paddlegen.decoding.plan import SearchPlan
+from paddlegen.export import files
 from paddlegen.export.beam import GraphBeamSearch
+from paddlegen.export.hooked import HookedDecoder
 from paddlegen.export.loop import GraphDecoder, GraphLoop
 from paddlegen.export.sampling import GraphSampling
+from paddlegen.export.state import GIVEN, run_whole
 
 _INPUTS = {
     "input_ids": ([None, None], "int64"),
@@ -82,23 +86,29 @@ def _silence_one_time_warning() -> None:
         os.close(stderr)
 
 
-def save_program(prefix: Path, decoder: GraphDecoder, plan: SearchPlan, context: int | None, start: int | None) -> None:
-    """Writes the program and its weights. `start` is an encoder-decoder's first token."""
+def save_programs(
+    prefix: Path, decoder: GraphDecoder, plan: SearchPlan, context: int | None, start: int | None, processed: bool
+) -> None:
+    """`start` is an encoder-decoder's first token. `processed` says which logits the state has: see `GraphSampling`."""
     failures: list[Exception] = []
+    state_names: list[str] = []
     # A dummy weight, so that even a Layer without weights gets the weights file that the predictor needs.
     zero = paddle.zeros([1], "int64")
 
-    def generate(ids: Tensor, mask: Tensor, limits: Tensor, *sampling: Tensor) -> tuple[Tensor, Tensor]:
-        search: Any = GraphBeamSearch(plan)
+    def generate(ids: Tensor, mask: Tensor, limits: Tensor, *sampling: Tensor) -> list[Tensor]:
+        search: Any = GraphBeamSearch(plan, decoder.sampler)
         seeds = paddle.zeros([1], "int64")
         if sampling:
             top_k, top_p, temperature, seeds = sampling
-            search = GraphSampling(plan, temperature, top_k, top_p)
-        return GraphLoop(decoder, search, context, start, plan.pad_token_id)(ids, mask, limits + zero, seeds)
+            search = GraphSampling(plan, decoder.sampler, [temperature, top_k, top_p], processed)
+        limits = limits + zero if isinstance(decoder, HookedDecoder) else limits
+        ids, scores, state = GraphLoop(decoder, search, context, start, plan.pad_token_id)(ids, mask, limits, seeds)
+        state_names[:] = state
+        return [ids, scores, *state.values()]
 
     # Our own code needs no dy2static conversion.
     @paddle.jit.not_to_static
-    def trace(*inputs: Tensor) -> tuple[Tensor, Tensor]:
+    def trace(*inputs: Tensor) -> list[Tensor]:
         _silence_one_time_warning()
         try:
             return generate(*inputs)
@@ -111,14 +121,36 @@ def save_program(prefix: Path, decoder: GraphDecoder, plan: SearchPlan, context:
     with warnings.catch_warnings(), paddle.no_grad(), _weights_as_operands(), _short_stacks():
         warnings.filterwarnings("ignore", module=r"paddle\.")
         try:
-            program = paddle.jit.to_static(_TracedLayer(trace), input_spec=[specs], full_graph=True, backend=None)
-            # `jit.save` looks in the state dict for each tensor that the graph uses.
-            for number, tensor in enumerate(program.forward.concrete_program.parameters[0]):
-                add = program.register_buffer if type(tensor) is Tensor else program.add_parameter
-                add(f"weight_{number}", tensor)
-            paddle.jit.save(program, str(prefix))
+            layer = paddle.jit.to_static(_TracedLayer(trace), input_spec=[specs], full_graph=True, backend=None)
+            traced = layer.forward.concrete_program
         except Exception:
             # Paddle wraps the error in a long message and changes its type, so raise the original.
             if failures:
                 raise failures[0] from failures[0].__cause__
             raise
+        _save(prefix, traced, decoder, state_names)
+
+
+def _save(prefix: Path, traced: Any, decoder: GraphDecoder, state_names: list[str]) -> None:
+    """As `jit.save`, which knows only the inputs that were declared ahead, and would write the weights twice."""
+    weights, (ids, *others) = list(zip(*traced.parameters, strict=True)), traced.outputs
+    with paddle.base.framework._dygraph_guard(None):
+        with paddle.static.program_guard(traced.main_program):
+            ids = decoder.guarded(ids, weights)
+        program = normalize_pir_program(traced.main_program, [], [ids, *others])
+        operators = program.global_block().ops
+        outputs = [op for op in operators if op.name() == "pd_op.fetch"]
+        for op, name in zip(outputs[2:], state_names, strict=True):
+            op.set_str_attr("name", GIVEN + name)
+        used = sorted(op.result(0).name for op in operators if op.name() == "builtin.parameter")
+        if state_names:
+            _write_program(program, files.file_of(prefix, files.STEPS))
+            run_whole(program, outputs=2)
+        _write_program(program, files.file_of(prefix, files.PROGRAM))
+    tensors = {value.name: tensor.value().get_tensor() for tensor, value in weights}
+    path = str(files.file_of(prefix, files.WEIGHTS))
+    paddle.base.core.save_combine_func([tensors[name] for name in used], used, path, True, False, False)
+
+
+def _write_program(program: Any, path: Path) -> None:
+    paddle.base.core.serialize_pir_program(program, str(path), True, False, True)

@@ -4,10 +4,7 @@ import functools
 import math
 import os
 from pathlib import Path
-from types import SimpleNamespace
 from typing import Any
-
-import numpy as np
 
 from paddlegen.decoding.config import checks
 from paddlegen.decoding.config.generation_config import OPTIONS, GenerationConfig
@@ -15,11 +12,11 @@ from paddlegen.decoding.output import GenerateOutput
 from paddlegen.decoding.results import Done, Result, Token
 from paddlegen.decoding.sequence import Prompt
 from paddlegen.errors import GenerationError, ModelNotFoundError, OptionError
-from paddlegen.export import files
+from paddlegen.export import files, settings
 from paddlegen.export.manifest import Manifest
-from paddlegen.export.predictor import Predictor
+from paddlegen.export.predictor import Predictor, program_inputs
 from paddlegen.export.ranks import join_ranks
-from paddlegen.export.settings import refuse_callbacks, refuse_changes
+from paddlegen.export.stepping import SteppedExport
 from paddlegen.export.tokenizer import read_tokenizer
 from paddlegen.generation import intake
 from paddlegen.generation.outputs import assemble
@@ -28,9 +25,10 @@ from paddlegen.text.tokenizer import Tokenizer
 
 
 def is_export(path: str | os.PathLike[str]) -> bool:
-    """Whether `path` is the prefix of an export."""
+    """Whether `path` is the prefix of an export. A folder is not, even if an export of its name lies beside it."""
     prefix = Path(os.path.expanduser(path))
-    return any(os.path.isfile(files.file_of(each, files.MANIFEST)) for each in (prefix, files.rank_prefix(prefix, 0)))
+    manifests = [files.file_of(each, files.MANIFEST) for each in (prefix, files.rank_prefix(prefix, 0))]
+    return not os.path.isdir(prefix) and any(map(os.path.isfile, manifests))
 
 
 class ExportedModel:
@@ -54,7 +52,10 @@ class ExportedModel:
             raise OptionError(f"{prefix} was exported by a job that made its process groups in another order.")
         self._manifest.check_files(prefix)
         self._config = GenerationConfig(**self._manifest.options)
-        self._predictor = Predictor(prefix)
+        # The program that can be resumed also runs whole, so the weights are in memory once.
+        program = files.STEPS if files.STEPS in self._manifest.crc32 else files.PROGRAM
+        self._predictor = Predictor(prefix, program, self._manifest.kernels == "native")
+        self._stepped = SteppedExport(self._predictor, self._manifest, mesh)
 
     @functools.cached_property
     def tokenizer(self) -> Tokenizer | None:
@@ -64,32 +65,46 @@ class ExportedModel:
     def generate(
         self, input_ids: Any = None, generation_config: Any = None, *, attention_mask: Any = None, **keywords: Any
     ) -> Any:
-        """As the model's `generate`. An option that was fixed at export is refused, unless it has that value."""
-        with self._mesh.together():
-            call = self._read_call(input_ids, attention_mask, generation_config, keywords)
-            output = assemble(call, self._run(call))
-        if isinstance(output, GenerateOutput):
-            output.token_logprobs = output.beam_indices = None
-        return output
+        """As the model's `generate`. An option that was fixed at export is refused, unless it has that value.
+
+        With a streamer, stop strings or anything else that needs Python, the program is run one step at a time.
+        """
+        streamer = keywords.get("streamer")
+
+        def read() -> intake.GenerateCall:
+            return self._read_call(input_ids, attention_mask, generation_config, keywords)
+
+        if streamer is None:
+            with self._mesh.together():
+                call = read()
+                if not settings.needs_steps(call.plan.config, keywords):
+                    return _without_steps(assemble(call, self._run(call)))
+                return self._stepped._generate(lambda: call, assemble, None, None)
+        return self._stepped._generate(read, assemble, streamer, None)
 
     def _read_call(
         self, input_ids: Any, mask: Any, generation_config: Any, keywords: dict[str, Any]
     ) -> intake.GenerateCall:
-        refuse_callbacks(keywords)
-        keywords = {name: value for name, value in keywords.items() if value is not None or name in OPTIONS}
-        for name in keywords.keys() & {*intake.INPUT_KEYWORDS, *intake.ENCODER_KEYWORDS}:
-            raise OptionError(f"An exported program takes only input_ids and attention_mask, not {name}.")
-        manifest = self._manifest
-        config = SimpleNamespace(vocab_size=manifest.vocab_size, is_encoder_decoder=manifest.encoder_decoder)
-        model = SimpleNamespace(config=config, generation_config=self._config, context_length=manifest.context_length)
-        plan = intake.read_plan(model, generation_config, keywords, (), functools.partial(refuse_changes, self._config))
-        return intake.read_call(model, plan, input_ids, {"attention_mask": mask})
+        settings.refuse_processors(keywords)
+        given = {name: value for name, value in keywords.items() if value is not None or name in OPTIONS}
+        given.pop("streamer", None)
+
+        def check(asked: GenerationConfig) -> None:
+            settings.refuse_changes(self._config, asked)
+            for name in settings.needs_steps(asked, keywords):
+                self._stepped.require_steps(name)
+
+        if "tokenizer" not in given and self._manifest.tokenizer and settings.reads_text(given, generation_config):
+            given["tokenizer"] = self.tokenizer
+        plan = self._stepped._read_plan(generation_config, given, [], check)
+        return self._stepped._read_call(plan, input_ids, {"attention_mask": mask})
 
     def _run(self, call: intake.GenerateCall) -> list[Done]:
+        """Runs the whole loop in the program."""
         with self._mesh.together():
             intake.draw_seeds(call.plan, call.prompts)
             intake.agree_on_call(self._mesh, call)
-            ids, scores = self._predictor(_program_inputs(call))
+            ids, scores = self._predictor(program_inputs(call.prompts, call.plan.sampling))
         config, rows = call.plan.config, zip(ids.tolist(), scores.ravel().tolist(), strict=True)
         return [
             Done([_result(prompt, *next(rows), config) for _ in range(config.num_return_sequences)], {})
@@ -97,18 +112,22 @@ class ExportedModel:
         ]
 
 
-def _program_inputs(call: intake.GenerateCall) -> dict[str, np.ndarray]:
-    batch, sampling = call.batch, call.plan.sampling
-    assert batch is not None
-    return {
-        "input_ids": batch.ids,
-        "attention_mask": batch.real.astype(np.int64),
-        "max_new_tokens": np.array([prompt.limit for prompt in call.prompts], np.int64),
-        "seed": np.array([prompt.seed for prompt in call.prompts], np.int64),
-        "top_k": np.array([sampling.top_k], np.int64),
-        "top_p": np.array([sampling.top_p], np.float32),
-        "temperature": np.array([sampling.temperature], np.float32),
-    }
+def for_engine(export: Any, tokenizer: Any, unfit: dict[str, Any]) -> tuple[SteppedExport, Any]:
+    """The model and the tokenizer for an `LLM`, of an `ExportedModel` or its path. `unfit` must all be None."""
+    for name in (name for name, value in unfit.items() if value is not None):
+        raise OptionError(f"{name} does not apply to an export.")
+    exported = export if isinstance(export, ExportedModel) else ExportedModel(export)
+    exported._stepped.require_steps("LLM")
+    if tokenizer is None and exported.tokenizer is None:
+        raise OptionError("This export has no tokenizer: pass tokenizer= too.")
+    return exported._stepped, exported.tokenizer if tokenizer is None else tokenizer
+
+
+def _without_steps(output: Any) -> Any:
+    """A whole run gives nothing of its single steps."""
+    if isinstance(output, GenerateOutput):
+        output.token_logprobs = output.beam_indices = None
+    return output
 
 
 def _result(prompt: Prompt, tokens: list[int], score: float, config: GenerationConfig) -> Result:

@@ -22,14 +22,33 @@ class Samples(NamedTuple):
     logprobs: Tensor  # [rows, step + 1], of which the first is 0, so that the tensor is never empty
 
 
-class GraphSampling:
-    """Sampling on tensors. `temperature`, `top_k` and `top_p` are inputs of the exported program, of shape [1]."""
+class GraphSampler:
+    """The work on whole rows of logits, in Paddle's stock operators."""
 
-    def __init__(self, plan: SearchPlan, temperature: Tensor, top_k: Tensor, top_p: Tensor) -> None:
-        self.width, self._plan = plan.width, plan
-        temperature, top_p = temperature.astype("float64"), top_p.astype("float64")
-        min_p = paddle.full([1], plan.config.min_p, "float64")
-        self._parameters = [each.reshape([1, 1]) for each in (temperature, top_k, top_p, min_p)]
+    def draw(
+        self, logits: Tensor, keys: Tensor, temperature: Tensor, top_k: Tensor, top_p: Tensor, min_p: float
+    ) -> tuple[Tensor, Tensor]:
+        """Each row's token and its log-probability, as [rows, 1]. The three parameters have the shape [1]."""
+        parameters = temperature.astype("float64"), top_k, top_p.astype("float64"), paddle.full([1], min_p, "float64")
+        tokens = sampler.draw(logits, *(each.reshape([1, 1]) for each in parameters), keys)  # type: ignore[call-arg]
+        return tokens, pick(logits, tokens) - sampler.logsumexp(logits)
+
+    def logsumexp(self, logits: Tensor) -> Tensor:
+        return sampler.logsumexp(logits)
+
+    def top_k(self, logits: Tensor, k: int) -> tuple[Tensor, Tensor]:
+        return sampler.top_k(logits, k)
+
+
+class GraphSampling:
+    """Sampling on tensors. `parameters` are the program's inputs `temperature`, `top_k` and `top_p`.
+
+    A step shows the model's logits or, with `processed`, those after the processors.
+    """
+
+    def __init__(self, plan: SearchPlan, sampler: GraphSampler, parameters: list[Tensor], processed: bool) -> None:
+        self.width, self._plan, self._sampler = plan.width, plan, sampler
+        self._parameters, self._shows_processed = parameters, processed
 
     def start(self, prompts: History, seeds: Tensor) -> Samples:
         history = prompts.repeat(self.width)
@@ -37,14 +56,13 @@ class GraphSampling:
         keys = noise.stream_key(repeat_rows(seeds, self.width), streams)
         return Samples(history, keys, growing(paddle.zeros_like(streams, "float32"), 1))
 
-    def step(self, state: Samples, logits: Tensor) -> tuple[Samples, StepTensors]:
-        logits = process(self._plan.processors.processors, state.history, logits)
-        temperature, top_k, top_p, min_p = self._parameters
-        tokens = sampler.draw(logits, temperature, top_k, top_p, min_p, noise.step_key(state.keys, state.history.step))
-        history, logprob = state.history.extend(tokens), pick(logits, tokens) - sampler.logsumexp(logits)
+    def step(self, state: Samples, raw: Tensor) -> tuple[Samples, StepTensors]:
+        logits = process(self._plan.processors.processors, state.history, raw)
+        keys, (temperature, top_k, top_p) = noise.step_key(state.keys, state.history.step), self._parameters
+        tokens, logprob = self._sampler.draw(logits, keys, temperature, top_k, top_p, self._plan.config.min_p)
+        history = state.history.extend(tokens)
         reasons = history.end_reasons(checks.as_lists(self._plan.config.eos_token_id))
         reasons = paddle.maximum(reasons, coded(history.limits <= history.step, FinishReason.LENGTH))
         reasons = paddle.maximum(reasons, coded(~paddle.isfinite(logprob), FAILED))
-        return Samples(history, state.keys, paddle.concat([state.logprobs, logprob], 1)), StepTensors(
-            None, tokens, reasons
-        )
+        stepped = StepTensors(None, tokens, reasons, logits if self._shows_processed else raw)
+        return Samples(history, state.keys, paddle.concat([state.logprobs, logprob], 1)), stepped

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import shutil
 import warnings
 from collections.abc import Iterator
 from pathlib import Path
@@ -11,8 +12,10 @@ import paddle
 
 from paddlegen._warnings import warn
 from paddlegen.backends import modes
+from paddlegen.backends.native.backend import NativeBackend
 from paddlegen.backends.paddle.backend import GraphBackend
 from paddlegen.backends.static_graph import rewritten
+from paddlegen.decoding.config import checks
 from paddlegen.decoding.plan import SearchPlan
 from paddlegen.errors import OptionError, PaddlegenWarning
 from paddlegen.export import files, ranks
@@ -20,27 +23,33 @@ from paddlegen.export.check import check, probes
 from paddlegen.export.hooked import HookedDecoder
 from paddlegen.export.interrupts import deferring_interrupts
 from paddlegen.export.loop import GraphDecoder
-from paddlegen.export.manifest import Manifest, checksums
+from paddlegen.export.manifest import KERNELS, Manifest, checksums
+from paddlegen.export.native import library
+from paddlegen.export.native.operators import NativeDecoder
+from paddlegen.export.native.packing import LAYOUT
 from paddlegen.export.network import NetworkDecoder
-from paddlegen.export.program import save_program
+from paddlegen.export.program import save_programs
 from paddlegen.export.runner import ExportedModel
 from paddlegen.export.settings import ExportSettings, read_settings
 from paddlegen.export.tokenizer import write_tokenizer
 from paddlegen.generation import intake
 from paddlegen.generation.custom_layer import hooks
+from paddlegen.layers.loaded import LoadedNetwork
+
+_USE_NATIVE = "On a CPU, export with kernels='native'."
 
 
-def export(model: Any, path: str | os.PathLike[str], config: Any) -> None:
-    mesh = model._mesh
+def export(model: Any, path: str | os.PathLike[str], config: Any, kernels: str) -> None:
+    mesh, native = model._mesh, checks.one_of(*KERNELS)("kernels", kernels) == "native"
     ranks.refuse_other_layouts(mesh)
     with modes.tracing(), contextlib.ExitStack() as stack:
         with mesh.together(), deferring_interrupts():
             prefix, settings = files.read_prefix(path), read_settings(model, config)
-            mesh.agree(lambda: {"the method": "to_static", **vars(settings.config)})
+            mesh.agree(lambda: {"the method": "to_static", "kernels": kernels, **vars(settings.config)})
             dtype = _dtype(model, settings.dtype)
             draft = stack.enter_context(files.draft_of(ranks.own_prefix(prefix, mesh)))
             stack.enter_context(_evaluating(model))
-            manifest = _write(model, draft, settings, dtype)
+            manifest = _write(model, draft, settings, dtype, native)
             exported = ExportedModel.__new__(ExportedModel)
             exported._open(draft, mesh)
         with warnings.catch_warnings():
@@ -51,7 +60,7 @@ def export(model: Any, path: str | os.PathLike[str], config: Any) -> None:
             files.publish(draft, ranks.own_prefix(prefix, mesh), ranks.outdated(prefix, mesh))
 
 
-def _write(model: Any, draft: Path, settings: ExportSettings, dtype: str) -> Manifest:
+def _write(model: Any, draft: Path, settings: ExportSettings, dtype: str, native: bool) -> Manifest:
     tensor, seq2seq = model._mesh.tensor, hooks.is_encoder_decoder(model)
     vocabulary, context = intake.vocabulary_size(model), intake.context_length(model)
     plan, inputs = SearchPlan(settings.config, logits_processors=settings.processors), probes(vocabulary, None)
@@ -59,7 +68,10 @@ def _write(model: Any, draft: Path, settings: ExportSettings, dtype: str) -> Man
     for prompt in probe.prompts:
         prompt.limit = 1
     start = probe.prompts[0].ids[0] if seq2seq else None
-    save_program(draft, _decoder(model, probe, context, dtype), plan, context, start)
+    with contextlib.closing(_decoder(model, probe, context, dtype, native)) as decoder:
+        save_programs(draft, decoder, plan, context, start, processed=bool(settings.processors))
+    if native:
+        shutil.copy(library.path(), files.file_of(draft, files.LIBRARY))
     manifest = Manifest(
         options=settings.config.to_dict(),
         encoder_decoder=seq2seq,
@@ -69,6 +81,9 @@ def _write(model: Any, draft: Path, settings: ExportSettings, dtype: str) -> Man
         tensor_group=tensor._group.id if tensor.size > 1 else None,
         tokenizer=_is_ours(model) and write_tokenizer(model._files, draft),
         crc32=checksums(draft),
+        kernels="native" if native else "paddle",
+        layout=LAYOUT if native else None,
+        own_processors=bool(settings.processors),
     )
     manifest.write(draft)
     return manifest
@@ -78,13 +93,14 @@ def _is_ours(model: Any) -> bool:
     return hasattr(model, "_rebuilt")
 
 
-def _decoder(model: Any, probe: intake.GenerateCall, context: int | None, dtype: str) -> GraphDecoder:
+def _decoder(model: Any, probe: intake.GenerateCall, context: int | None, dtype: str, native: bool) -> GraphDecoder:
     if not _is_ours(model):
+        if native:
+            raise OptionError(
+                f"kernels='native' needs one of paddlegen's own models. {type(model).__name__} exports with "
+                "kernels='paddle'."
+            )
         return HookedDecoder(model, probe, context)
-    for choice in model._load_options.precision.roundings():
-        raise OptionError(f"A model with {choice} cannot be exported. Load it without.")
-    if any(entry.quantized for entry in model._held.values()):
-        raise OptionError("Quantized weights cannot be exported. Load them with backend='paddle', which dequantizes.")
     for name in (name for name in model._plugin_keywords if getattr(model, name) is not None):
         raise OptionError(f"A model with {name} cannot be exported. To export it without, set model.{name} = None.")
     if model._has_own_hooks():
@@ -94,7 +110,25 @@ def _decoder(model: Any, probe: intake.GenerateCall, context: int | None, dtype:
         )
     adjusts = hooks.overrides(model, "adjust_logits_during_generation")
     adjust = rewritten(model.adjust_logits_during_generation) if adjusts else None
+    if native:
+        return NativeDecoder(_native_network(model), context, adjust)
+    for choice in model._load_options.precision.roundings():
+        raise OptionError(f"A model with {choice} cannot be exported in Paddle's operators. {_USE_NATIVE}")
+    if any(entry.quantized for entry in model._held.values()):
+        raise OptionError(
+            f"Quantized weights cannot be exported in Paddle's operators. {_USE_NATIVE} Or load them with "
+            "backend='paddle', which dequantizes."
+        )
     return NetworkDecoder(model._rebuilt(GraphBackend(dtype)), context, probe.plan.config.use_cache, adjust)
+
+
+def _native_network(model: Any) -> LoadedNetwork:
+    if paddle.get_device() != "cpu":
+        raise OptionError(f"kernels='native' is for a CPU. On {paddle.get_device()}, export with kernels='paddle'.")
+    library.load()
+    if model._mesh.tensor.size > 1 and model._mesh.tensor.channel is None:
+        raise OptionError("kernels='native' needs all ranks on one host. Across hosts, export with kernels='paddle'.")
+    return model._network if isinstance(model._network.backend, NativeBackend) else model._rebuilt(NativeBackend())
 
 
 def _dtype(model: Any, asked: str | None) -> str:

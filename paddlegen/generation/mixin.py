@@ -80,12 +80,13 @@ class GenerationMixin(PaddleNLPMethods, hooks.Hooks):
                 plan.stops.cancelled = mesh.relay(lambda: streamer.closed)
             return result(call, self._run_call(call, streamed, None if mesh.rank else streamer))
 
-    def to_static(self, path: str | os.PathLike[str], config: Any = None) -> None:
+    def to_static(self, path: str | os.PathLike[str], config: Any = None, kernels: str = "paddle") -> None:
         """Exports the whole generation loop as one Paddle program, whose files all start with `path`.
 
         `config` is a dict or a `GenerationConfig`. `paddlegen.ExportedModel(path)` runs the result.
+        `kernels` is "paddle" for Paddle's stock operators, or "native" for paddlegen's faster ones on a CPU.
         """
-        importlib.import_module("paddlegen.export.writer").export(self, path, config)
+        importlib.import_module("paddlegen.export.writer").export(self, path, config, kernels)
 
     def _run_call(self, call: GenerateCall, streamed: bool, streamer: Any) -> list[Done]:
         """Submits the prompts to an engine of their own, and steps it on this thread until they are done."""

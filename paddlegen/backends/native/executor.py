@@ -65,7 +65,7 @@ class NativeExecutable:
     def __init__(self, program: Program) -> None:
         self._inputs, self._outputs = program.inputs, program.outputs
         self._rows = list(dict.fromkeys(x.rows for x in program.inputs))
-        offsets, self._scratch_width = _lay_out(program)
+        offsets, self.scratch_width = _lay_out(program)
         self._offsets = sorted(set(offsets.values()))
         attentions = [each for each in program.instructions if isinstance(each.operation, Attention)]
         self._caches = _cache_uses(attentions)
@@ -74,7 +74,7 @@ class NativeExecutable:
         reporting: list[Any] = [each for each in attentions if each.operation.reads and each.operation.stores]  # type: ignore[attr-defined]
         self._reported = [(each.operation.cache, each.operation.spec.heads) for each in reporting]
 
-        # `__call__` fills the frame in this order.
+        # `__call__` fills the frame in this order, and so does csrc/export/pass.cpp.
         names: list[Hashable] = [*self._rows, *self._inputs, *self._outputs, *self._offsets]
         for cache, use in self._caches.items():
             names += [(cache, name) for name in (*NativeBatch.FIELDS, *use.ropes)]
@@ -82,7 +82,8 @@ class NativeExecutable:
         names += [(each.output, "weights") for each in reporting]
         slots: dict[Hashable, int] = {name: FrameSlot(index) for index, name in enumerate(names)}
         slots |= {buffer: slots[offset] for buffer, offset in offsets.items()}
-        self._encoding = Encoding(program.instructions, slots)
+        self.frame_names = names
+        self.encoding = Encoding(program.instructions, slots)
 
     def __call__(self, batch: ForwardBatch, inputs: Sequence[Any]) -> list[Any]:
         rows: dict[str, int] = {}
@@ -90,7 +91,7 @@ class NativeExecutable:
         outputs = [empty(rows[buffer.rows], buffer.width) for buffer in self._outputs]
         frame = [*rows.values(), *[address(x) if type(x) is np.ndarray else x.data_ptr() for x in inputs + outputs]]
         pitch = 4 * max(rows.values())
-        scratch = np.empty(pitch * self._scratch_width + _CACHE_LINE, np.uint8)
+        scratch = np.empty(pitch * self.scratch_width + _CACHE_LINE, np.uint8)
         start = round_up(address(scratch), _CACHE_LINE)
         frame += [start + pitch * offset for offset in self._offsets]
         for cache, use in self._caches.items():
@@ -101,7 +102,7 @@ class NativeExecutable:
             state_use.check(batch.caches[state], rows[state_use.rows])
             frame += batch.caches[state].values
         frame += self._attention_weights(batch)
-        run(self._encoding.code, array("q", frame), self._encoding.stalls)
+        run(self.encoding.code, array("q", frame), self.encoding.stalls)
         return outputs
 
     def _attention_weights(self, batch: ForwardBatch) -> list[int]:

@@ -29,7 +29,7 @@ class FrameSlot(int):
 
 
 @functools.cache
-def _table() -> dict[str, dict[str, str]]:
+def declared() -> dict[str, dict[str, str]]:
     """For each kernel and struct, the C type of each field. Kernels come first, in the order of their numbers."""
     table: dict[str, dict[str, str]] = {}
     for name, declarations in (line.split(":") for line in runtime.kernels.fields().splitlines()):
@@ -38,18 +38,24 @@ def _table() -> dict[str, dict[str, str]]:
     return table
 
 
+def fields_of(name: str) -> Iterator[tuple[str, str]]:
+    """Each word's name and C type, with nested structs laid out in place."""
+    for field, kind in declared()[name].items():
+        yield from fields_of(kind) if kind in declared() else [(field, kind)]
+
+
 def _flatten(name: str, arguments: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
     """Each field's type and value. A nested struct is given as a dict."""
-    fields = _table()[name]
+    fields = declared()[name]
     if arguments.keys() != fields.keys():
         raise TypeError(f"The kernel {name} is from another version of paddlegen. Install it again.")
     for field, kind in fields.items():
-        yield from _flatten(kind, arguments[field]) if kind in _table() else [(kind, arguments[field])]
+        yield from _flatten(kind, arguments[field]) if kind in declared() else [(kind, arguments[field])]
 
 
 def encode(kernel: str, **arguments: Any) -> array:
     """One instruction, as csrc/module.cpp reads it."""
-    code = array("q", [list(_table()).index(kernel), 0])
+    code = array("q", [list(declared()).index(kernel), 0])
     for index, (kind, value) in enumerate(_flatten(kernel, arguments)):
         code[1] |= isinstance(value, FrameSlot) << index
         code.frombytes(_packed(kind, value))
@@ -68,7 +74,7 @@ def _packed(kind: str, value: Any) -> bytes:
 @functools.cache
 def packer(name: str) -> Callable[..., bytes]:
     """A function from a flat struct's fields, as keywords, to its bytes."""
-    fields = _table()[name]
+    fields = declared()[name]
     pack = struct.Struct("".join("d" if kind == "double" else "q" for kind in fields.values())).pack
     in_order = operator.itemgetter(*fields)
     return lambda **arguments: pack(*in_order(arguments))

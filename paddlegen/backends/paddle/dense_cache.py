@@ -16,7 +16,10 @@ Layers = list[list[Tensor]]
 
 
 class DenseBatch(PaddedBatch):
-    """Every row has as many tokens as `query_places` has columns. `excess` [rows, 1] is as `Rope` describes it."""
+    """Every row has as many tokens as `query_places` has columns. `excess` [rows, 1] is as `Rope` describes it.
+
+    The `past` may have more slots than `key_places` has columns. A step's one token is written into it in place.
+    """
 
     def __init__(
         self,
@@ -27,7 +30,12 @@ class DenseBatch(PaddedBatch):
         past: Layers,
         excess: Tensor | None,
     ) -> None:
+        if past:
+            self._newest, slots = size(key_places, 1) - 1, size(past[0][0], 2)
+            empty = paddle.full([size(key_places, 0), slots], -1, "int64")
+            key_places = paddle.concat([key_places, empty], 1)[:, :slots]
         super().__init__(positions, query_places, key_places, dtype)
+        self._slots: Tensor | None = None  # where each of a layer's new numbers goes
         self._past, self._excess = past, excess
         self.layers = dict(enumerate(past))
 
@@ -46,7 +54,13 @@ class DenseBatch(PaddedBatch):
     def _write(self, layer: int, *new: Tensor) -> None:
         parts = [x.unsqueeze(2) if self._single else by_row(x, self._query_places).transpose([0, 2, 1, 3]) for x in new]
         if self._past:
-            parts = [paddle.concat(pair, 2) for pair in zip(self._past[layer], parts, strict=True)]
+            if self._slots is None:
+                self._slots = paddle.zeros_like(parts[0], "int64") + self._newest
+            # The public function would copy in a graph.
+            parts = [
+                paddle._C_ops.put_along_axis_(old, self._slots, x, 2, "assign", True)
+                for old, x in zip(self._past[layer], parts, strict=True)
+            ]
         self.layers[layer] = parts
 
     def _gather(self, layer: int, heads_first: bool) -> tuple[Tensor, Tensor]:

@@ -55,12 +55,12 @@ class TransformersGeneration:
         read = functools.partial(_read_call, self, inputs, generation_config, keywords)
         return self._generate(read, assemble, streamer, synced_gpus)
 
-    def to_static(self: Any, path: str | os.PathLike[str], config: Any = None) -> None:
+    def to_static(self: Any, path: str | os.PathLike[str], config: Any = None, kernels: str = "paddle") -> None:
         """Exports as `paddlegen`'s classes do, so the export takes their options and returns their results."""
         # A new export is checked against the model's `generate`, which must then be paddlegen's own.
         plain = copy.copy(self)
         plain.generate = functools.partial(GenerationMixin.generate, self)
-        GenerationMixin.to_static(plain, path, config)
+        GenerationMixin.to_static(plain, path, config, kernels)
 
     def compute_transition_scores(
         self, sequences: Any, scores: Sequence[Tensor], beam_indices: Any = None, normalize_logits: bool = False

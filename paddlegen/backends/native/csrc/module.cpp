@@ -3,12 +3,11 @@
 
 #include <atomic>
 #include <chrono>
-#include <cstring>
 #include <new>
 #include <optional>
-#include <string>
 #include <vector>
 
+#include "execute.h"
 #include "instruction_sets.h"
 #include "threads.h"
 
@@ -17,26 +16,6 @@ namespace {
 
 const std::vector<InstructionSet> instruction_sets = usable_instruction_sets();
 std::atomic<const Kernels*> chosen{instruction_sets[0].kernels};
-
-// An instruction is a kernel's number, a bit mask, and the fields of the kernel's call. A field whose bit is set
-// holds an index into the frame, where a step's row counts and addresses are. Returns the instruction's length.
-template <auto kKernel, class Call>
-Int execute(const Kernels& kernels, const Int* instruction, const Int* frame) {
-  constexpr Int kCount = sizeof(Call) / sizeof(Int);
-  static_assert(sizeof(void*) == sizeof(Int) && sizeof(Call) % sizeof(Int) == 0 && kCount < 64, "see calls.h");
-  Int fields[kCount];
-  for (Int at = 0; at < kCount; ++at) {
-    fields[at] = instruction[1] >> at & 1 ? frame[instruction[2 + at]] : instruction[2 + at];
-  }
-  Call call;
-  std::memcpy(&call, fields, sizeof call);
-  (kernels.*kKernel)(call);
-  return 2 + kCount;
-}
-
-#define X(name, Call) execute<&Kernels::name, Call>,
-constexpr Int (*kExecute[])(const Kernels&, const Int*, const Int*) = {FOR_EACH_KERNEL(X)};
-#undef X
 
 // run(code, start, end, frame) executes the instructions at the address `code`, and returns where it stopped.
 // It stops early after 100 ms, so that Python sees a Ctrl-C. If an instruction has stalled, and must be run again, the
@@ -52,7 +31,7 @@ PyObject* run(PyObject*, PyObject* arguments) {
   try {
     do {
       const Int* instruction = reinterpret_cast<const Int*>(code) + at;
-      at += kExecute[instruction[0]](kernels, instruction, reinterpret_cast<const Int*>(frame));
+      at += execute(kernels, instruction, reinterpret_cast<const Int*>(frame));
     } while (at < end && std::chrono::steady_clock::now() < deadline);
   } catch (const std::bad_alloc&) {
     out_of_memory = true;
@@ -68,15 +47,7 @@ PyObject* run(PyObject*, PyObject* arguments) {
   return PyErr_Format(PyExc_IndexError, "A table of %lld rows has no row %lld.", count, index);
 }
 
-// A line "name:fields" for each kernel, in the order of their numbers, and then for each other struct.
-PyObject* list_fields(PyObject*, PyObject*) {
-  std::string lines;
-#define KERNEL(name, Call) lines += std::string(#name ":") + Call::kFields + "\n";
-#define STRUCT(Name) KERNEL(Name, Name)
-  FOR_EACH_KERNEL(KERNEL)
-  FOR_EACH_STRUCT(STRUCT)
-  return PyUnicode_FromString(lines.c_str());
-}
+PyObject* list_fields(PyObject*, PyObject*) { return PyUnicode_FromString(declared_fields().c_str()); }
 
 PyObject* list_instruction_sets(PyObject*, PyObject*) {
   PyObject* names = PyTuple_New(instruction_sets.size());
