@@ -26,11 +26,12 @@ class GraphSampler:
     """The work on whole rows of logits, in Paddle's stock operators."""
 
     def draw(
-        self, logits: Tensor, keys: Tensor, temperature: Tensor, top_k: Tensor, top_p: Tensor, min_p: float
+        self, logits: Tensor, keys: Tensor, step: Tensor, parameters: list[Tensor], min_p: float
     ) -> tuple[Tensor, Tensor]:
-        """Each row's token and its log-probability, as [rows, 1]. The three parameters have the shape [1]."""
-        parameters = temperature.astype("float64"), top_k, top_p.astype("float64"), paddle.full([1], min_p, "float64")
-        tokens = sampler.draw(logits, *(each.reshape([1, 1]) for each in parameters), keys)  # type: ignore[call-arg]
+        """Each row's token and its log-probability, as [rows, 1]. `keys` are those of the rows' random streams."""
+        temperature, top_k, top_p = (each.reshape([1, 1]) for each in parameters)
+        filters = top_k, top_p.astype("float64"), paddle.full([1, 1], min_p, "float64")
+        tokens = sampler.draw(logits, temperature.astype("float64"), *filters, noise.step_key(keys, step))
         return tokens, pick(logits, tokens) - sampler.logsumexp(logits)
 
     def logsumexp(self, logits: Tensor) -> Tensor:
@@ -58,8 +59,8 @@ class GraphSampling:
 
     def step(self, state: Samples, raw: Tensor) -> tuple[Samples, StepTensors]:
         logits = process(self._plan.processors.processors, state.history, raw)
-        keys, (temperature, top_k, top_p) = noise.step_key(state.keys, state.history.step), self._parameters
-        tokens, logprob = self._sampler.draw(logits, keys, temperature, top_k, top_p, self._plan.config.min_p)
+        step, min_p = state.history.step, self._plan.config.min_p
+        tokens, logprob = self._sampler.draw(logits, state.keys, step, self._parameters, min_p)
         history = state.history.extend(tokens)
         reasons = history.end_reasons(checks.as_lists(self._plan.config.eos_token_id))
         reasons = paddle.maximum(reasons, coded(history.limits <= history.step, FinishReason.LENGTH))

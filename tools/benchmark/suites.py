@@ -68,6 +68,11 @@ _INT4_PEERS = ("llama.cpp-q4_0", "openvino-int4")
 HEADLINE = ("decode", "prefill", "batch16", "beam4")
 _OURS = ("paddlegen",)
 _ON_EXPERTS = ("experts-decode", "experts-prefill")
+_NATIVE_EXPORTS = {
+    "paddlegen-export-native": "paddlegen",
+    "paddlegen-export-int8": "paddlegen-int8",
+    "paddlegen-export-int4": "paddlegen-int4",
+}
 _CACHES = ("paddlegen-float16-cache", "paddlegen-int8-cache")
 
 
@@ -224,6 +229,19 @@ _ON_ANY_PROCESSOR = {
             Bound("paddlegen-export", SMOLLM, "seconds_to_export", 60),
             # Each weight once, with room for tables such as the rotary one. A second head would add a fifth.
             Bound("paddlegen-export", SMOLLM, "weights_over_float32", 1.02),
+        ),
+    ),
+    "native-export": Suite(
+        (
+            *(Ratio(ours, (eager,), HEADLINE[:3], 0.9, exact=True) for ours, eager in _NATIVE_EXPORTS.items()),
+            # Attention grows alike on both sides, so anything else that grows with the length would lower this.
+            Ratio("paddlegen-export-native", _OURS, ("decode2k",), 0.9, exact=True),
+            Ratio("paddlegen-export-stream", _OURS, ("decode",), exact=True),
+        ),
+        (
+            *(Bound(ours, SMOLLM, "files_over_eager_weights", 1.1) for ours in _NATIVE_EXPORTS),
+            Bound("paddlegen-export-native", SMOLLM, "seconds_to_export", 60),
+            Bound("paddlegen-export-native", SMOLLM, "megabytes_gained_in_500_calls", 20),
         ),
     ),
     "speculation": Suite(

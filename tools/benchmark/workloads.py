@@ -109,6 +109,7 @@ WORKLOADS = {
     for workload in (
         Workload("decode"),
         Workload("sample", options={"do_sample": True, "top_p": 0.9, "top_k": 0, "repetition_penalty": 1.2}),
+        Workload("decode2k", new=2000, long=True),
         Workload("prefill", prompt=512, new=1, counts="prompt"),
         Workload("batch16", batch=16),
         Workload("prefill4k", prompt=4096, new=1, counts="prompt", long=True),

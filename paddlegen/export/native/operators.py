@@ -20,9 +20,9 @@ def _call(name: str, *arguments: Any) -> list[Tensor]:
 
 class NativeSampler(GraphSampler):
     def draw(
-        self, logits: Tensor, keys: Tensor, temperature: Tensor, top_k: Tensor, top_p: Tensor, min_p: float
+        self, logits: Tensor, keys: Tensor, step: Tensor, parameters: list[Tensor], min_p: float
     ) -> tuple[Tensor, Tensor]:
-        tokens, values = _call("draw", logits, keys, temperature, top_k, top_p, float(min_p))
+        tokens, values = _call("draw", logits, keys, step, *parameters, float(min_p))
         return tokens, values[:, 1:] - values[:, :1]
 
     def logsumexp(self, logits: Tensor) -> Tensor:

@@ -31,6 +31,13 @@ def count_parameters(model: Any) -> int:
     return sum(math.prod(entry.shape) for entry in model._held.values())
 
 
+def matrix_bytes() -> int:
+    from paddlegen.backends.base import Matrix
+
+    # The model keeps no list of its matrices, and this process has no others.
+    return sum(each.nbytes for each in gc.get_objects() if Matrix in type(each).__mro__)
+
+
 class Engine:
     versions = staticmethod(versions)
 
@@ -106,8 +113,4 @@ class Engine:
         return sum(pool.block_bytes for pool in cache.block_pools.values()) / cache.block_size
 
     def weights_over_bf16(self) -> float:
-        from paddlegen.backends.base import Matrix
-
-        # The model keeps no list of its matrices, and this process has no others.
-        held = sum(each.nbytes for each in gc.get_objects() if Matrix in type(each).__mro__)
-        return held / (2 * count_parameters(self._model))
+        return matrix_bytes() / (2 * count_parameters(self._model))

@@ -57,9 +57,10 @@ struct Sampling {
   double temperature;
   Int top_k;
   double top_p, min_p;
-  Int top_count;
+  Int top_count, step;
 };
 
+// `keys` are those of the rows' random streams.
 // For each row, `ids` gets the drawn token and the best ones, and `values` the log-sum-exp and the logits of `ids`.
 void sample(Array<float> logits, Ints keys, Sampling how, Int* ids, float* values);
 

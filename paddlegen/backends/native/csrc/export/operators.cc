@@ -116,16 +116,16 @@ Tensors sampled(const Tensor& logits, Ints keys, Sampling how) {
   return {ids, values};
 }
 
-Tensors draw_op(const Tensor& logits, const Tensor& keys, const Tensor& temperature, const Tensor& top_k,
-                const Tensor& top_p, float min_p) {
+Tensors draw_op(const Tensor& logits, const Tensor& keys, const Tensor& step, const Tensor& temperature,
+                const Tensor& top_k, const Tensor& top_p, float min_p) {
   const Sampling how{scalar<float>(temperature, "temperature"), scalar<Int>(top_k, "top_k"),
-                     scalar<float>(top_p, "top_p"), min_p, 0};
+                     scalar<float>(top_p, "top_p"), min_p, 0, scalar<Int>(step, "The step")};
   return sampled(logits, ints(keys), how);
 }
 
 Tensors best_op(const Tensor& logits, int count) {
   Int key = 0;
-  return sampled(logits, {&key, 1, 1}, {0, 0, 1, 0, count});
+  return sampled(logits, {&key, 1, 1}, {0, 0, 1, 0, count, 0});
 }
 
 // Paddle keeps the message only of its own kind of exception.
@@ -187,7 +187,7 @@ const bool declared = [] {
           .Attrs({"vocabulary: int"})
           .SetKernelFn(reporting<PD_KERNEL(step_op)>));
   declare("paddlegen_draw")
-      .Inputs({"Logits", "Keys", "Temperature", "TopK", "TopP"})
+      .Inputs({"Logits", "Keys", "Step", "Temperature", "TopK", "TopP"})
       .Attrs({"min_p: float"})
       .Outputs({"Ids", "Values"})
       .SetKernelFn(reporting<PD_KERNEL(draw_op)>)

@@ -4,6 +4,16 @@
 #include "model.h"
 
 namespace paddlegen::exported {
+namespace {
+
+// The hash of noise.py. In Paddle's operators a step's key would be a third of the loop.
+uint32_t mix(uint32_t x) {
+  x = (x ^ x >> 16) * 0x21f0aaad;
+  x = (x ^ x >> 15) * 0x735a2d97;
+  return x ^ x >> 15;
+}
+
+}  // namespace
 
 void sample(Array<float> logits, Ints keys, Sampling how, Int* ids, float* values) {
   if (!(how.temperature >= 0 && std::isfinite(how.temperature))) refuse("temperature must be a number from 0 up.");
@@ -13,7 +23,7 @@ void sample(Array<float> logits, Ints keys, Sampling how, Int* ids, float* value
   if (keys.size() != 1 && keys.size() != logits.rows) refuse("seed must have one entry, or one for each prompt.");
   std::vector<SamplerRow> rows;
   for (Int row = 0; row < logits.rows; ++row) {
-    const Int key = keys.data[keys.size() > 1 ? row : 0];
+    const Int key = mix(keys.data[keys.size() > 1 ? row : 0] ^ mix(how.step));
     rows.push_back({row, 0, 0, how.temperature, how.top_k, how.top_p, how.min_p, key, how.top_count});
   }
   SampleCall call{};
