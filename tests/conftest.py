@@ -47,6 +47,12 @@ def backend(request):
 
 
 @pytest.fixture(scope="session")
+def on_a_cpu(pytestconfig):
+    if pytestconfig.getoption("device") != "cpu":
+        pytest.skip("a native export runs only on a CPU")
+
+
+@pytest.fixture(scope="session")
 def load(pytestconfig):
     """`load(name_or_folder, backend="auto", seq2seq=False, **options)`: a model with float32 arithmetic."""
     import paddle

@@ -7,6 +7,8 @@ import pytest
 
 from paddlegen.cli._loading import load_tokenizer
 from paddlegen.errors import OptionError
+from tests.engine.models import plain_texts, user
+from tests.releases.probes import open_export
 
 
 def test_an_export_writes_what_its_model_does(run, folder, python_texts, tmp_path):
@@ -16,10 +18,32 @@ def test_an_export_writes_what_its_model_does(run, folder, python_texts, tmp_pat
     out, _ = run("generate", path, "--input", "-", *flags, stdin="\n".join(prompts).encode())
     options = {"max_new_tokens": 9, "temperature": 1.5, "seed": 2, "do_sample": True, "repetition_penalty": 1.2}
     assert [[json.loads(line)["text"]] for line in out.splitlines()] == [python_texts(p, **options) for p in prompts]
-    assert "cannot take --stop-strings" in run("generate", path, "one", "--stop=a", status=1)[1]
+    assert "--quantize does not apply" in run("generate", path, "one", "--quantize=int8", status=2)[1]
     for name in path, path.parent, f"{path}.pdiparams":
-        with pytest.raises(OptionError, match=re.escape(f"only `paddlegen generate {path}` runs")):
+        with pytest.raises(OptionError, match=re.escape(f"`paddlegen generate {path}`, chat and serve run")):
             load_tokenizer(str(name), {})
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("on_a_cpu")
+@pytest.mark.parametrize("ranks", [[], pytest.param(["--tensor-parallel=2"], marks=pytest.mark.large)])
+def test_a_native_export_chats_with_stop_strings(run, load, folder, tokenizer, tmp_path, ranks):
+    path, model = tmp_path / "model", load(folder, quantize="int4")
+    run("export", folder, path, "--kernels=native", "--quantize=int4", *ranks)
+    (whole,) = plain_texts(model, tokenizer, [user("one")], max_new_tokens=12)
+    stop = whole[-5:-2]
+    out, _ = run("chat", path, "--max-new-tokens=12", f"--stop={stop}", *ranks, stdin=b"one")
+    assert out == whole[: whole.index(stop)] + "\n"
+
+
+@pytest.mark.slow
+def test_an_export_of_format_1_runs_whole(run, pytestconfig, tmp_path):
+    stored = pytestconfig.rootpath / "tests/releases/d471085/stored/export-sampling.zip"
+    exported = open_export(stored, tmp_path)
+    ids = exported.tokenizer.encode("one")
+    out, _ = run("generate", exported._prefix, "one", "--max-new-tokens=5", "--seed=1")
+    new = exported.generate([ids], max_new_tokens=5, seed=1)[0][0].tolist()
+    assert out.split("\n")[0].split() == exported.tokenizer.decode(new, skip_special_tokens=True).split()
 
 
 @pytest.mark.slow

@@ -44,6 +44,7 @@ def eager(model, config, call):
 
 
 def assert_same(actual, expected, tolerance=1e-4):
+    assert not isinstance(actual, str), actual
     (ids, scores), (wanted_ids, wanted_scores) = ([np.array(x) for x in pair] for pair in (actual, expected))
     assert ids.tolist() == wanted_ids.tolist()
     assert scores.shape == wanted_scores.shape

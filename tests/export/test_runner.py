@@ -87,8 +87,8 @@ def test_threads_may_share_it(llama, exported):
         ({"min_length": 3}, OptionError, "min_new_tokens was fixed"),
         ({"generation_config": {"do_sample": True, "min_p": 0.1}}, OptionError, "min_p was fixed"),
         ({"logits_processors": [max]}, OptionError, "logits_processors was fixed"),
-        ({"stop_strings": "a"}, OptionError, "cannot take stop_strings"),
-        ({"streamer": object()}, OptionError, "cannot take streamer"),
+        ({"output_attentions": True}, OptionError, "cannot take output_attentions"),
+        ({"assistant_model": object()}, OptionError, "cannot take assistant_model"),
         ({"position_ids": [[0]]}, OptionError, "not position_ids"),
         ({"temprature": 1}, TypeError, "Did you mean 'temperature'"),
         ({"top_p": 2}, OptionError, "top_p must be"),
@@ -105,7 +105,7 @@ def test_refusals(exported, keywords, error, message):
 
 
 def test_the_files_and_the_tokenizer(exported, llama_export):
-    endings = ["json", "manifest.json", "pdiparams", "tokenizer.json", "tokenizer_config.json"]
+    endings = ["json", "manifest.json", "pdiparams", "steps.json", "tokenizer.json", "tokenizer_config.json"]
     assert sorted(path.name for path in llama_export.parent.iterdir()) == [f"llama.v1.{end}" for end in endings]
     assert exported.tokenizer.encode("w5 w6") == [5, 6]
     assert is_export(llama_export)
@@ -114,7 +114,7 @@ def test_the_files_and_the_tokenizer(exported, llama_export):
         ExportedModel(llama_export.parent)
 
 
-@pytest.mark.parametrize("ending", ["json", "pdiparams", "manifest.json", "tokenizer.json"])
+@pytest.mark.parametrize("ending", ["json", "steps.json", "pdiparams", "manifest.json", "tokenizer.json"])
 @pytest.mark.parametrize("damage", [Path.unlink, lambda path: path.write_bytes(path.read_bytes()[:-9])])
 def test_a_damaged_file_is_named(copied, ending, damage):
     damage(Path(f"{copied}.{ending}"))
@@ -125,7 +125,7 @@ def test_a_damaged_file_is_named(copied, ending, damage):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"format_version": 2}, "has format 2, .* Upgrade"),
+        ({"format_version": 3}, "has format 3, .* Upgrade"),
         ({"omit": ["context_length"]}, "has no 'context_length'"),
         ({"vocab_size": "101"}, "vocab_size must be"),
         ({"options": {"top_p": 7}}, "top_p must be"),
@@ -140,5 +140,7 @@ def test_a_bad_manifest(copied, change, message):
 def test_format_1_is_read_for_good(llama, copied):
     """Never edit format-1.manifest.json: a new format gets a file of its own."""
     kept = json.loads(Path(__file__).with_name("format-1.manifest.json").read_text())
-    Path(f"{copied}.manifest.json").write_text(json.dumps({**kept, "crc32": Manifest.read(copied).crc32}))
+    checksums = {ending: Manifest.read(copied).crc32[ending] for ending in kept["crc32"]}
+    Path(f"{copied}.steps.json").unlink()
+    Path(f"{copied}.manifest.json").write_text(json.dumps({**kept, "crc32": checksums}))
     assert_same(ExportedModel(copied).generate(PROMPTS, max_new_tokens=99), llama.generate(PROMPTS, max_new_tokens=99))

@@ -70,7 +70,7 @@ def test_a_new_export_replaces_all_of_an_old_one(load_tiny, copied):
     config = GenerationConfig(num_beams=2, num_return_sequences=2, max_new_tokens=3, forced_bos_token_id=9)
     model.to_static(copied, config)
     exported = ExportedModel(copied)
-    assert len(contents(copied.parent)) == 3
+    assert len(contents(copied.parent)) == 4
     assert_same(exported.generate(PROMPTS), model.generate(PROMPTS, config))
     assert_same(exported.generate(PROMPTS, max_new_tokens=0), model.generate(PROMPTS, config, max_new_tokens=0))
     with pytest.warns(PaddlegenWarning, match="Fewer sequences"):

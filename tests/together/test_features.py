@@ -10,6 +10,7 @@ import pytest
 from numpy.testing import assert_allclose
 
 import paddlegen
+from paddlegen.errors import OptionError
 from tests.engine.models import write_chat_model
 from tests.parallel.launching import run
 from tests.together import ways
@@ -20,6 +21,8 @@ HEADER, _, *LINES = (
     for line in itertools.takewhile(bool, TEXT[TEXT.index("| Feature") :].splitlines())
 )
 CELLS = [(way, line[0], line[column]) for column, way in enumerate(HEADER) if column for line in LINES]
+# One column stands for both kinds of export.
+CELLS += [pytest.param("native export", *cell[1:], marks=pytest.mark.slow) for cell in CELLS if cell[0] == "export"]
 FAMILIES = {
     "encoder-decoder": "flan-t5",
     "experts": "ernie4_5_moe",
@@ -36,6 +39,7 @@ class Bench:
         self.features, self.common = functools.cache(ways.features), ways.common(self.llama)
         self.model = functools.cache(ways.load)
         self.llm = paddlegen.LLM(self.model(self.llama), tokenizer=paddlegen.AutoTokenizer.from_pretrained(self.llama))
+        self.plain_export = functools.cache(functools.partial(self._export, self.common))
         self.sharded = functools.cache(self._launch)
 
     def _launch(self, way):
@@ -45,10 +49,16 @@ class Bench:
         assert second == first | {"`streamer`": [{"tokens": row["tokens"]} for row in first["`streamer`"]]}
         return first
 
-    def _exported(self, options):
-        self.model(self.llama).to_static(self.place / "export", {**options, "return_dict_in_generate": True})
-        exported = paddlegen.ExportedModel(self.place / "export")
-        return ways.generate(exported, ways.PROMPTS, {})
+    def _export(self, options, kernels):
+        self.model(self.llama).to_static(self.place / "export", options, kernels)
+        return paddlegen.ExportedModel(self.place / "export")
+
+    def _exported(self, options, kernels):
+        """What a program cannot hold is given at the call."""
+        try:
+            return ways.generate(self._export(options, kernels), ways.PROMPTS, {})
+        except OptionError:
+            return ways.generate(self.plain_export(kernels), ways.PROMPTS, options)
 
     def _engine(self, options):
         options = {name: value for name, value in options.items() if name != "tokenizer"}
@@ -66,8 +76,10 @@ class Bench:
         options, plain = self.features(folder)[feature] | self.common, self.model(folder, backend="paddle")
         if way in ways.SHARDED:
             return self.sharded(way)[feature], options, plain
-        if way in ("export", "engine"):
-            return ways.attempt(self._exported if way == "export" else self._engine, options), options, plain
+        if way == "engine":
+            return ways.attempt(self._engine, options), options, plain
+        if way.endswith("export"):
+            return ways.attempt(self._exported, options, "paddle" if way == "export" else "native"), options, plain
         model = self.model(folder)
         if way in ("int8", "int4"):
             model = plain = self.model(folder, quantize=way)

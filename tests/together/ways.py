@@ -86,7 +86,7 @@ class OwnLayer(paddle.nn.Layer, paddlegen.GenerationMixin):
 
 def generate(model, prompts, options):
     """For each sequence its tokens, and the numbers that the options ask for beside them."""
-    if options.get("inputs_embeds"):
+    if options.get("inputs_embeds") and not isinstance(model, paddlegen.ExportedModel):
         ids = [[0] * (7 - len(prompt)) + prompt for prompt in prompts]
         mask = [[int(token > 0) for token in row] for row in ids]
         prompts, options = None, {**options, "inputs_embeds": model.get_input_embeddings()(ids), "attention_mask": mask}
