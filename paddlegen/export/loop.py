@@ -97,7 +97,9 @@ class GraphLoop(NamedTuple):
         state = search.start(History(tokens, numbers, counts, limits, paddle.zeros([1], "int64")), seeds)
         reasons = paddle.maximum(coded(limits < 1, FinishReason.LENGTH), coded(unfit, FAILED))
         reasons = repeat_rows(reasons, search.width)
-        before = _LoopState(state, [], repeat_rows(tokens, search.width), None, reasons, paddle.zeros_like(reasons), None)
+        before = _LoopState(
+            state, [], repeat_rows(tokens, search.width), None, reasons, paddle.zeros_like(reasons), None
+        )
         return self._decided(before, *self.decoder.start(tokens, source, limits, search.width))
 
     def _decided(self, before: _LoopState, logits: Tensor, cache: list[Tensor]) -> _LoopState:

@@ -69,7 +69,9 @@ class Manifest(NamedTuple):
                     f"{path} has format {version}, but this paddlegen reads only up to {FORMAT}. Upgrade it."
                 )
             stated |= _BEFORE_FORMAT_2 if version < 2 else {}
-            manifest = cls(**{name: check(name, stated[name]) for name, check in _CHECKS.items()}, format_version=version)
+            manifest = cls(
+                **{name: check(name, stated[name]) for name, check in _CHECKS.items()}, format_version=version
+            )
         except KeyError as error:
             raise CheckpointError(f"{path} has no {error}.") from None
         except OptionError as error:

@@ -73,7 +73,9 @@ class SteppedExport(GenerationMixin):
         if self._manifest.own_processors:
             # The program's logits have passed its whole chain, so only what comes after that is left to do here.
             settings.refuse_other_processors(self._exported.config, plan.config, own_code)
-            last = [x for x in plan.processors.processors if x is plan.constraint or type(x) is VocabLimitLogitsProcessor]
+            last = [
+                x for x in plan.processors.processors if x is plan.constraint or type(x) is VocabLimitLogitsProcessor
+            ]
             plan.processors = ProcessorChain(last, 0)
         return plan
 

@@ -10,7 +10,6 @@ import subprocess
 import sys
 from pathlib import Path
 
-import numpy as np
 import pytest
 
 from paddlegen import AutoTokenizer, ExportedModel
@@ -30,7 +29,8 @@ pytestmark = pytest.mark.usefixtures("on_a_cpu")
 
 GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
 WEIGHTS = {"lossless": {}, "int8": {"quantize": "int8"}, "int4": {"quantize": "int4"}}
-SEARCHES = {"sampling": ENDS, "beams": BEAMS}
+FEW_ENDS = {"eos_token_id": [2, 24, [10, 46]], "pad_token_id": 0}
+SEARCHES = {"sampling": FEW_ENDS, "beams": {**BEAMS, **FEW_ENDS}}
 # Each is a family, its load options, the export's config, and overrides of the checkpoint's.
 EVERY = {
     f"{name}-{weights}-{search}": (name, WEIGHTS[weights], SEARCHES[search], {})
@@ -66,7 +66,7 @@ def compared(models, folder, tolerance=1e-4, **shapes):
         prefix = str(folder / name)
         for call, answer in zip(asked[prefix], answered[prefix], strict=True):
             assert_same(answer, eager(*models[name], {key: call[key] for key in call.keys() - {"steps"}}), tolerance)
-        assert len(np.unique(answered[prefix][0][0])) > 3
+        assert len({token for ids, _ in answered[prefix] for row in ids for token in row}) > 5
 
     return compare
 
@@ -111,7 +111,10 @@ def test_each_family_with_all_weights_and_searches(every, case):
 @pytest.mark.parametrize("name", [SMOLLM, GRANITE])
 def test_real_models(load, tmp_path, name, weights):
     texts = ["def fibonacci(n):\n    if n < 2:\n        return n\n", "Hello", "The capital of France is", "One, two,"]
-    prompts, model = [AutoTokenizer.from_pretrained(name).encode(text) for text in texts], load(name, **WEIGHTS[weights])
+    prompts, model = (
+        [AutoTokenizer.from_pretrained(name).encode(text) for text in texts],
+        load(name, **WEIGHTS[weights]),
+    )
     for config in {}, {"num_beams": 3}:
         compared({"model": (model, config)}, tmp_path, prompts=prompts)("model")
     (tmp_path / "model.pdiparams").unlink()
@@ -180,11 +183,12 @@ def test_damaged_weights_give_errors(load_tiny, native_export, tmp_path):
     bias = own.index(FirstTokenBonus().bias.numpy().tobytes())
     places = [start + 16, start + 24, start + 40, start + 170, len(whole) - 1, *rng.sample(range(start, len(whole)), 3)]
     damages = [
+        # These come first: Paddle leaves the rest of a short file unwritten, where a whole copy may just have been.
+        *((native_export, whole[:length], "Error") for length in (0, 10, start + 9, len(whole) // 2, len(whole) - 99)),
         *((native_export, flipped(whole, place), "checksum is wrong") for place in places),
         (native_export, flipped(whole, start), "no packed weights"),
         (native_export, flipped(whole, start + 8), "have layout 5, but this library runs layout 1"),
         *((native_export, flipped(whole, place), "Error") for place in (0, start - 1, start - 2)),
-        *((native_export, whole[:length], "Error") for length in (0, 10, start + 9, len(whole) // 2, len(whole) - 1)),
         (native_export, whole[:start] + bytes(len(whole) - start), "no packed weights"),
         (tmp_path / "own", flipped(own, bias + 9), "damaged"),
     ]

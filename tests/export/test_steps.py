@@ -28,7 +28,9 @@ def pair(request):
 def test_a_streamer_gets_what_the_models_does(pair):
     call = {"do_sample": True, "temperature": 9.0, "top_k": 0, "seed": list(range(12)), "max_new_tokens": 99}
     own, wanted = Collector(), Collector()
-    assert_same(*(each.generate(PROMPTS * 3, streamer=to, **call) for each, to in zip(pair, (own, wanted), strict=True)))
+    assert_same(
+        *(each.generate(PROMPTS * 3, streamer=to, **call) for each, to in zip(pair, (own, wanted), strict=True))
+    )
     assert own.steps == wanted.steps
     assert len(own.steps) > 20
 
@@ -108,7 +110,7 @@ def test_a_stock_program_is_resumed_without_paddlegen(llama, llama_export, tmp_p
 @pytest.mark.slow
 @pytest.mark.parametrize(("family", "kernels"), [("t5", "paddle"), ("qwen3_5", "native")])
 def test_a_beam_export_takes_any_search_and_a_grammar(load, tmp_path, family, kernels):
-    folder = write_chat_model(tmp_path / "model", family)
+    folder = write_chat_model(tmp_path / "model", family, with_bytes=True)
     load(folder, seq2seq=family == "t5").to_static(tmp_path / "out", {"num_beams": 2}, kernels)
     llm, plain, messages = LLM(tmp_path / "out"), LLM(folder), [[user("one")], [user("two and three")]]
     for options in (

@@ -41,7 +41,9 @@ def path() -> Path:
 def _build(library: Path, flags: list[str]) -> None:
     compiler, include = shlex.split(os.environ.get("CXX") or "c++"), paddle.sysconfig.get_include()
     paths = [f"-I{include}", f"-I{include}/third_party", f"-L{paddle.sysconfig.get_lib()}"]
-    paths.append(f"-fmacro-prefix-map={_WRAPPER.parent}/=")  # errors name the source file, and need not say where it was
+    paths.append(
+        f"-fmacro-prefix-map={_WRAPPER.parent}/="
+    )  # errors name the source file, and need not say where it was
     library.parent.mkdir(parents=True, exist_ok=True)
     # Ranks may build it at the same time, so each renames a whole file into place.
     with tempfile.TemporaryDirectory(dir=library.parent) as folder:
