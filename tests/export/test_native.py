@@ -1,5 +1,6 @@
 """In a process that never imports paddlegen, a native export gives the eager tokens and scores, or an error."""
 
+import functools
 import hashlib
 import itertools
 import json
@@ -8,14 +9,17 @@ import random
 import shutil
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor, wait
 from pathlib import Path
 
 import pytest
 
 from paddlegen import AutoTokenizer, ExportedModel
 from paddlegen.backends.native import runtime
+from paddlegen.decoding.sequence import Prompt
 from paddlegen.errors import CheckpointError, MissingDependencyError, OptionError
 from paddlegen.export.native import library, packing
+from paddlegen.export.predictor import program_inputs
 from tests.conftest import SMOLLM
 from tests.export.comparing import DRAWS, PROMPTS, assert_same, batch, calls, eager, run_bare
 from tests.export.test_fresh_process import AROUND_LIMITS, BEAMS, ENDS, GROUPS, PROCESSORS
@@ -247,6 +251,20 @@ def test_memory_is_level_over_500_calls(native_export):
     size, objects = growth(call, 300, 500)
     assert size < 5e6
     assert objects < 50
+
+
+@pytest.mark.slow
+def test_other_threads_run_while_the_kernels_do(load_tiny, tmp_path, request):
+    load_tiny(max_position_embeddings=4000).to_static(tmp_path / "model", kernels="native")
+    predictor, inputs = ExportedModel(tmp_path / "model")._predictor, program_inputs([Prompt(0, [5] * 3000, limit=1)] * 4)
+    # Python now switches threads only where one lets go of its lock.
+    request.addfinalizer(functools.partial(sys.setswitchinterval, sys.getswitchinterval()))
+    sys.setswitchinterval(100)
+    with ThreadPoolExecutor(1) as pool:
+        run, seen_inside = pool.submit(predictor, inputs), False
+        while wait([run], 0.001).not_done:
+            seen_inside |= predictor._lock.locked()
+    assert seen_inside
 
 
 @pytest.mark.parametrize(("compiler", "message"), [("no-compiler", "cannot be run"), ("false", "failed")])

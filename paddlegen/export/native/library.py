@@ -69,6 +69,9 @@ def _loaded() -> ctypes.CDLL:
     load_op_meta_info_and_register_op(library)
     functions = ctypes.CDLL(library)
     functions.paddlegen_checksum.restype = ctypes.c_int64
+    python = ctypes.pythonapi
+    lock = python.PyGILState_Check, python.PyEval_SaveThread, python.PyEval_RestoreThread
+    functions.paddlegen_share_lock((ctypes.c_void_p * 3)(*(ctypes.cast(each, ctypes.c_void_p) for each in lock)))
     return functions
 
 

@@ -1,5 +1,6 @@
 // The custom operators of a native export. Only this file depends on Paddle, so it alone is compiled when a model is
 // exported, by paddlegen/export/native/library.py. paddlegen/export/native/operators.py calls them.
+#include <exception>
 #include <stdexcept>
 
 #include "interface.h"
@@ -47,6 +48,14 @@ std::shared_ptr<Model> model_in(const Tensor& weights) {
   return model_of(static_cast<phi::DenseTensor*>(weights.impl().get())->Holder(), words);
 }
 
+// Paddle Inference keeps Python's global lock while it runs, which would stall a server's other threads for a whole
+// prompt. A host that has such a lock may give these functions.
+struct HostLock {
+  int (*is_held)();
+  void* (*release)();
+  void (*restore)(void*);
+} host_lock;
+
 // Runs `call(cache, logits)`, and returns the logits and the cache. A part that has not grown is its input, uncopied.
 template <class Call>
 Tensors with_cache(const Model& model, Int rows, Tensors parts, const Call& call) {
@@ -55,7 +64,15 @@ Tensors with_cache(const Model& model, Int rows, Tensors parts, const Call& call
   parts.resize(kParts);
   cache.allocate = [&](Part part, Int count, Int columns) { return ints(parts[part] = empty(count, columns, kInts)); };
   Tensor logits = empty(rows, vocabulary_of(model), kFloats);
-  call(cache, array_of<float>(logits, "The logits").data);
+  void* const released = host_lock.is_held && host_lock.is_held() ? host_lock.release() : nullptr;
+  std::exception_ptr failure;
+  try {
+    call(cache, array_of<float>(logits, "The logits").data);
+  } catch (...) {
+    failure = std::current_exception();
+  }
+  if (released) host_lock.restore(released);
+  if (failure) std::rethrow_exception(failure);
   parts.insert(parts.begin(), logits);
   return parts;
 }
@@ -213,5 +230,7 @@ extern "C" __attribute__((visibility("default"))) Int paddlegen_checksum(const v
 extern "C" __attribute__((visibility("default"))) void paddlegen_configure(const char* instruction_set, Int threads) {
   use_settings(instruction_set, threads);
 }
+
+extern "C" __attribute__((visibility("default"))) void paddlegen_share_lock(const HostLock* lock) { host_lock = *lock; }
 
 }  // namespace paddlegen::exported
