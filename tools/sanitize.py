@@ -70,7 +70,7 @@ def main(exports_only: bool) -> None:
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         for part in ("paddlegen", "tests"):
-            shutil.copytree(ROOT / part, folder / part, ignore=shutil.ignore_patterns("*.so", "__pycache__"))
+            shutil.copytree(ROOT / part, folder / part, ignore=shutil.ignore_patterns("*.so", "*.a", "__pycache__"))
         for part in ("setup.py", "pyproject.toml", "README.md", "LICENSE"):
             shutil.copy(ROOT / part, folder)
         if exports_only:

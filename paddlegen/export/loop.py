@@ -1,4 +1,4 @@
-"""The decoding loop of an exported program. Rows that have ended run on, and are masked at the end."""
+"""The decoding loop of an exported program. Rows that have ended stay in the batch, and are masked at the end."""
 
 import math
 from abc import ABC, abstractmethod

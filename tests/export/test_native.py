@@ -256,7 +256,10 @@ def test_memory_is_level_over_500_calls(native_export):
 @pytest.mark.slow
 def test_other_threads_run_while_the_kernels_do(load_tiny, tmp_path, request):
     load_tiny(max_position_embeddings=4000).to_static(tmp_path / "model", kernels="native")
-    predictor, inputs = ExportedModel(tmp_path / "model")._predictor, program_inputs([Prompt(0, [5] * 3000, limit=1)] * 4)
+    predictor, inputs = (
+        ExportedModel(tmp_path / "model")._predictor,
+        program_inputs([Prompt(0, [5] * 3000, limit=1)] * 4),
+    )
     # Python now switches threads only where one lets go of its lock.
     request.addfinalizer(functools.partial(sys.setswitchinterval, sys.getswitchinterval()))
     sys.setswitchinterval(100)
