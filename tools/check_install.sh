@@ -33,5 +33,12 @@ for way in "${@:-wheel}"; do
     text=$(new/bin/paddlegen generate HuggingFaceTB/SmolLM2-135M-Instruct "The capital of France is" --max-new-tokens 20 2>notes)
     [[ $text == " Paris."* ]]
     [[ $backend == native ]] || grep "slow" notes
+    # A native export needs files of the package that nothing else does.
+    if new/bin/paddlegen export HuggingFaceTB/SmolLM2-135M-Instruct out/model --kernels native 2>notes; then
+        [[ $(new/bin/paddlegen generate out/model "The capital of France is" --max-new-tokens 20 2>notes) == "$text" ]]
+    else
+        [[ $backend != native ]]
+        grep "needs the C++ kernels" notes
+    fi
     echo "PASSED install from $way on $(new/bin/python --version), $backend backend:$text"
 done

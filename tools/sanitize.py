@@ -58,8 +58,9 @@ def check_memory(folder: Path, *selections: tuple[str, ...]) -> None:
             # Python frees little at exit, and Paddle frees some of its arrays with the wrong operator.
             ASAN_OPTIONS="detect_leaks=0:alloc_dealloc_mismatch=0",
             UBSAN_OPTIONS="print_stacktrace=1",
-            # An export compiles its operators' wrapper with these, into a cache that goes with the folder.
-            CXXFLAGS=flags,
+            # An export compiles its operators' wrapper with these, into a cache that goes with the folder. Paddle hides
+            # its type information, so the check of dynamic types would take each of its objects for a stranger.
+            CXXFLAGS=f"{flags} -fno-sanitize=vptr",
             **({"XDG_CACHE_HOME": str(folder / "cache")} if selection is EXPORT_TESTS else {}),
         )
 

@@ -81,8 +81,9 @@ class NetworkDecoder(GraphDecoder):
             caches = self._batches("decoder", places, places, [], excess=paddle.ones_like(rows).unsqueeze(1))
             form, batch = self._form._replace(head=False), ForwardBatch(None, caches)
             self._network.decoder.run(form, batch, _ids(past), self._positions(places))
-            pairs = zip(cache, _tensors(caches), strict=True)
-            return [paddle.scatter(old, rows, _widened(new, size(old, 2) - size(new, 2))) for old, new in pairs]
+            count, tensors = self._keys_and_values, _tensors(caches)
+            tensors[:count] = [_widened(x, size(cache[0], 2) - size(past, 1)) for x in tensors[:count]]
+            return [paddle.scatter(old, rows, new) for old, new in zip(cache, tensors, strict=True)]
 
         return branch(crossing.any(), recomputed, lambda: cache)
 

@@ -41,7 +41,7 @@ def program_inputs(prompts: Sequence[Prompt], sampling: SamplingParams = GREEDY)
     ids, mask = np.zeros((2, len(rows), max(map(len, rows))), np.int64)
     for index, row in enumerate(rows):
         ids[index, : len(row)], mask[index, : len(row)] = row, 1
-    inputs = {
+    inputs: dict[str, np.ndarray] = {
         "input_ids": ids,
         "attention_mask": mask,
         "max_new_tokens": np.array([prompt.limit for prompt in prompts], np.int64),

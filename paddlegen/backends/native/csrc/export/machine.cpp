@@ -29,7 +29,8 @@ std::string variable(const char* name) {
 // As default_threads in runtime.py, but of the control groups it reads only a container's own.
 Int default_threads() {
   if (const std::string given = variable("PADDLEGEN_NUM_THREADS"); !given.empty()) {
-    const Int count = given.find_first_not_of("0123456789 ") == given.npos ? std::strtol(given.c_str(), nullptr, 10) : 0;
+    const bool digits = given.find_first_not_of("0123456789 ") == given.npos;
+    const Int count = digits ? std::strtol(given.c_str(), nullptr, 10) : 0;
     if (count >= 1 && count <= kMostThreads) return count;
     refuse("PADDLEGEN_NUM_THREADS must be a whole number from 1 to ", kMostThreads, ", not '", given, "'.");
   }
