@@ -87,7 +87,7 @@ def test_threads_may_share_it(llama, exported):
         ({"min_length": 3}, OptionError, "min_new_tokens was fixed"),
         ({"generation_config": {"do_sample": True, "min_p": 0.1}}, OptionError, "min_p was fixed"),
         ({"logits_processors": [max]}, OptionError, "logits_processors was fixed"),
-        ({"output_attentions": True}, OptionError, "cannot take output_attentions"),
+        ({"prompt_lookup_num_tokens": 3}, OptionError, "cannot take prompt_lookup_num_tokens"),
         ({"assistant_model": object()}, OptionError, "cannot take assistant_model"),
         ({"position_ids": [[0]]}, OptionError, "not position_ids"),
         ({"temprature": 1}, TypeError, "Did you mean 'temperature'"),

@@ -50,7 +50,7 @@ class Bench:
         return first
 
     def _export(self, options, kernels):
-        self.model(self.llama).to_static(self.place / "export", options, kernels)
+        self.model(self.llama).to_static(self.place / "export", {**options, "return_dict_in_generate": True}, kernels)
         return paddlegen.ExportedModel(self.place / "export")
 
     def _exported(self, options, kernels):
