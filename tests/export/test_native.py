@@ -48,7 +48,7 @@ IN_TURN = {
 SAMPLES = {**PROCESSORS, "do_sample": True, "min_p": 0.05, "num_return_sequences": 2}
 FURTHER = {
     "processors": ("qwen3_5", {"cache_dtype": "int8"}, SAMPLES, {}),
-    "groups": ("t5", {"cache_dtype": "float16"}, {**BEAMS, **GROUPS, "num_return_sequences": 3}, {}),
+    "groups": ("t5", {"cache_dtype": "float16"}, {**SEARCHES["beams"], **GROUPS, "num_return_sequences": 3}, {}),
     "longrope": ("phi3-longrope", {}, BEAMS, {}),
     "dynamic": ("llama", {}, ENDS, DYNAMIC["overrides"]),
     "bfloat16": ("gemma3", {"dtype": "bfloat16", "compute_dtype": "bfloat16"}, {**BEAMS, **PROCESSORS}, {}),
