@@ -79,6 +79,9 @@ class SteppedExport(GenerationMixin):
             plan.processors = ProcessorChain(last, 0)
         return plan
 
+    def _engine_mesh(self) -> Mesh:
+        return self._mesh
+
     def _read_call(self, plan: SearchPlan, input_ids: Any, inputs: dict[str, Any]) -> intake.GenerateCall:
         return intake.read_call(self, plan, input_ids, inputs)
 

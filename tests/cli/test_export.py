@@ -26,7 +26,7 @@ def test_an_export_writes_what_its_model_does(run, folder, python_texts, tmp_pat
 
 @pytest.mark.slow
 @pytest.mark.usefixtures("on_a_cpu")
-@pytest.mark.parametrize("ranks", [[], pytest.param(["--tensor-parallel=2"], marks=pytest.mark.large)])
+@pytest.mark.parametrize("ranks", [[], ["--tensor-parallel=2"]])
 def test_a_native_export_chats_with_stop_strings(run, load, folder, tokenizer, tmp_path, ranks):
     path, model = tmp_path / "model", load(folder, quantize="int4")
     run("export", folder, path, "--kernels=native", "--quantize=int4", *ranks)
