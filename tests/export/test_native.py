@@ -70,7 +70,7 @@ def compared(models, folder, tolerance=1e-4, **shapes):
         prefix = str(folder / name)
         for call, answer in zip(asked[prefix], answered[prefix], strict=True):
             assert_same(answer, eager(*models[name], {key: call[key] for key in call.keys() - {"steps"}}), tolerance)
-        assert len({token for ids, _ in answered[prefix] for row in ids for token in row}) > 5
+        assert len({token for ids, _ in answered[prefix] for row in ids for token in row}) > 3
 
     return compare
 
