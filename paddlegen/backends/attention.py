@@ -141,6 +141,6 @@ class ForwardBatch(NamedTuple):
     """The attention metadata of one forward pass. The sequences' tokens are packed end to end, without padding."""
 
     tokens: Any  # the number of tokens in the pass; None in an exported graph
-    caches: dict[CacheSpec | StateSpec, Any]  # from `CacheStorage.batch` and `StateStorage.batch`
+    caches: dict[Any, Any]  # by CacheSpec or StateSpec, from `CacheStorage.batch` and `StateStorage.batch`
     # If it is a list, each attention appends its weights as [tokens, heads, longest sequence].
     attentions: list[Any] | None = None

@@ -9,7 +9,7 @@ import click
 from paddlegen.cli import _options
 from paddlegen.cli._batch import RESULT_FIELDS, run_batch
 from paddlegen.cli._console import is_first_rank, note, read_input
-from paddlegen.cli._exported import ExportWriter, follow_export, may_be_export, open_export
+from paddlegen.cli._exported import BATCH_SIZE, ExportWriter, follow_export, may_be_export, open_export
 from paddlegen.cli._images import image_field, with_images
 from paddlegen.cli._line_options import warn_of_unused_options, with_line_options
 from paddlegen.cli._loading import follow, load_image_processor, load_tokenizer, open_llm
@@ -53,28 +53,31 @@ def generate(
     """
     layout = spread(parallel, fleet=may_be_export(model))
     exported = open_export(model, loading, layout)
+    runs_whole = exported is not None and exported._stepped.obstacle is not None
+    if exported is not None:
+        model, loading = exported, {"batch_size": BATCH_SIZE} | loading
     if not is_first_rank():
-        if exported is None:
-            follow(model, loading, layout)
-        else:
+        if runs_whole:
             follow_export(exported)
+        else:
+            follow(model, loading, layout)
         return
     _check_output(output, source or ("-" if prompt == "-" else None), resume)
     prompts = _gather(prompt, source, input_format, line_options)
     # An `image` field may make a line a chat too, which depends on the model.
     _check_system(system, chat or bool(images), [one for one in prompts if not image_field(one)])
     with contextlib.ExitStack() as stack:
-        tokenizer = load_tokenizer(model, loading) if exported is None else exported.tokenizer
+        tokenizer = load_tokenizer(model, loading)
         may_show = images or any(image_field(one) or "messages" in one.fields for one in prompts)
         processor = load_image_processor(model, loading) if may_show and exported is None else None
         prompts = with_images(prompts, processor, images, source)
         _check_system(system, chat, prompts)
         parses = loading.get("parse_special_tokens", False)
         requests = [one.encode(tokenizer, chat, system, parses) for one in prompts]
-        if exported is None:
-            writer: Writer = LiveWriter(stack.enter_context(open_llm(model, loading, layout, tokenizer)), generation)
+        if runs_whole:
+            writer: Writer = ExportWriter(exported, generation, loading["batch_size"])
         else:
-            writer = ExportWriter(exported, generation, loading.get("batch_size"))
+            writer = LiveWriter(stack.enter_context(open_llm(model, loading, layout, tokenizer)), generation)
         if source is None and output is None:
             writer.print(writer.prepare(requests, streamed=True))
         else:

@@ -132,8 +132,8 @@ class SelfAttention:
         self._heads = SequenceHeads(
             weights, *sizes, lambda each: _projections(["qkv"], each, *sizes, head_dim)[0].runs, head_dim
         )
-        own = len(self._heads.own.heads), len(self._heads.own.kv_heads)
-        spec = AttentionSpec(*own, head_dim, scale, causal, window or 0, rope, bias, softcap or 0.0)
+        counts = len(self._heads.own.heads), len(self._heads.own.kv_heads)
+        spec = AttentionSpec(*counts, head_dim, scale, causal, window or 0, rope, bias, softcap or 0.0)
         cache = CacheSpec("decoder" if causal else "encoder", kv_heads, head_dim, window or 0)
         self._attention = weights.attention(cache, spec)
         self._gate = Gate(weights.maker, "sigmoid") if gated else None

@@ -59,7 +59,7 @@ class MixtureOfExperts:
         self._gated = Gate(weights.maker, "sigmoid")
 
         experts = [[f"experts.{index}.{name}" for name in names.matrices] for index in range(routing.experts)]
-        stacked = {"stack": routing.experts, "saved": names.saved_stacked}
+        stacked: dict[str, Any] = {"stack": routing.experts, "saved": names.saved_stacked}
         weights.unstack(names.stacks[0], {name: inner for each in experts for name in each[:2]}, width, **stacked)
         weights.unstack(names.stacks[1], {each[2]: width for each in experts}, inner, **stacked)
         self._experts = _routed(

@@ -61,7 +61,7 @@ def through(exchange: Callable[[Any], list[Any]], rank: int, ip: str, bytes_a_ra
 
 
 def _listening(name: str) -> socket.socket:
-    return socket.create_server(name, family=socket.AF_UNIX, backlog=1024)  # type: ignore[arg-type]
+    return socket.create_server(name, family=socket.AF_UNIX, backlog=1024)
 
 
 def _connect(rank: int, addresses: list[Address], servers: list[socket.socket], bytes_a_rank: int) -> Connections:

@@ -75,7 +75,7 @@ def init_parallel(
         raise OptionError(f"This job is already arranged as {job.degrees}, and cannot change to {degrees}.")
     if fleet is None:
         grid = np.arange(ranks).reshape([degrees[name] for name in _ORDER])
-        place = np.unravel_index(world.rank, grid.shape)
+        place: Any = np.unravel_index(world.rank, grid.shape)
         lines = {name: grid[(*place[:at], slice(None), *place[at + 1 :])].tolist() for at, name in enumerate(_ORDER)}
         groups = dict.fromkeys(degrees)
     else:

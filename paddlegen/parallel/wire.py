@@ -44,7 +44,7 @@ def encode(value: Any, otherwise: Callable[[Any], Any] = _refuse) -> bytes:
         return [each if type(each) in _PLAIN else tree(each) for each in values]
 
     def tree(value: Any) -> Any:
-        kind = type(value)
+        kind: Any = type(value)
         if kind in _PLAIN:
             return value
         if _is_ours(kind):

@@ -122,7 +122,7 @@ def _smollm3(key: Keys) -> _Fields:
     rotates = key.flags("attention.rope_pattern")
     return _rotary(key, "smollm3") | {
         "mlp_bias": _has(key, "ffn_up.bias"),
-        "no_rope_layers": rotates and list(map(int, rotates)),
+        "no_rope_layers": None if rotates is None else list(map(int, rotates)),
     }
 
 

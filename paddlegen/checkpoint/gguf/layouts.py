@@ -25,7 +25,8 @@ _OFFSET_NORMS = ("gemma", "qwen3_5")
 
 def read_entries(tensors: Collection[Tensor], config: _Config, where: str) -> dict[str, Entry]:
     """`config` is the file's own. A tensor with an unknown name keeps it, and is reported as unexpected."""
-    names, entries = names_for(config["model_type"]), {}
+    names = names_for(config["model_type"])
+    entries: dict[str, Entry] = {}
     used = [tensor for tensor in tensors if tensor.name not in ROPE_FACTORS and not _drafts(tensor, config)]
     for tensor in (part for stored in used for each in _experts(stored) for part in _unfused(each, config)):
         name = translated(tensor.name, names)
@@ -72,7 +73,7 @@ def _unfused(tensor: Tensor, config: _Config) -> Iterator[Tensor]:
     elif layer == "attn_qkv" and "num_key_value_heads" in config and not _is_linear(tensor, config):
         # Each of Qwen3.5's queries has a gate beside it.
         queries = config["num_attention_heads"] * (2 if family.startswith("qwen3_5") else 1)
-        shares = {"attn_q": queries} | dict.fromkeys(("attn_k", "attn_v"), config["num_key_value_heads"])
+        shares = {"attn_q": queries, "attn_k": config["num_key_value_heads"], "attn_v": config["num_key_value_heads"]}
     if shares is None:
         return iter([tensor])
     return cut(tensor, {tensor.name.replace(layer, part): share for part, share in shares.items()})
@@ -137,7 +138,7 @@ def _with_columns(entry: Entry, columns: np.ndarray) -> Entry:
     """The matrix with these columns. Quantized ones stay in their blocks, and the kernels reorder the inputs."""
     if (stored := entry.quantized) is None:
         return entry._replace(read=lambda: entry.read().take(columns, axis=-1))
-    order = {"order": np.argsort(columns).astype(np.int32)}
+    order: dict[str, Any] = {"order": np.argsort(columns).astype(np.int32)}
     return Entry.of_quantized(*entry[:4], lambda: dataclasses.replace(stored(), **order))
 
 

@@ -77,8 +77,8 @@ def _route(
 
 def route(logits: Pointer, bias: Pointer | None, out: Pointer, rows: int, routing: Routing) -> Launch:
     size = routing.experts // routing.groups
-    arguments = {"logits": logits, "bias": bias, "out": out, "rows": rows}
-    arguments |= {"least_sum": float(routing.least_sum), "scale": float(routing.scale)}
+    numbers = {"least_sum": float(routing.least_sum), "scale": float(routing.scale)}
+    arguments = {"logits": logits, "bias": bias, "out": out, "rows": rows, **numbers}
     constants = {"GROUPS": routing.groups, "TOP_GROUPS": routing.top_groups, "SIZE": size, "TOP_K": routing.top_k}
     constants |= {"SIGMOID": bool(routing.sigmoid), "RENORMALIZE": bool(routing.renormalize)}
     constants |= {"GROUP_ROOM": power_of_two(routing.groups), "ROOM": power_of_two(size), "ROWS": _ROWS}
