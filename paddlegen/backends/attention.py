@@ -7,8 +7,6 @@ from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
-from paddlegen.backends.recurrent import StateSpec
-
 # In a batch's positions, the bits from here up hold a token's `excess` for dynamic rope scaling.
 EXCESS_SHIFT = 32
 # Under a rope with sections they hold the token's row in its picture instead, and from here up its column.

@@ -40,7 +40,9 @@ class SteppedExport(GenerationMixin):
         self.generation_config, self.context_length = GenerationConfig(**manifest.options), manifest.context_length
         self._exported = SearchPlan(GenerationConfig(**manifest.options))
         # The program keeps its own cache, so the engine has no pool.
-        self._network = SimpleNamespace(backend=sampling_backend(), mesh=mesh, caches={}, states={}, long_after=None)
+        self._network = SimpleNamespace(
+            backend=sampling_backend(), mesh=mesh, caches={}, states={}, long_after=None, tower=None
+        )
 
     def to_static(self, path: str | os.PathLike[str], config: Any = None, kernels: str = "paddle") -> None:
         raise OptionError("An export cannot be exported again. Export the model that it came from.")

@@ -86,8 +86,6 @@ class GenerationMixin(PaddleNLPMethods, hooks.Hooks):
         `config` is a dict or a `GenerationConfig`. `paddlegen.ExportedModel(path)` runs the result.
         `kernels` is "paddle" for Paddle's stock operators, or "native" for paddlegen's faster ones on a CPU.
         """
-        if getattr(getattr(self, "_network", None), "tower", None) is not None:
-            raise OptionError(f"{type(self).__name__} reads pictures, which an export cannot do.")
         importlib.import_module("paddlegen.export.writer").export(self, path, config, kernels)
 
     def _run_call(self, call: GenerateCall, streamed: bool, streamer: Any) -> list[Done]:

@@ -1,5 +1,6 @@
 """Decoders that also read pictures."""
 
+import os
 from collections.abc import Sequence
 from typing import Any, ClassVar
 
@@ -19,6 +20,9 @@ class ImageTextToText(CausalLM):
 
     # The keywords of `generate` and `forward` that describe pictures, in the order of `_pictures_in`.
     _picture_inputs: ClassVar[tuple[str, ...]]
+
+    def to_static(self, path: str | os.PathLike[str], config: Any = None, kernels: str = "paddle") -> None:
+        raise OptionError(f"{type(self).__name__} reads pictures, which an export cannot do.")
 
     def _pictures_in(self, *arrays: Any) -> list[Picture]:
         """The pictures of all prompts in turn, from transformers' inputs."""

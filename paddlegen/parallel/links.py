@@ -131,7 +131,8 @@ class Links:
         if self._reading:
             self._arrival.wait(seconds)
             return
-        self._reading, read = True, []
+        self._reading = True
+        read: list[Any] = []
         self._arrival.release()
         try:
             ready = self._poll.poll(1000 * seconds)

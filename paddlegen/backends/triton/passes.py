@@ -216,8 +216,9 @@ class Pass:
                             placed = borrow_briefly(pairs.size, section.depth, x.dtype)
                             self.launches.append(experts.reorder(pairs, *source, *weights, placed))
                             source = placed, 1, section.depth
-                        rest = y, matrix.outputs, owners, members, activation
-                        self.launches.append(experts.linear(pairs, *source, *weights, *rest))
+                        self.launches.append(
+                            experts.linear(pairs, *source, *weights, y, matrix.outputs, owners, members, activation)
+                        )
                 x = y
             self.launches.append(experts.combine(pairs, x, residual, out, operation.down[0].outputs))
 
