@@ -3,7 +3,7 @@ VENV ?= .venv
 NLP_VENV ?= .venv-paddlenlp
 HARNESS_VENV ?= .venv-harness
 PADDLEX_VENV ?= .venv-paddlex
-BUILD_INPUTS := pyproject.toml setup.py $(wildcard paddlegen/backends/native/csrc/*)
+BUILD_INPUTS := pyproject.toml setup.py $(shell find paddlegen/backends/native/csrc -type f)
 PYTEST := PADDLEGEN_NUM_THREADS=1 $(VENV)/bin/pytest --numprocesses 2 --dist loadfile
 
 .PHONY: demo test test-slow test-paddlenlp test-harness test-paddlex test-install sanitize lint benchmark

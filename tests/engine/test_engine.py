@@ -62,7 +62,7 @@ ONLY_STATES = {"layer_types": ["linear_attention"] * 2, "num_hidden_layers": 2}
                 (3, "mistral", WINDOW, 2, 68, 0),
                 (5, "qwen3_5", ONLY_STATES, 2, 0, 8),
                 (6, "qwen3_5_moe", {}, 2, 70, 12),
-                (7, "gemma3", WINDOW, 2, 150, 0),
+                (7, "gemma3", WINDOW, 2, 160, 0),
                 (8, "phi3-longrope", {"original_max_position_embeddings": 30}, 2, 80, 0),
                 (9, "deepseek_v3", {}, 2, 80, 0),
             ]

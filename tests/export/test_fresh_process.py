@@ -38,9 +38,14 @@ USUAL = {
     "beams": ("llama", {**BEAMS, **PROCESSORS}),
     "t5-groups": ("flan-t5", {**BEAMS, **GROUPS, "num_return_sequences": 3}),
 }
-FURTHER = {
-    **{name: (name, ENDS) for name in TINY if name not in FAMILIES},
+# One model for each operation that those families lack. The native exports' tests have every family.
+OPERATIONS = ["granitemoe", "gemma2", "phi3", "llama-rope-dynamic"]
+EVERY = {
+    **{name: (name, ENDS) for name in TINY if name not in (*FAMILIES, *OPERATIONS)},
     **{f"{name}-beams": (name, BEAMS) for name in ["llama", "cohere", *FAMILIES]},
+}
+FURTHER = {
+    **{name: (name, ENDS) for name in OPERATIONS},
     "power": ("llama", {**BEAMS, "length_normalization": "power", "length_penalty": 2.0, "early_stopping": "never"}),
     "siblings": ("llama", {**BEAMS, "diversity_rate": 0.5, "early_stopping": True}),
     "uncached": ("t5", {**BEAMS, "use_cache": False}),
@@ -89,10 +94,16 @@ def further(load_tiny, tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
+def every(load_tiny, tmp_path_factory):
+    return tiny_answers(EVERY, load_tiny, tmp_path_factory.mktemp("every"))
+
+
+@pytest.fixture(scope="module")
 def caches(load_tiny, tmp_path_factory):
     return tiny_answers(CACHES, load_tiny, tmp_path_factory.mktemp("caches"), prompts=AROUND_LIMITS)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", CACHES)
 def test_beams_carry_each_kind_of_cache(caches, name):
     caches(name)
@@ -110,8 +121,16 @@ def test_further_tiny_models(further, name):
     further(name)
 
 
+@pytest.mark.large
+@pytest.mark.parametrize("name", EVERY)
+def test_every_other_tiny_model(every, name):
+    every(name)
+
+
 @pytest.mark.slow
-@pytest.mark.parametrize("config", [{}, {"num_beams": 3}], ids=["sampling", "beams"])
+@pytest.mark.parametrize(
+    "config", [{}, pytest.param({"num_beams": 3}, marks=pytest.mark.large)], ids=["sampling", "beams"]
+)
 @pytest.mark.parametrize(("name", "weights"), [(SMOLLM, 134_515_008), ("google-t5/t5-small", 60_506_624)])
 def test_real_models(load, tmp_path, name, weights, config):
     from paddlegen import AutoTokenizer

@@ -145,6 +145,6 @@ if __name__ == "__main__":
             paddlegen.AutoModelForCausalLM.from_pretrained(folder, quantize=quantize, parallel=each)
             for each in (None, mesh)
         )
-        slices = np.split(whole.state_dict()[DOWN].numpy(), 2, axis=1)
+        slices = np.split(whole.state_dict()[DOWN].numpy(), 2)
         assert_allclose(shard.state_dict()[DOWN].numpy(), slices[mesh.tensor.rank], atol=1e-6)
-        assert np.linalg.norm(logits(shard) - logits(whole)) < 0.05 * np.linalg.norm(logits(whole))
+        np.testing.assert_array_equal(logits(shard), logits(whole))

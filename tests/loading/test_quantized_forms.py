@@ -150,8 +150,9 @@ def test_the_command_line_and_the_server(tmp_path, run):  # noqa: F811
     letters = {"vocab": {letter: index for index, letter in enumerate(string.ascii_letters[:32])}, "merges": []}
     (folder / "tokenizer.json").write_text(json.dumps(byte_level_spec(letters, [])))
     write_lora(adapter := tmp_path / "lora", {"model.layers.0.mlp.down_proj": (64, 96)})
-    with pytest.warns(PaddlegenWarning), LLM(folder) as plain, LLM(folder, adapter=adapter) as adapted:
-        texts = [llm.generate("frd", max_new_tokens=9, min_new_tokens=9).text for llm in (plain, adapted)]
+    with pytest.warns(PaddlegenWarning):
+        llms = LLM(folder), LLM(folder, adapter=adapter)
+    texts = [llm.generate("frd", max_new_tokens=9, min_new_tokens=9).text for llm in llms]
     assert texts[0] != texts[1]
     assert run("generate", folder, "frd", "--max-new-tokens", 9, "--min-new-tokens", 9)[0].strip() == texts[0]
     with serving(folder, "--adapter", adapter) as server:

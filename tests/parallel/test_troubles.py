@@ -94,7 +94,9 @@ def test_a_rank_may_be_a_minute_slower(folder, axis, load):
 @pytest.mark.parametrize("axis", AXES)
 def test_a_rank_reads_only_its_share_and_sends_no_logits(folder, axis):
     write_tiny(folder / "wide", "llama", **WIDE)
-    write_tiny(folder / "many tokens", "llama", vocab_size=20011)
+    # Ids travel as decimal numbers, so both vocabularies have five digits.
+    write_tiny(folder / "few tokens", "llama", vocab_size=20011)
+    write_tiny(folder / "many tokens", "llama", vocab_size=99991)
     whole = sum(array.size for array in tiny_weights("llama", **WIDE).values())
     first, second = seen_by_ranks("costs", folder, axis)
     assert len(os.sched_getaffinity(0)) == 1 or not set(first["cpus"]) & set(second["cpus"])
@@ -103,8 +105,7 @@ def test_a_rank_reads_only_its_share_and_sends_no_logits(folder, axis):
         assert seen["weights"] <= 1.15 / 2 * whole
         assert seen["peak"] < 4 * whole * 0.8
         for search in ("greedy", "top-k", "beams"):
-            # Only the ids themselves may take a byte more.
-            assert 0 < seen[f"{search}, many tokens"] <= 1.02 * seen[f"{search}, llama"]
+            assert 0 < seen[f"{search}, many tokens"] <= 1.02 * seen[f"{search}, few tokens"]
 
 
 def test_the_users_own_fleet_and_own_sharded_model(folder, load):

@@ -128,7 +128,7 @@ def costs(folder, axis):
     model = AutoModelForCausalLM.from_pretrained(folder / "wide", parallel=mesh)
     seen = {"cpus": sorted(os.sched_getaffinity(0))}
     seen |= {"peak": status("VmHWM") - before, "weights": sum(x.size for x in model.state_dict().values())}
-    for name in ("llama", "many tokens"):
+    for name in ("few tokens", "many tokens"):
         model = AutoModelForCausalLM.from_pretrained(folder / name, parallel=mesh)
         for search, options in {
             "greedy": {},

@@ -374,7 +374,8 @@ def attend(
         **{"TILE_QUERIES": tile_queries(spec.head_dim, queries.dtype, cache.base.dtype), "TILE_KEYS": _TILE_KEYS},
     }
     grid = cache.tile_count, spec.kv_heads, segments or 1
-    return Launch(_attend, grid, arguments, constants, warps=8, stages=3, registers=None if segments else 255)
+    # Left to itself, the assembler would rather spill than pass 128 registers.
+    return Launch(_attend, grid, arguments, constants, warps=8, stages=3, registers=255)
 
 
 @triton.jit
