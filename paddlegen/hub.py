@@ -84,8 +84,7 @@ class ModelFiles:
             self._names = _files_in(self._folder)
         elif os.path.isfile(folder):
             raise ModelNotFoundError(f"{given} is a file. Name the folder that holds the model's config.json.")
-        # An export is often named after its model, which is then in the cache.
-        elif _is_export(folder) and not _cached_snapshot(given, revision or "main", cache_dir):
+        elif names_export(given, revision, cache_dir):
             raise ModelNotFoundError(f"{given} is {_export_advice(given)}.")
         elif isinstance(name_or_folder, str) and _HUB_NAME.fullmatch(given):
             self._repository = _Repository(given, revision or "main", cache_dir, local_files_only, token)
@@ -201,8 +200,15 @@ class _Repository:
         return Path(path)
 
 
-def _is_export(prefix: Path) -> bool:
-    return any(os.path.isfile(f"{prefix}{ending}") for ending in _MANIFESTS)
+def is_export(path: str | os.PathLike[str]) -> bool:
+    """Whether `path` is the prefix of an export. A folder is not, even if an export of its name lies beside it."""
+    prefix = Path(os.path.expanduser(path))
+    return not os.path.isdir(prefix) and any(os.path.isfile(f"{prefix}{ending}") for ending in _MANIFESTS)
+
+
+def names_export(name: str, revision: str | None = None, cache_dir: str | os.PathLike[str] | None = None) -> bool:
+    """An export is often named after its model, which is then in the cache. The name still means that model."""
+    return is_export(name) and not _cached_snapshot(name, revision or "main", cache_dir)
 
 
 def _export_advice(prefix: str) -> str:

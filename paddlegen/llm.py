@@ -13,11 +13,12 @@ from paddlegen.decoding.results import Done
 from paddlegen.engine import loops, replicas
 from paddlegen.engine.request import EngineRequest
 from paddlegen.errors import InputError, OptionError
-from paddlegen.export.runner import ExportedModel, for_engine, is_export
+from paddlegen.export.runner import ExportedModel, for_engine
 from paddlegen.generation import intake
 from paddlegen.generation.scoring import Score, ScoringPlan, score_of, scoring_rows
 from paddlegen.generation.text_requests import TextIntake, TextOptions, describe, naming
 from paddlegen.generation.transcript import Completion, Delta, Transcript
+from paddlegen.hub import names_export
 from paddlegen.images.auto import image_processor_of
 from paddlegen.images.picture import Picture
 from paddlegen.images.processing import ImageProcessor
@@ -70,7 +71,9 @@ class LLM:
         cache_bytes = None if default else checks.positive_count("cache_bytes", cache_bytes)
         batch_size = checks.positive_count("batch_size", batch_size)
         self._parse_special_tokens = checks.flag("parse_special_tokens", parse_special_tokens)
-        if isinstance(model, ExportedModel) or (isinstance(model, str | os.PathLike) and is_export(model)):
+        where = load_options.get("revision"), load_options.get("cache_dir")
+        is_named_export = isinstance(model, str | os.PathLike) and names_export(os.fspath(model), *where)
+        if is_named_export or isinstance(model, ExportedModel):
             unfit = load_options | {"cache_bytes": cache_bytes, "assistant_model": assistant_model}
             model, tokenizer = for_engine(model, tokenizer, unfit)
         elif isinstance(model, str | os.PathLike):

@@ -5,12 +5,16 @@ import itertools
 import os
 
 import pytest
+from hypothesis.internal.conjecture import providers
 
 from tests.support.tiny import TINY, write_tiny
 
 pytest.register_assert_rewrite(
     "tests.support.calls", "tests.support.references", "tests.loading.folders", "tests.engine.bench"
 )
+
+# Hypothesis also draws the literals of all imported modules, so a seeded test would depend on the tests before it.
+providers._get_local_constants = lambda: providers._local_constants
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 BACKENDS = {"cpu": ["native", "paddle"], "gpu": ["triton", "paddle"]}

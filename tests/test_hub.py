@@ -157,7 +157,7 @@ def test_an_export_is_named_as_one_without_asking_the_hub(hub, tmp_path, monkeyp
     monkeypatch.chdir(tmp_path)
     for name in (NAME, tmp_path / NAME):
         with pytest.raises(ModelNotFoundError, match=r"model is an export, .*ExportedModel\('.*team/model'\)"):
-            LLM(name)
+            ModelFiles(name)
     with pytest.raises(CheckpointError, match=r"holds an export, .*ExportedModel\('team/model'\)"):
         LLM("team")
     assert hub.requests == []
@@ -169,6 +169,8 @@ def test_an_export_that_is_named_after_its_model_does_not_hide_it(hub, tmp_path,
     (tmp_path / f"{NAME}.manifest.json").write_text("{}")
     monkeypatch.chdir(tmp_path)
     assert version() == 1
+    with pytest.raises(CheckpointError, match="tokenizer"):  # the hub's model has none
+        LLM(NAME)
 
 
 def test_a_model_cached_by_commit_becomes_available_offline_by_branch(hub):

@@ -26,7 +26,8 @@ def open_export(path: str, flags: dict[str, Any], layout: dict[str, Any]) -> Any
         return None
     start_paddle(flags.get("device"), flags.get("threads"))
 
-    from paddlegen.export.runner import ExportedModel, is_export
+    from paddlegen.export.runner import ExportedModel
+    from paddlegen.hub import is_export
 
     if not is_export(path):
         return None

@@ -24,13 +24,6 @@ from paddlegen.parallel.mesh import SINGLE, Mesh
 from paddlegen.text.tokenizer import Tokenizer
 
 
-def is_export(path: str | os.PathLike[str]) -> bool:
-    """Whether `path` is the prefix of an export. A folder is not, even if an export of its name lies beside it."""
-    prefix = Path(os.path.expanduser(path))
-    manifests = [files.file_of(each, files.MANIFEST) for each in (prefix, files.rank_prefix(prefix, 0))]
-    return not os.path.isdir(prefix) and any(map(os.path.isfile, manifests))
-
-
 class ExportedModel:
     """The program that `model.to_static(path)` wrote, on Paddle Inference."""
 

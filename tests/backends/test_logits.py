@@ -120,6 +120,14 @@ def random_edited_rows(rng, values, first_id):
     return rows, expected
 
 
+@pytest.mark.parametrize("sampler", [NATIVE, PADDLE], ids=["native", "paddle"])
+@pytest.mark.parametrize("width", [16, 100, 1031])
+def test_an_empty_mask_allows_no_token(sampler, width):
+    np.ones(width, np.uint8)  # leaves bits in the memory that NumPy gives out next
+    edited = sampler.edit(paddle.ones([1, width]), [SamplerRow(0, [LogitEdit(EditKind.ALLOW)])], 0)
+    assert edited.tolist() == [[-np.inf] * width]
+
+
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
 @seeded
 @given(logits(), generators, st.sampled_from([0, 77]))

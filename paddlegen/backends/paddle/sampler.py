@@ -75,7 +75,8 @@ def _apply(x: Tensor, kind: EditKind, edits: list[LogitEdit], first_id: int) -> 
         ids = paddle.arange(first_id, first_id + width, dtype="int64").unsqueeze(0)
         return x.masked_fill(ids >= integers([list(each.ids) for each in edits]), -math.inf)
     if kind == EditKind.ALLOW:
-        words = [np.array(each.ids, "<i8").view(np.uint8) for each in edits]
+        # With a word of zeros added, since NumPy unpacks an empty array to arbitrary bits.
+        words = [np.array([*each.ids, 0], "<i8").view(np.uint8) for each in edits]
         bits = np.stack([np.unpackbits(each, count=first_id + width, bitorder="little") for each in words])
         return x.masked_fill(to_tensor(bits[:, first_id:] == 0), -math.inf)
 

@@ -60,7 +60,7 @@ class TransformersGeneration:
         # A new export is checked against the model's `generate`, which must then be paddlegen's own.
         plain = copy.copy(self)
         plain.generate = functools.partial(GenerationMixin.generate, self)
-        GenerationMixin.to_static(plain, path, config, kernels)
+        super(TransformersGeneration, plain).to_static(path, config, kernels)  # type: ignore[misc]
 
     def compute_transition_scores(
         self, sequences: Any, scores: Sequence[Tensor], beam_indices: Any = None, normalize_logits: bool = False
