@@ -8,7 +8,7 @@ import pytest
 
 from paddlegen import ExportedModel
 from paddlegen.errors import ModelNotFoundError, OptionError
-from paddlegen.export.runner import is_export
+from paddlegen.hub import is_export
 from tests.export.comparing import assert_same, calls, eager
 from tests.export.native_ranks import NATIVE
 from tests.parallel.launching import run

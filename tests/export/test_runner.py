@@ -12,7 +12,7 @@ import pytest
 from paddlegen import ExportedModel, GenerationConfig
 from paddlegen.errors import CheckpointError, InputError, ModelNotFoundError, OptionError
 from paddlegen.export.manifest import Manifest
-from paddlegen.export.runner import is_export
+from paddlegen.hub import is_export
 from tests.export.comparing import PROMPTS, assert_same, batch
 from tests.support.memory import growth
 from tests.support.tiny import edit_json
