@@ -18,7 +18,6 @@ from tests.support.tiny import TINY
 from tools.gpu_check.interpreter import ordered_dots
 
 FAMILIES = ["llama", "cohere-qk-norm", "qwen2", "qwen3", "ernie4_5", "mistral", "gpt2", "t5", "flan-t5", "bart"]
-IN_CI = ["llama", "gpt2", "t5"]  # each family takes about half a minute
 PROMPTS = [[5, 9, 7, 3, 8, 6, 4, 11, 12], [4], [7, 7, 9]]
 SEARCHES = [{}, {"do_sample": True, "seed": 3, "top_p": 0.9, "repetition_penalty": 1.2}, {"num_beams": 2}]
 
@@ -28,10 +27,8 @@ def quick(names, *chosen):
     return [pytest.param(name, marks=[pytest.mark.slow] * (name not in chosen)) for name in names]
 
 
-@pytest.mark.parametrize(
-    "family",
-    [pytest.param(name, marks=pytest.mark.slow if name in IN_CI else pytest.mark.large) for name in FAMILIES],
-)
+@pytest.mark.slow
+@pytest.mark.parametrize("family", FAMILIES)
 def test_tokens_through_generate_and_llm(load, tmp_path, family):
     folder, seq2seq = write_chat_model(tmp_path, family), TINY[family].get("is_encoder_decoder", False)
     model, reference = (load(folder, backend, seq2seq=seq2seq) for backend in ("triton", "paddle"))
