@@ -11,6 +11,7 @@ import pytest
 from huggingface_hub import HfApi, constants, file_download, hf_hub_url
 
 from paddlegen import LLM
+from paddlegen.cli._exported import export_or_name
 from paddlegen.errors import CheckpointError, ModelNotFoundError, OptionError
 from paddlegen.hub import ModelFiles, read_json
 
@@ -251,3 +252,11 @@ def test_bad_json(tmp_path, data, message):
     (tmp_path / "a.json").write_bytes(data)
     with pytest.raises(CheckpointError, match=r"a\.json " + message):
         read_json(tmp_path / "a.json")
+
+
+def test_chat_and_serve_keep_a_cached_models_name(hub, tmp_path, monkeypatch):
+    assert version() == 1
+    (tmp_path / "team").mkdir()
+    (tmp_path / f"{NAME}.manifest.json").write_text("{}")
+    monkeypatch.chdir(tmp_path)
+    assert export_or_name(NAME, {}, {}) == NAME

@@ -11,7 +11,7 @@ import click
 
 from paddlegen.cli import _options
 from paddlegen.cli._console import is_first_rank, note, show
-from paddlegen.cli._exported import may_be_export, open_export
+from paddlegen.cli._exported import export_or_name, may_be_export
 from paddlegen.cli._loading import follow, load_tokenizer, open_llm
 from paddlegen.cli._prompts import EncodedPrompt, InputPrompt
 from paddlegen.cli._ranks import spread
@@ -38,7 +38,7 @@ def chat(
     /reset forgets the conversation, and /exit or Ctrl-D ends it. In a terminal, Ctrl-C stops an answer.
     """
     layout = spread(parallel, fleet=may_be_export(model))
-    model = open_export(model, loading, layout) or model
+    model = export_or_name(model, loading, layout)
     if not is_first_rank():
         follow(model, loading, layout)
         return

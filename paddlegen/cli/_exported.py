@@ -44,6 +44,16 @@ def open_export(path: str, flags: dict[str, Any], layout: dict[str, Any]) -> Any
     return exported
 
 
+def export_or_name(name: str, flags: dict[str, Any], layout: dict[str, Any]) -> Any:
+    """For chat and serve, where as in `LLM` a cached model outranks an export that is named after it."""
+    if not may_be_export(name):
+        return name
+    from paddlegen.hub import names_export
+
+    is_meant = names_export(name, flags.get("revision"), flags.get("cache_dir"))
+    return open_export(name, flags, layout) if is_meant else name
+
+
 def follow_export(exported: Any) -> None:
     """Runs on every rank but 0: receives rank 0's calls, and makes them too."""
     for call in exported._mesh.world.broadcast_object(None):

@@ -11,7 +11,7 @@ import click
 
 from paddlegen.cli import _options
 from paddlegen.cli._console import is_first_rank, note
-from paddlegen.cli._exported import may_be_export, open_export
+from paddlegen.cli._exported import export_or_name, may_be_export
 from paddlegen.cli._loading import follow, load_tokenizer, open_llm
 from paddlegen.cli._ranks import spread
 from paddlegen.errors import MissingDependencyError, OptionError
@@ -84,11 +84,11 @@ def serve(
         loading = loading | {"tool_format": tool_format}
     layout = spread(parallel, fleet=may_be_export(model))
     if not is_first_rank():
-        follow(open_export(model, loading, layout) or model, loading, layout)
+        follow(export_or_name(model, loading, layout), loading, layout)
         return
     # The port is bound first, so that a port in use is reported before the model loads.
     with _bound(host, port) as listener, contextlib.ExitStack() as stack:
-        source = open_export(model, loading, layout) or model
+        source = export_or_name(model, loading, layout)
         llm = stack.enter_context(open_llm(source, loading, layout, load_tokenizer(source, loading)))
 
         from paddlegen.server import process

@@ -1,6 +1,7 @@
 """Decoders that also read pictures."""
 
 import os
+from abc import abstractmethod
 from collections.abc import Sequence
 from typing import Any, ClassVar
 
@@ -24,9 +25,9 @@ class ImageTextToText(CausalLM):
     def to_static(self, path: str | os.PathLike[str], config: Any = None, kernels: str = "paddle") -> None:
         raise OptionError(f"{type(self).__name__} reads pictures, which an export cannot do.")
 
+    @abstractmethod
     def _pictures_in(self, *arrays: Any) -> list[Picture]:
         """The pictures of all prompts in turn, from transformers' inputs."""
-        raise NotImplementedError
 
     def _input_keywords(self) -> list[str]:
         return [*super()._input_keywords(), *self._picture_inputs]
