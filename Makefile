@@ -4,7 +4,8 @@ NLP_VENV ?= .venv-paddlenlp
 HARNESS_VENV ?= .venv-harness
 PADDLEX_VENV ?= .venv-paddlex
 BUILD_INPUTS := pyproject.toml setup.py $(shell find paddlegen/backends/native/csrc -type f)
-PYTEST := PADDLEGEN_NUM_THREADS=1 $(VENV)/bin/pytest --numprocesses 2 --dist loadfile
+# The tests start hundreds of processes, which would each compile the package again if bytecode were not kept.
+PYTEST := PYTHONDONTWRITEBYTECODE= OMP_NUM_THREADS=1 PADDLEGEN_NUM_THREADS=1 $(VENV)/bin/pytest -n 2 --dist loadfile
 
 .PHONY: demo test test-slow test-paddlenlp test-harness test-paddlex test-install sanitize lint benchmark
 

@@ -1,6 +1,7 @@
 """Options and fixtures for all tests. Paddle and the models are imported on first use, so text tests start at once."""
 
 import functools
+import gc
 import itertools
 import os
 
@@ -35,6 +36,10 @@ def pytest_collection_modifyitems(config, items):
     if "large" not in config.getoption("markexpr"):
         config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker("large")])
         items[:] = [item for item in items if not item.get_closest_marker("large")]
+
+
+def pytest_collection_finish():
+    gc.freeze()  # the modules and test items last to the end, so no collection needs to search them
 
 
 def pytest_generate_tests(metafunc):

@@ -207,6 +207,7 @@ def test_refusals(llm, method, prompt, options, error, message):
         getattr(llm, method)(prompt, **options)
 
 
+@pytest.mark.slow
 def test_memory_levels_off_over_varied_calls(folder):
     llm, rng = LLM(folder, cache_bytes=200_000), random.Random(0)
     kinds = [{}, {"temperature": 1.0, "num_return_sequences": 2}, {"num_beams": 2}, {"stop_strings": ["e"]}]

@@ -1,6 +1,8 @@
 """The command line. Modules here import the library inside functions, so that `--help` answers at once."""
 
+import atexit
 import functools
+import gc
 import io
 import sys
 import warnings
@@ -40,6 +42,7 @@ def main() -> NoReturn:
     """Runs a command. A user's error is reported in one line on stderr, with a non-zero exit status."""
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # a model may write what the terminal cannot show
+    atexit.register(gc.freeze)  # the last collections would search all of Paddle's objects, for a third of a second
     warnings.showwarning = lambda message, *_: _warn_once(str(message))
     try:
         # Click itself exits quietly on a broken pipe.

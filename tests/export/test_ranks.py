@@ -17,6 +17,7 @@ from tests.support.tiny import write_tiny
 SCRIPT = Path(__file__).with_name("on_ranks.py")
 
 
+@pytest.mark.slow
 def test_each_rank_exports_its_own_program(llama_export, tmp_path):
     write_tiny(tmp_path / "llama", "llama", num_hidden_layers=1)
     (tmp_path / "out").mkdir()

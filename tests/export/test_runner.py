@@ -59,6 +59,7 @@ def test_without_a_seed_it_draws_from_paddles_generator(exported):
     assert second != first == exported.generate(PROMPTS, do_sample=True)[0].tolist()
 
 
+@pytest.mark.slow
 def test_memory_levels_off_over_varied_calls(exported):
     rng = random.Random(0)
 

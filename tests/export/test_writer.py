@@ -50,6 +50,7 @@ def test_paddlenlps_keys_and_a_users_processor(load_tiny, tmp_path, capfd):
     assert weights < (tmp_path / "model.pdiparams").stat().st_size < weights + 4 * 101 * 60
 
 
+@pytest.mark.slow
 def test_threads_export_and_generate_at_once(llama, llama_export, tmp_path):
     model, configs = llama, {"a": {}, "b": {"repetition_penalty": 2.0}}
     llm = LLM(model, tokenizer=ExportedModel(llama_export).tokenizer)

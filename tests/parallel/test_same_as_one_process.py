@@ -21,6 +21,7 @@ SPLITS = [None, "split_gather", "ring"]
 # Degrees, sequence modes or "experts", further tiny families, real models. Llama and Command-R are in each.
 LAYOUTS = {
     "tensor 2": ({"tensor": 2}, [*SPLITS, "experts"], NEW_LAYERS, []),
+    "tensor 2, brief": ({"tensor": 2}, ["ring", "experts"], ["ernie4_5_moe"], []),
     "tensor 3": ({"tensor": 3}, [None], ["t5", *NEW_LAYERS], [SMOLLM]),
     "tensor 3, ring": ({"tensor": 3}, ["ring", "experts"], ["deepseek_v3"], []),
     "tensor 3, split_gather": ({"tensor": 3}, ["split_gather"], [], []),
@@ -42,8 +43,8 @@ LAYOUTS = {
     "sequence 2 x tensor 2": ({"sequence": 2, "tensor": 2}, ["all_to_all"], ["deepseek_v3"], []),
     "data 2 x tensor 2": ({"data": 2, "tensor": 2}, [None], [], []),
 }
-# Each launch takes many seconds. The feature table and tests/engine/test_ranks.py touch the other axes.
-QUICK = ["tensor 2"]
+# Each launch takes many seconds. tests/engine/test_ranks.py touches the pipeline and the data axis.
+QUICK = ["tensor 2, brief"]
 # A tiny family, its loading options, and keep_quantized.
 SAVED = [
     ("gpt2", {"dtype": "bfloat16"}, False),

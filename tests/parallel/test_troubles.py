@@ -37,6 +37,7 @@ def seen_by_ranks(name, folder, axis="tensor", ranks=2):
 
 
 @pytest.mark.parametrize("axis", AXES)
+@pytest.mark.slow
 def test_a_mistake_on_any_rank_is_an_error_on_all(folder, axis, load):
     write_tiny(folder / "t5", "t5")
     (write_tiny(folder / "damaged", "llama") / "model.safetensors").write_bytes(b"\0" * 9)
