@@ -7,7 +7,7 @@ import pytest
 from numpy.testing import assert_allclose
 from scipy.special import log_softmax
 
-from paddlegen import LLM, AutoTokenizer, LlamaForCausalLM
+from paddlegen import LLM, AutoTokenizer, GenerationConfig, LlamaForCausalLM
 from paddlegen.engine.runner import ModelRunner
 from paddlegen.errors import ContextLengthError, InputError
 from tests.engine.models import user, write_chat_model
@@ -114,3 +114,9 @@ def test_refusals(llm, prompt, continuations, error, message):
     with pytest.raises(error, match=message):
         llm.score(prompt, continuations)
     assert llm.score("a", []) == []
+
+
+def test_a_checkpoints_limit_on_generated_texts_does_not_bound_a_scored_one(llm, monkeypatch):
+    wanted = llm.score(PROMPT, TARGETS)
+    monkeypatch.setattr(llm.model, "generation_config", GenerationConfig(max_total_length=len(PROMPT) - 1))
+    assert llm.score(PROMPT, TARGETS) == wanted

@@ -132,10 +132,7 @@ class TextIntake:
         prompts = []
         for index, ids in enumerate(rows):
             with naming(index, len(rows), names):
-                # With a mask, since a prompt may hold the padding id.
-                prompts += self._model._read_call(options.plan, [ids], {"attention_mask": [[1] * len(ids)]}).prompts
-                self.show(prompts[index], pictures[index] if pictures else ())
-            prompts[index].index = index
+                prompts.append(self._prompt(options.plan, index, ids, pictures[index] if pictures else ()))
             if options.plan.constraint is not None:
                 options.plan.constraint.prepare(prompts[index])
         intake.draw_seeds(options.plan, prompts)
@@ -154,12 +151,12 @@ class TextIntake:
         self, rows: Sequence[tuple[list[int], list[list[int]]]], top_count: int, pictures: Sequence[Picture] = ()
     ) -> list[EngineRequest]:
         """`rows` are each prompt's ids, and at most a batch of continuations. All prompts show the `pictures`."""
-        plan, prompts = self.options({}).plan, []
+        # With a length of its own, since the checkpoint's limit on generated texts could refuse the prompt.
+        plan, prompts = self.options({"max_new_tokens": 1}).plan, []
         for index, (ids, targets) in enumerate(rows):
-            (prompt,) = self._model._read_call(plan, [ids], {"attention_mask": [[1] * len(ids)]}).prompts
-            self.show(prompt, pictures)
+            prompt = self._prompt(plan, index, ids, pictures)
             read_batch(targets, None, vocabulary=intake.vocabulary_size(self._model), name="The continuations")
-            prompt.index, prompt.targets, prompt.limit = index, targets, max(map(len, targets))
+            prompt.targets, prompt.limit = targets, max(map(len, targets))
             # The last token is scored but never read, so it needs no position.
             check_fits(len(prompt.ids) + prompt.limit - 1, intake.context_length(self._model))
             prompts.append(prompt)
@@ -182,6 +179,13 @@ class TextIntake:
         for request, request_id in zip(requests, prompts, strict=True):
             request.id = request_id
         return requests
+
+    def _prompt(self, plan: SearchPlan, index: int, ids: Any, pictures: Sequence[Picture]) -> Prompt:
+        # With a mask, since a prompt may hold the padding id.
+        (prompt,) = self._model._read_call(plan, [ids], {"attention_mask": [[1] * len(ids)]}).prompts
+        self.show(prompt, pictures)
+        prompt.index = index
+        return prompt
 
     def _take_tools(self, given: dict[str, Any], kind: PromptKind, variables: Mapping[str, Any]) -> ToolUse | None:
         """Takes the options about tools out of `given`."""

@@ -85,6 +85,14 @@ def test_processors_and_criteria_by_position(model_of):
     assert model_of("llama").generate(PROMPT, None, [only_seven], enough).tolist() == [PROMPT[0] + [7, 7]]
 
 
+def test_a_stored_config_takes_the_keywords_that_a_new_one_takes(tmp_path):
+    hf.GenerationConfig(max_length=9, top_k=3).save_pretrained(tmp_path)
+    loaded = hf.GenerationConfig.from_pretrained(tmp_path, max_length=12, cache_implementation="static")
+    assert loaded == hf.GenerationConfig(max_length=12, top_k=3)
+    with pytest.raises(UnknownOptionError, match="top_kk"):
+        hf.GenerationConfig.from_pretrained(tmp_path, top_kk=1)
+
+
 def test_set_seed_repeats_the_samples(model_of):
     def samples(seed):
         hf.set_seed(seed)

@@ -218,7 +218,8 @@ class GenerationConfig:
             config = cls._from_file(ModelFiles(path.parent), path.name, cls.from_dict)
         else:
             config = cls._from_file(open_checkpoint(name_or_folder, **hub), FILE, cls.from_dict)
-        config.update(**dict(_checked(name, value) for name, value in options.items()))
+        cls(**options)  # refuses unknown names, which `update` would hand back
+        config.update(**options)
         return config
 
     @classmethod
