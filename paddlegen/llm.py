@@ -178,12 +178,12 @@ class LLM:
     ) -> list[EngineRequest]:
         def make() -> tuple[intake.GenerateCall, list[EngineRequest]]:
             variables = _variables(given.pop("chat_template_kwargs", None), chat)
-            images = self._images_with(given.pop("mm_processor_kwargs", None), chat)
+            processor = self._images_with(given.pop("mm_processor_kwargs", None), chat)
             options, rows = self._intake.options(given, chat, variables), []
             for index, prompt in enumerate(map(_listed, prompts)):
                 with naming(index, len(prompts)):
                     rows.append(
-                        self._encode_chat(prompt, variables, options, images) if chat else (self._ids_of(prompt), [])
+                        self._encode_chat(prompt, variables, options, processor) if chat else (self._ids_of(prompt), [])
                     )
             ids, pictures = [row[0] for row in rows], [row[1] for row in rows]
             requests = self._intake.requests(options, ids, streamed, pictures=pictures)

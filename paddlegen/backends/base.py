@@ -110,8 +110,6 @@ class Backend(ABC):
     # The tokens in a step of a long-lived engine: enough to keep the processor busy, and few enough that streams flow
     # while a prompt is read.
     step_tokens = 256
-    # The kinds of host operation that `_fuse` takes, and that therefore do not split a program.
-    _fused_host_operations: tuple[type[HostOperation], ...] = ()
 
     @abstractmethod
     def matrix(self, parts: Sequence[Weight], gated: bool = False, exact: bool = False) -> Matrix:
@@ -194,10 +192,8 @@ class Backend(ABC):
         return execute
 
     def _runs_apart(self, operation: Operation) -> bool:
-        """Whether Python must run it, between this backend's compiled parts."""
-        if isinstance(operation, HostOperation):
-            return not isinstance(operation, self._fused_host_operations)
-        return getattr(operation, "backend", self) is not self
+        """Whether Python must run an operation between the compiled parts, since `_fuse` cannot take it."""
+        return isinstance(operation, HostOperation) or getattr(operation, "backend", self) is not self
 
     @abstractmethod
     def sample(self, logits: Any, rows: Sequence[SamplerRow], first_id: int = 0) -> list[Sampled]:
@@ -262,9 +258,9 @@ def _split(
 ) -> list[_ProgramPart]:
     """Splits a program into parts: one for each operation that runs apart, and one for each run between them."""
     runs: list[tuple[Instruction, ...]] = []
-    for on_host, run in itertools.groupby(program.instructions, lambda each: runs_apart(each.operation)):
+    for apart, run in itertools.groupby(program.instructions, lambda each: runs_apart(each.operation)):
         group = tuple(run)
-        runs += zip(group) if on_host else [group]
+        runs += zip(group) if apart else [group]
     parts, needed = [], set(program.outputs)
     for instructions in reversed(runs):
         made, first = [each.output for each in instructions], instructions[0].operation

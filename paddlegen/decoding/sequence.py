@@ -114,9 +114,10 @@ class Runner(ABC):
         """
 
     def fork(self, sequence: Sequence) -> Sequence:
-        tokens, embeds = list(sequence.tokens), sequence.embeds
-        shared: dict[str, Any] = {"long": sequence.long, "encodings": sequence.encodings}
-        return Sequence(sequence.prompt, tokens, embeds, sequence.cache, sequence.computed, **shared)
+        """A copy that can go on with other tokens."""
+        twin = Sequence(sequence.prompt, list(sequence.tokens), sequence.embeds, sequence.cache, sequence.computed)
+        twin.long, twin.encodings = sequence.long, sequence.encodings
+        return twin
 
     def truncate(self, sequence: Sequence, length: int) -> None:
         """Makes the cache forget the tokens from `length` on. A recurrent state may forget some earlier ones too."""

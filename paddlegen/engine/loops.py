@@ -1,5 +1,6 @@
 """Who steps a long-lived engine: a thread of its own, or every rank's caller in lockstep."""
 
+import functools
 import itertools
 import os
 import queue
@@ -59,7 +60,7 @@ class EngineLoop(ABC):
     def submit(self, requests: Sequence[EngineRequest], deliver: Callable[[int, Event], None]) -> None:
         """`deliver` gets each event with its request's index."""
         for index, request in enumerate(requests):
-            request.id, request.deliver = next(self._ids), lambda event, index=index: deliver(index, event)  # type: ignore[misc]
+            request.id, request.deliver = next(self._ids), functools.partial(deliver, index)
         if requests:
             self.take(requests)
 

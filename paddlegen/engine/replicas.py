@@ -11,7 +11,7 @@ from paddlegen.decoding.results import Progress
 from paddlegen.engine.core import Engine, Load, sendable
 from paddlegen.engine.loops import BackgroundLoop, Command
 from paddlegen.engine.request import EngineRequest, Event
-from paddlegen.engine.routing import Router
+from paddlegen.engine.routing import ReplicaRouter
 from paddlegen.errors import GenerationError
 from paddlegen.parallel.mesh import Mesh
 
@@ -40,7 +40,7 @@ class RoutingLoop(BackgroundLoop):
         cache = engine.scheduler.cache
         assert cache is not None
         blocks = min([_MOST_BLOCKS, *(cache.shares[spec] for spec in cache.block_pools if not spec.window)])
-        self._router = Router(mesh.data.size, cache.block_size, blocks if cache.prefixes else 0)
+        self._router = ReplicaRouter(mesh.data.size, cache.block_size, blocks if cache.prefixes else 0)
         self._world, self._leaders = mesh.world, mesh.replica_leaders
         self._routed: dict[int, _Routed] = {}
         self._loads = dict.fromkeys(range(1, mesh.data.size), engine.load)

@@ -8,7 +8,7 @@ _TOKENS_PER_SEQUENCE = 32  # a replica may have one more sequence in progress fo
 _MUCH_BUSIER = 4  # sequences beyond twice the least busy replica's, which no prefix makes up for
 
 
-class Router:
+class ReplicaRouter:
     """`blocks` is how many blocks of prompts a replica is taken to remember."""
 
     def __init__(self, replicas: int, block_size: int, blocks: int) -> None:

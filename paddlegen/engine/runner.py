@@ -166,7 +166,7 @@ class ModelRunner(Runner):
         if not last:
             stages.send(output.hidden, stages.rank + 1)
         if self.hidden_states or self.attentions:
-            self._leave_traces(spans, counts, output.hidden_states, batch.attentions or [])
+            self._record_layers(spans, counts, output.hidden_states, batch.attentions or [])
         for (sequence, stop, outputs), count in zip(spans, counts, strict=True):
             sequence.computed = stop
             if count > outputs and stop - count < len(sequence.prompt.ids):
@@ -187,16 +187,17 @@ class ModelRunner(Runner):
         x = stack.embedding.lookup(np.maximum(ids, 0))
         return paddle.scatter(x, integers(np.concatenate(rows)), paddle.concat(vectors)), self.network.width
 
-    def _leave_traces(self, spans: list[TokenSpan], counts: list[int], states: Any, attentions: list[Tensor]) -> None:
+    def _record_layers(self, spans: list[TokenSpan], counts: list[int], states: Any, attentions: list[Tensor]) -> None:
+        """Leaves each layer's hidden states and attention weights on the sequences."""
         mesh = self.network.mesh
         for axis in (axis for axis in (mesh.sequence, mesh.tensor) if axis.size > 1):
             attentions = [to_tensor(np.concatenate(axis.gather_objects(x.numpy()), axis=1)) for x in attentions]
         # In a pipeline each stage adds its own layers, so only the last has them all.
         if (stages := mesh.pipeline).rank:
-            earlier_states, earlier_attentions = stages.receive_object(stages.rank - 1, "traces")
+            earlier_states, earlier_attentions = stages.receive_object(stages.rank - 1, "layers")
             states, attentions = [*earlier_states, *states], [*earlier_attentions, *attentions]
         if not mesh.is_last_stage:
-            stages.send_object((states, attentions), stages.rank + 1, "traces")
+            stages.send_object((states, attentions), stages.rank + 1, "layers")
             return
         bounds = itertools.pairwise(itertools.accumulate(counts, initial=0))
         for (sequence, stop, _), (begin, end) in zip(spans, bounds, strict=True):

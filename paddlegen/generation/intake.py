@@ -13,7 +13,7 @@ import paddle
 
 from paddlegen._advice import advice
 from paddlegen.decoding.config import checks, precedence
-from paddlegen.decoding.config.generation_config import ALIASES, OPTIONS, GenerationConfig
+from paddlegen.decoding.config.generation_config import OPTION_NAMES, OPTIONS, GenerationConfig
 from paddlegen.decoding.ids import as_ids
 from paddlegen.decoding.plan import SearchPlan
 from paddlegen.decoding.sequence import Prompt
@@ -23,7 +23,7 @@ from paddlegen.generation.inputs import Batch, as_floats, check_fits, read_batch
 from paddlegen.parallel.mesh import Mesh
 
 # The keywords of `generate` that are not options: a user's own code, and inputs.
-CALLBACKS = ("stopping_criteria", "logits_processors", "logits_processor", "prefix_allowed_tokens_fn")
+_CALLBACKS = ("stopping_criteria", "logits_processors", "logits_processor", "prefix_allowed_tokens_fn")
 INPUT_KEYWORDS = ("attention_mask", "inputs_embeds", "position_ids")
 ENCODER_KEYWORDS = ("decoder_input_ids", "decoder_attention_mask", "encoder_output", "encoder_outputs")
 TEXT_LEVEL = "_text_level"  # the keyword under which `LLM` passes the plan's `kind` and `grammar`
@@ -32,6 +32,8 @@ _UNLIMITED = 1 << 40
 
 @dataclass(eq=False)
 class GenerateCall:
+    """One call's plan and checked prompts."""
+
     plan: SearchPlan
     prompts: list[Prompt]
     batch: Batch | None = None  # the model's input, or its encoder's, as the caller padded it
@@ -48,13 +50,13 @@ def read_plan(
 ) -> SearchPlan:
     """Takes the options and callbacks out of `keywords`. What is left must be named in `others`.
 
-    `check` may refuse the merged options.
+    `check` gets the merged options, and may refuse or edit them.
     """
-    options = {name: keywords.pop(name) for name in list(keywords) if name in OPTIONS or name in ALIASES}
-    callbacks = {name: keywords.pop(name) for name in (*CALLBACKS, "tokenizer") if name in keywords}
+    options = {name: keywords.pop(name) for name in list(keywords) if name in OPTION_NAMES}
+    callbacks = {name: keywords.pop(name) for name in (*_CALLBACKS, "tokenizer") if name in keywords}
     callbacks |= keywords.pop(TEXT_LEVEL, {})
     for name in keywords.keys() - others:
-        hint = advice(name, [*OPTIONS, *ALIASES, *CALLBACKS, *others])
+        hint = advice(name, [*OPTION_NAMES, *_CALLBACKS, *others])
         raise UnknownOptionError(f"generate has no option {name!r}, and the model takes no such input.{hint}")
     config = precedence.for_model(model, generation_config, options)
     if check is not None:
@@ -79,6 +81,7 @@ def read_call(model: Any, plan: SearchPlan, input_ids: Any, inputs: dict[str, An
 
 
 def read_prompts(model: Any, plan: SearchPlan, input_ids: Any, inputs: dict[str, Any]) -> GenerateCall:
+    """`read_call` without the limits."""
     read = _read_seq2seq if is_encoder_decoder(model) else _read_causal
     batch, prompts = read(plan, input_ids, inputs, vocabulary_size(model))
     read_here = ("decoder_input_ids", "decoder_attention_mask")
@@ -124,6 +127,7 @@ def digest(prompts: Sequence[Prompt], *others: Any) -> bytes:
 
 
 def _limit(plan: SearchPlan, prompt: Prompt, context: int | None) -> int:
+    """The most new tokens of a prompt, under the options and the model's context."""
     c, length = plan.config, len(prompt.ids)
     check_fits(length, context)
     check_fits(len(prompt.source.ids) if prompt.source else 0, context)
@@ -144,6 +148,7 @@ def _limit(plan: SearchPlan, prompt: Prompt, context: int | None) -> int:
 
 
 def prompts_of(batch: Batch, position_ids: Any = None) -> list[Prompt]:
+    """Each row without its padding."""
     prompts = [Prompt(row, batch.row_ids(row)) for row in range(len(batch.ids))]
     for prompt in prompts if batch.embeds is not None else ():
         prompt.embeds = batch.row_of(batch.embeds, prompt.index)

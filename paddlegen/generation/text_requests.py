@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from paddlegen.decoding.config.checks import as_list, flag
-from paddlegen.decoding.config.generation_config import ALIASES, OPTIONS, GenerationConfig
+from paddlegen.decoding.config.generation_config import MAX_LENGTHS, GenerationConfig
 from paddlegen.decoding.config.precedence import model_defaults
 from paddlegen.decoding.logits.grammar_tokens import GrammarTokens
 from paddlegen.decoding.plan import SearchPlan
@@ -27,14 +27,14 @@ from paddlegen.text.prompts import PromptKind
 from paddlegen.text.tools import ToolUse
 
 LONGEST_BY_DEFAULT = 512
-_LENGTHS = {"max_new_tokens", "max_length", "max_total_length"}
+# The options that shape the tensors of `generate`. A text-level call fixes them.
 _OUTPUT = {"trunc_input": True, "return_dict_in_generate": True} | dict.fromkeys(
     ("output_scores", "output_attentions", "output_hidden_states"), False
 )
 _TOOL_OPTIONS = ("tools", "tool_choice", "parallel_tool_calls")
 
 
-class _Recipe(NamedTuple):
+class _PlanRecipe(NamedTuple):
     """What a plan is made from, in a form that can travel to other ranks."""
 
     keywords: dict[str, Any]
@@ -43,7 +43,7 @@ class _Recipe(NamedTuple):
 
 
 # A call (if it generates, its number and recipe), whether it is streamed, and its prompts by their requests' ids.
-_Described = tuple[tuple[int, _Recipe] | ScoringCall, bool, dict[int, Prompt]]
+_Described = tuple[tuple[int, _PlanRecipe] | ScoringCall, bool, dict[int, Prompt]]
 
 
 @dataclass(eq=False)
@@ -98,16 +98,15 @@ class TextIntake:
         if "tokenizer" in given:
             raise UnknownOptionError("There is no generation option 'tokenizer'. An LLM uses its own.")
         defaults = model_defaults(self._model)
-        chosen = {name: value for name, value in given.items() if name in OPTIONS or name in ALIASES}
         longest = intake.context_length(self._model) if chat else None
-        added = default_length(chosen, defaults, longest) | default_strategy(chosen)
+        added = default_length(given, defaults, longest) | default_strategy(given)
         added |= default_tokens(defaults, self._tokenizer)
         # None leaves a length or the strategy open, and switches any other option off.
         kept = {
-            name: value for name, value in given.items() if value is not None or name not in ("do_sample", *_LENGTHS)
+            name: value for name, value in given.items() if value is not None or name not in ("do_sample", *MAX_LENGTHS)
         }
         grammar = tools.grammar(GrammarTokens.of(self._tokenizer).special_id) if tools and tools.active else None
-        return self._planned(_Recipe(_OUTPUT | added | kept, kind, grammar), skip, tools)
+        return self._planned(_PlanRecipe(_OUTPUT | added | kept, kind, grammar), skip, tools)
 
     def with_tools(
         self, tools: ToolUse | None, messages: Any, variables: Mapping[str, Any]
@@ -207,7 +206,9 @@ class TextIntake:
         template = variables.get("chat_template")
         return ToolUse(self._tokenizer, tools, **options, tool_format=self._tool_format, chat_template=template)
 
-    def _planned(self, recipe: _Recipe, skip_special_tokens: bool = True, tools: ToolUse | None = None) -> TextOptions:
+    def _planned(
+        self, recipe: _PlanRecipe, skip_special_tokens: bool = True, tools: ToolUse | None = None
+    ) -> TextOptions:
         keywords, kind, grammar = recipe
         arguments = keywords | {"tokenizer": self._tokenizer, intake.TEXT_LEVEL: {"kind": kind, "grammar": grammar}}
         plan = self._model._read_plan(None, dict(arguments), [])
@@ -247,18 +248,20 @@ class TextIntake:
 def describe(requests: Sequence[Any]) -> _Described:
     """One call's requests, in a form that can travel to other ranks."""
     call = requests[0].call
-    call = call if isinstance(call, ScoringCall) else (call.number, _Recipe(call.keywords, call.kind, call.grammar))
+    call = call if isinstance(call, ScoringCall) else (call.number, _PlanRecipe(call.keywords, call.kind, call.grammar))
     return call, requests[0].streamed, {request.id: request.prompt for request in requests}
 
 
 def default_length(
     given: Mapping[str, Any], checkpoint: GenerationConfig, longest: int | None = None
 ) -> dict[str, Any]:
-    asked = {name for name, value in given.items() if value is not None}
-    return {} if _LENGTHS & {*asked, *vars(checkpoint)} else {"max_new_tokens": longest or LONGEST_BY_DEFAULT}
+    """`max_new_tokens`, unless the caller or the checkpoint has set a length."""
+    limited = any(given.get(name) is not None or name in vars(checkpoint) for name in MAX_LENGTHS)
+    return {} if limited else {"max_new_tokens": longest or LONGEST_BY_DEFAULT}
 
 
 def default_strategy(given: Mapping[str, Any]) -> dict[str, Any]:
+    """Switches sampling on for a caller who gave a temperature and no strategy."""
     names = ("temperature", "do_sample", "decode_strategy", "num_beams")
     asked = vars(GenerationConfig(**{name: given[name] for name in names if name in given}))
     samples = asked.get("temperature", 0) > 0 and "decode_strategy" not in asked and asked.get("num_beams", 1) == 1
@@ -266,6 +269,7 @@ def default_strategy(given: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def default_tokens(checkpoint: GenerationConfig, tokenizer: Any) -> dict[str, Any]:
+    """Bans the ids that the tokenizer lacks, and adds its end token."""
     # Chat models are often published with the end of a turn known only to the tokenizer.
     ends, own = as_list(checkpoint.eos_token_id), tokenizer.eos_token_id
     return {"vocab_limit": len(tokenizer)} | ({} if own is None or own in ends else {"eos_token_id": [*ends, own]})

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from paddlegen.decoding.config.checks import as_lists
+from paddlegen.decoding.config.checks import single_ids
 from paddlegen.decoding.results import Done, Progress, Token
 from paddlegen.decoding.sequence import Prompt
 from paddlegen.engine.request import EngineRequest
@@ -55,6 +55,8 @@ class TextRequest(NamedTuple):
 
 
 class Transcript:
+    """Reads one request's events, and gives the text that each adds. At the end it has the `completions`."""
+
     def __init__(self, request: EngineRequest | TextRequest, tokenizer: Any) -> None:
         prompt, call = request.prompt, request.call
         assert isinstance(call, TextOptions)
@@ -64,7 +66,7 @@ class Transcript:
         phase = style.phase_after(tokenizer, prompt.ids, call.kind)
         count = call.plan.config.num_return_sequences
         constraint = call.plan.constraint
-        # A text has to fit its constraint, which begins after the thought.
+        # A constrained text leaves its thought out, since the constraint begins after it and the text must fit.
         self.hides_thought = bool(
             constraint
             and not (call.offers_tools or constraint.covers_thought)
@@ -76,13 +78,13 @@ class Transcript:
     def read(self, event: Progress | Done) -> list[Delta]:
         if isinstance(event, Progress):
             return [self._samples[event.sample].push(event.token)]
-        deltas = []
+        deltas, cached = [], event.cached_tokens
         for (tokens, reason, score), sample in zip(event.results, self._samples, strict=True):
-            deltas += [*map(sample.push, tokens[sample.tokens :]), sample.end(reason)]
-            ids, logprobs, tops = ([token[part] for token in tokens] for part in range(3))
-            text, *parts = sample.whole()
+            deltas += [*map(sample.push, tokens[sample.pushed :]), sample.end(reason)]
+            ids, logprobs, tops = [t.id for t in tokens], [t.logprob for t in tokens], [t.top for t in tokens]
+            text, reasoning, content, calls = sample.whole()
             self.completions.append(
-                Completion(text, ids, reason, score, logprobs, tops, self._ids, event.cached_tokens, *parts)  # type: ignore[arg-type]
+                Completion(text, ids, reason, score, logprobs, tops, self._ids, cached, reasoning, content, calls)
             )
         return deltas
 
@@ -108,14 +110,14 @@ class _Sample:
         self._text = TokenText(tokenizer, before, config.stop_strings, style.thought, call.skip_special_tokens, **exact)
         keeps_space = constraint is not None and constraint.keeps_space
         self._splitter = Splitter(style, phase, keeps_space, continued=call.kind is PromptKind.CONTINUED_CHAT)
-        self._ends = {ids[0] for ids in as_lists(config.eos_token_id) if len(ids) == 1}
-        self._parser = call.tools.parser() if call.tools and call.offers_tools else None
-        self._call_marks = call.tools.marks if call.tools and call.offers_tools else ()
-        self._index, self.tokens, self._hides_thought = index, 0, hides_thought
+        self._ends = set(single_ids(config.eos_token_id))
+        tools = call.tools if call.offers_tools else None
+        self._parser, self._call_marks = (tools.parser(), tools.marks) if tools else (None, ())
+        self._index, self.pushed, self._hides_thought = index, 0, hides_thought
         self._texts, self._reasonings, self._contents = (io.StringIO(newline="") for _ in range(3))
 
     def push(self, token: Token) -> Delta:
-        self.tokens += 1
+        self.pushed += 1
         return self._add([] if token.id in self._ends else self._text.push(token.id), token, None)
 
     def end(self, reason: str) -> Delta:

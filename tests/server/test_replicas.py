@@ -4,7 +4,7 @@ import os
 import signal
 from pathlib import Path
 
-from paddlegen.engine.routing import Router
+from paddlegen.engine.routing import ReplicaRouter
 from tests.server.plain_http import ENDLESS, TEXT, metrics, post, send, wait_for_running
 
 
@@ -37,7 +37,7 @@ def test_replicas_keep_their_prefixes_step_apart_and_end_together(serve, llm):
 
 
 def test_a_known_prefix_counts_until_its_replica_is_much_busier():
-    router, system = Router(3, 16, 100), list(range(400))
+    router, system = ReplicaRouter(3, 16, 100), list(range(400))
     chosen = [router.choose([*system, *[last] * 20], 1) for last in range(15)]
     assert chosen[:6] == [0] * 5 + [1]
     assert max(map(chosen.count, range(3))) <= 6
@@ -47,9 +47,9 @@ def test_a_known_prefix_counts_until_its_replica_is_much_busier():
 
 
 def test_a_short_common_start_does_not_leave_a_replica_idle_and_old_prompts_are_forgotten():
-    router = Router(2, 16, 4)
+    router = ReplicaRouter(2, 16, 4)
     assert [router.choose([7] * 16 + [last] * 16, 1) for last in range(4)] == [0, 1, 0, 1]
-    router = Router(2, 16, 4)
+    router = ReplicaRouter(2, 16, 4)
     chosen = []
     for token in 1, 1, 2, 3, 1:
         chosen.append(router.choose([token] * 64, 1))

@@ -16,7 +16,7 @@ from paddlegen.backends.native.kernels import PAIRS, checked
 from paddlegen.backends.native.matrix import NativeMatrix
 from paddlegen.backends.native.memory import Arena, keep_freed_memory, zeroed
 from paddlegen.backends.native.panels import FloatPanels, Int8Panels
-from paddlegen.backends.native.recurrent import NativeStates
+from paddlegen.backends.native.recurrent import NativeStateStorage
 from paddlegen.backends.operations import HeadLinear
 from paddlegen.backends.parts import Weight, sections
 from paddlegen.backends.program import AllGather, AllReduce, Operation, Program
@@ -80,7 +80,7 @@ class NativeBackend(CompilingBackend):
         return NativeStorage(shape, block_size, self._cache_format)
 
     def state_storage(self, shape: StateShape) -> StateStorage:
-        return NativeStates(shape)
+        return NativeStateStorage(shape)
 
     def _runs_apart(self, operation: Operation) -> bool:
         if isinstance(operation, AllReduce | AllGather):

@@ -20,7 +20,7 @@ from paddlegen.backends.program import Add, AllGather, AllReduce, Buffer, Instru
 from paddlegen.errors import InputError
 
 
-class Encoding:
+class EncodedCalls:
     """The calls of some instructions, and the tables that they point to. `slots` names the places of the frame."""
 
     def __init__(self, instructions: Sequence[Instruction], slots: Mapping[Hashable, int]) -> None:

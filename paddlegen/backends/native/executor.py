@@ -14,7 +14,7 @@ import paddle
 
 from paddlegen.backends.attention import CacheSpec, ForwardBatch, Rope
 from paddlegen.backends.native.cache import NativeBatch
-from paddlegen.backends.native.encoding import Encoding
+from paddlegen.backends.native.encoding import EncodedCalls
 from paddlegen.backends.native.kernels import LANES, FrameSlot, address, checked, empty, round_up, run
 from paddlegen.backends.native.recurrent import NativeStateBatch
 from paddlegen.backends.operations import Attention, LinearAttention
@@ -83,7 +83,7 @@ class NativeExecutable:
         slots: dict[Hashable, int] = {name: FrameSlot(index) for index, name in enumerate(names)}
         slots |= {buffer: slots[offset] for buffer, offset in offsets.items()}
         self.frame_names = names
-        self.encoding = Encoding(program.instructions, slots)
+        self.encoding = EncodedCalls(program.instructions, slots)
 
     def __call__(self, batch: ForwardBatch, inputs: Sequence[Any]) -> list[Any]:
         rows: dict[str, int] = {}

@@ -16,7 +16,7 @@ def layer_floats(spec: StateSpec) -> int:
     return round_up(states + (spec.taps - 1) * spec.channels, PANEL)
 
 
-class NativeStates(StateStorage):
+class NativeStateStorage(StateStorage):
     def __init__(self, shape: StateShape) -> None:
         super().__init__(shape)
         self.slot_bytes = 4 * shape.layers * layer_floats(shape.spec)

@@ -18,11 +18,11 @@ from paddlegen.backends.native.kernels import FrameSlot, address, declared, fiel
 _WORD, _LINE = 8, 64
 
 
-class Address(int):
+class DataPointer(int):
     """A pointer to memory of this process that holds no pointers itself."""
 
 
-class Place(int):
+class HeadPointer(int):
     """A pointer to the head's word of this index."""
 
 
@@ -42,13 +42,13 @@ class Relocator:
                 self._regions[-1][1] = max(self._regions[-1][1], end)
             else:
                 self._regions.append([start, end])
-        self._tables: dict[int, Place] = {}
+        self._tables: dict[int, HeadPointer] = {}
 
-    def add(self, words: Sequence[int]) -> Place:
+    def add(self, words: Sequence[int]) -> HeadPointer:
         self.head += words
-        return Place(len(self.head) - len(words))
+        return HeadPointer(len(self.head) - len(words))
 
-    def add_code(self, code: array, from_frame: Mapping[tuple[str, str], FrameSlot]) -> Place:
+    def add_code(self, code: array, from_frame: Mapping[tuple[str, str], FrameSlot]) -> HeadPointer:
         """`from_frame` names, by kernel and field, constants that are known only where the code runs."""
         words: list[int] = []
         while (at := len(words)) < len(code):
@@ -67,7 +67,7 @@ class Relocator:
             raise TypeError(f"A constant {kind} cannot be stored.")
         target = kind.removeprefix("const ").removesuffix("*")
         if target != "Span" and target not in declared():
-            return Address(value)
+            return DataPointer(value)
         if value not in self._tables:
             words = array("q", ctypes.string_at(value, self._extents[value] - value))
             if target == "Span":
@@ -78,20 +78,21 @@ class Relocator:
         return self._tables[value]
 
     def finish(self) -> "Relocated":
-        needed = {self._region_of(word) for word in self.head if isinstance(word, Address)}
+        needed = {self._region_of(word) for word in self.head if isinstance(word, DataPointer)}
         if None in needed:
             raise TypeError("A kernel's call points to memory that its operation does not hold.")
         pointers = [
             at
             for at, word in enumerate(self.head)
-            if isinstance(word, Address | Place) or (isinstance(word, _Hint) and self._region_of(word) in needed)
+            if isinstance(word, DataPointer | HeadPointer)
+            or (isinstance(word, _Hint) and self._region_of(word) in needed)
         ]
         head = np.array([0 if isinstance(word, _Hint) else word for word in self.head], np.int64)
         # In the order of first use, which is about the order in which a pass reads them.
         shifts: dict[Any, int] = {}
         copies, size = [], _WORD * (len(head) + len(pointers))
         for at in pointers:
-            if isinstance(word := self.head[at], Place):
+            if isinstance(word := self.head[at], HeadPointer):
                 head[at] = _WORD * word
                 continue
             if (region := self._region_of(word)) not in shifts:

@@ -69,23 +69,23 @@ def _similar_rows(lengths: Sequence[int], counts: Sequence[int]) -> list[list[in
 class PagedBatch(PaddedBatch):
     """Gathers the sequences' blocks into padded keys and values."""
 
-    def __init__(self, pool: PaddleStorage, rows: Sequence[PagedSequence], positions: np.ndarray) -> None:
+    def __init__(self, storage: PaddleStorage, rows: Sequence[PagedSequence], positions: np.ndarray) -> None:
         lengths, new, freed = np.array([[[row.length], [row.count], [row.freed]] for row in rows]).swapaxes(0, 1)
         keys, queries = np.arange(lengths.max()), np.arange(new.max())
         # Masked positions read one of the row's own keys, since stale data in a block may be NaN, which no mask hides.
-        places, offsets = np.clip(keys, freed * pool.block_size, lengths - 1), np.minimum(queries, new - 1)
+        places, offsets = np.clip(keys, freed * storage.block_size, lengths - 1), np.minimum(queries, new - 1)
         super().__init__(
-            positions, integers(lengths - new + offsets), integers(np.where(keys < lengths, keys, -1)), pool.dtype
+            positions, integers(lengths - new + offsets), integers(np.where(keys < lengths, keys, -1)), storage.dtype
         )
 
-        size, kv_heads = pool.block_size, pool.shape.kv_heads
+        size, kv_heads = storage.block_size, storage.shape.kv_heads
         slots = np.stack(
             [np.array(row.blocks)[at // size] * size + at % size for row, at in zip(rows, places, strict=True)]
         )
-        lines = slots[:, :, None] * pool.parts * kv_heads + np.arange(pool.parts * kv_heads)
-        self._tensors = pool.tensors
+        lines = slots[:, :, None] * storage.parts * kv_heads + np.arange(storage.parts * kv_heads)
+        self._tensors = storage.tensors
         self._written = integers(lines[(keys >= lengths - new) & (keys < lengths)].ravel())
-        self._lines = lines.reshape(len(rows), len(keys), pool.parts, kv_heads)
+        self._lines = lines.reshape(len(rows), len(keys), storage.parts, kv_heads)
         self._reads: dict[bool, tuple[Tensor, list[int]]] = {}
         self._padding = self._real = None
         if new.min() < new.max():
@@ -115,14 +115,14 @@ class GroupedBatch:
     """Runs attention on groups of similar rows, since one long row or one prefill would pad all the others."""
 
     def __init__(
-        self, pool: PaddleStorage, rows: Sequence[PagedSequence], positions: np.ndarray, groups: list[list[int]]
+        self, storage: PaddleStorage, rows: Sequence[PagedSequence], positions: np.ndarray, groups: list[list[int]]
     ) -> None:
         self._longest = max(row.length for row in rows)
         of_row = np.split(np.arange(len(positions)), np.cumsum([row.count for row in rows])[:-1])
         tokens = [np.concatenate([of_row[row] for row in group]) for group in groups]
         self._order = integers(np.argsort(np.concatenate(tokens)))
         self._parts = [
-            (integers(own), PagedBatch(pool, [rows[i] for i in group], positions[own]))
+            (integers(own), PagedBatch(storage, [rows[i] for i in group], positions[own]))
             for group, own in zip(groups, tokens, strict=True)
         ]
 

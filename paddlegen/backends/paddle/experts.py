@@ -28,8 +28,8 @@ def route(operation: Route, logits: Tensor) -> Tensor:
     if routing.top_groups < routing.groups:
         size = routing.experts // routing.groups
         grouped = choice.reshape([-1, routing.groups, size])
-        ranks = paddle.argsort(_best_first(paddle.topk(grouped, min(2, size))[0].sum(-1)), -1)
-        excluded = (ranks >= routing.top_groups).unsqueeze(2)
+        places = paddle.argsort(_best_first(paddle.topk(grouped, min(2, size))[0].sum(-1)), -1)
+        excluded = (places >= routing.top_groups).unsqueeze(2)
         choice = grouped.masked_fill(excluded, _EXCLUDED).reshape([-1, routing.experts])
     ids = paddle.sort(_best_first(choice)[:, : routing.top_k], -1)
     weights = pick(scores, ids)

@@ -32,8 +32,8 @@ class PaddleStateStorage(StateStorage):
                 tensors[layer] = paddle.concat([tensor, paddle.zeros([wanted, *tensor.shape[1:]], "float32")])
         return wanted
 
-    def batch(self, spans: Sequence[StateSpan]) -> "SlotBatch":
-        return SlotBatch(self, spans)
+    def batch(self, spans: Sequence[StateSpan]) -> "PaddleStateBatch":
+        return PaddleStateBatch(self, spans)
 
 
 class _Chunk(NamedTuple):
@@ -59,7 +59,7 @@ def _chunks(span: StateSpan, first: int) -> list[_Chunk]:
     ]
 
 
-class SlotBatch:
+class PaddleStateBatch:
     """The spans of one pass. Their first chunks advance together, then their second ones, and so on."""
 
     def __init__(self, storage: PaddleStateStorage, spans: Sequence[StateSpan]) -> None:

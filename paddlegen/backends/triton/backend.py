@@ -13,7 +13,7 @@ from paddlegen.backends.base import Backend, CompilingBackend, Executable, Matri
 from paddlegen.backends.dtypes import convert
 from paddlegen.backends.operations import Experts
 from paddlegen.backends.parts import Weight
-from paddlegen.backends.program import AllReduce, Program
+from paddlegen.backends.program import AllReduce, Operation, Program
 from paddlegen.backends.recurrent import StateShape, StateStorage
 from paddlegen.backends.sampling import Sampled, SamplerRow
 from paddlegen.backends.triton.cache import TritonStorage
@@ -28,7 +28,6 @@ from paddlegen.errors import InputError, OptionError
 class TritonBackend(CompilingBackend):
     name = "triton"
     chunk, pipeline_chunk, step_tokens = 8192, 2048, 2048
-    _fused_host_operations = (AllReduce,)
 
     def __init__(self, device: Device, dtype: str, quantize: str | None = None, cache_dtype: str | None = None) -> None:
         super().__init__()
@@ -98,6 +97,9 @@ class TritonBackend(CompilingBackend):
         from paddlegen.backends.paddle.backend import PaddleBackend
 
         return PaddleBackend(self.dtype)
+
+    def _runs_apart(self, operation: Operation) -> bool:
+        return not isinstance(operation, AllReduce) and super()._runs_apart(operation)
 
     def _free_memory(self) -> int | None:
         return self.device.free_memory()

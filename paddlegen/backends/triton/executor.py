@@ -17,7 +17,7 @@ from paddlegen.backends.operations import Attention, Embed
 from paddlegen.backends.program import INDICES, Buffer, Program, SelectRows
 from paddlegen.backends.triton.kernels import attention, elementwise
 from paddlegen.backends.triton.launch import ceil_div, power_of_two
-from paddlegen.backends.triton.passes import LIVE_ROWS, Buffers, Layout, Pass
+from paddlegen.backends.triton.passes import LIVE_ROWS, Buffers, Pass, PassLayout
 from paddlegen.errors import InputError
 
 _MOST_CAPTURED_ROWS = 256
@@ -38,7 +38,7 @@ class TritonExecutable:
         for operation, inputs, _ in program.instructions:
             if isinstance(operation, Embed | SelectRows):
                 self._bounds[inputs[-1]] = operation.id_count if isinstance(operation, Embed) else inputs[0].rows
-        self._graphs: dict[Layout, tuple[Pass, Callable[[], None]]] = {}
+        self._graphs: dict[PassLayout, tuple[Pass, Callable[[], None]]] = {}
         # Graphs run one at a time, so they share their buffers. Otherwise each context length would add its logits.
         self._buffers: Buffers = {}
         self._lock = threading.Lock()
@@ -56,7 +56,7 @@ class TritonExecutable:
         if decoding and not tensors and len(rows) == 1 and max(rows.values()) <= _MOST_CAPTURED_ROWS:
             return self._replay(rows, arrays, batches)
         caches = [(cache, (own.storage.block_size, decoding * own.segments)) for cache, own in batches.items()]
-        layout = Layout(tuple(rows.items()), tuple((name, x.size) for name, x in arrays.items()), tuple(caches))
+        layout = PassLayout(tuple(rows.items()), tuple((name, x.size) for name, x in arrays.items()), tuple(caches))
         longest = {cache: own.longest for cache, own in batches.items() if reports}
         once = Pass(self._backend, self._program, layout, tensors, longest, {})
         once.fill(arrays)
@@ -77,7 +77,7 @@ class TritonExecutable:
             sizes[cache, "table"] = room * ceil_div(longest, block_size)
             caches.append((cache, (block_size, max(power_of_two(own.segments), _LEAST_CAPTURED_SEGMENTS))))
         arrays[LIVE_ROWS], sizes[LIVE_ROWS] = np.array([count]), 1
-        layout, device = Layout(((kind, room),), tuple(sizes.items()), tuple(caches)), self._device
+        layout, device = PassLayout(((kind, room),), tuple(sizes.items()), tuple(caches)), self._device
         with self._lock:
             if layout in self._graphs:
                 kept, replay = self._graphs[layout]

@@ -31,7 +31,7 @@ LIVE_ROWS = "live rows"  # in a padded frame, the count of the rows that are not
 Buffers = dict[tuple[int, int, str], list[Any]]  # by rows, width and dtype
 
 
-class Layout(NamedTuple):
+class PassLayout(NamedTuple):
     """All that a pass's launches depend on."""
 
     rows: tuple[tuple[str, int], ...]  # of each kind of buffer
@@ -59,7 +59,7 @@ class Pass:
         self,
         backend: Any,
         program: Program,
-        layout: Layout,
+        layout: PassLayout,
         tensors: dict[Buffer, Any],
         longest: dict[Any, int],
         buffers: Buffers,

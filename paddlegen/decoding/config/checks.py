@@ -106,5 +106,10 @@ def as_lists(value: Any) -> list[list[int]]:
     return [as_list(ids) for ids in as_list(value)]
 
 
+def single_ids(value: Any) -> list[int]:
+    """Those sequences of `as_lists` that are one id long."""
+    return [ids[0] for ids in as_lists(value) if len(ids) == 1]
+
+
 def as_list(value: Any) -> list[Any]:
     return [] if value is None else value if isinstance(value, list) else [value]

@@ -16,9 +16,12 @@ from paddlegen.hub import ModelFiles
 
 T = TypeVar("T")
 FILE = "generation_config.json"
-ALIASES = {"diversity_penalty": "diversity_rate"}
+_ALIASES = {"diversity_penalty": "diversity_rate"}
 # The options that choose the strategy. When several are set at once, the later one in this list wins.
 STRATEGY = ("do_sample", "num_beams", "decode_strategy")
+# The options that limit the length: in new tokens, PaddleNLP's older name for that, and with the prompt.
+MAX_LENGTHS = ("max_new_tokens", "max_length", "max_total_length")
+MIN_LENGTHS = ("min_new_tokens", "min_length", "min_total_length")
 
 
 class Option(Generic[T]):
@@ -68,9 +71,9 @@ def _refuse_two_strategies(options: Mapping[str, Any]) -> None:
 
 
 def _checked(name: str, value: Any) -> tuple[str, Any]:
-    name = ALIASES.get(name, name)
+    name = _ALIASES.get(name, name)
     if name not in OPTIONS:
-        raise UnknownOptionError(f"There is no generation option {name!r}.{advice(name, [*OPTIONS, *ALIASES])}")
+        raise UnknownOptionError(f"There is no generation option {name!r}.{advice(name, OPTION_NAMES)}")
     if value is None:
         # As in transformers, where that switches the filter off.
         return name, 0 if name == "top_k" else None
@@ -156,8 +159,8 @@ class GenerationConfig:
             _overrule(chosen, name)
 
     def __getattr__(self, name: str) -> Any:
-        if name in ALIASES:
-            return getattr(self, ALIASES[name])
+        if name in _ALIASES:
+            return getattr(self, _ALIASES[name])
         raise AttributeError(f"There is no generation option {name!r}.{advice(name, OPTIONS)}")
 
     def __eq__(self, other: object) -> bool:
@@ -174,7 +177,7 @@ class GenerationConfig:
 
     def update(self, /, **options: Any) -> dict[str, Any]:
         """Sets all these options or, if one is bad, none. Returns the keywords that are not options."""
-        known = dict(_checked(name, options.pop(name)) for name in list(options) if name in OPTIONS or name in ALIASES)
+        known = dict(_checked(name, options.pop(name)) for name in list(options) if name in OPTION_NAMES)
         _refuse_two_strategies(known)
         for name in sorted(known, key=lambda name: STRATEGY.index(name) if name in STRATEGY else -1):
             self._store(name, known[name])
@@ -256,3 +259,4 @@ class GenerationConfig:
 
 
 OPTIONS = {name: option for name, option in vars(GenerationConfig).items() if isinstance(option, Option)}
+OPTION_NAMES = (*OPTIONS, *_ALIASES)  # all that a caller may pass

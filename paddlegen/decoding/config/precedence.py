@@ -1,15 +1,13 @@
 """Merges a call's options. From the lowest precedence: defaults, the checkpoint, `generation_config`, keywords."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
 from paddlegen._warnings import warn
 from paddlegen.decoding.config import stored
-from paddlegen.decoding.config.generation_config import OPTIONS, STRATEGY, GenerationConfig
+from paddlegen.decoding.config.generation_config import MAX_LENGTHS, MIN_LENGTHS, OPTIONS, STRATEGY, GenerationConfig
 from paddlegen.errors import OptionError
 
-# For each limit: in new tokens, PaddleNLP's older name for that, and with the prompt.
-_LENGTHS = [(f"{end}_new_tokens", f"{end}_length", f"{end}_total_length") for end in ("max", "min")]
 _ONLY_FOR = {
     "sampling": ("temperature", "top_k", "top_p", "min_p"),
     "beam_search": (
@@ -27,7 +25,7 @@ _OUTPUTS = ("output_scores", "output_attentions", "output_hidden_states", "top_l
 
 
 def as_config(config: Any) -> GenerationConfig:
-    """Ours as it is, a dict of keywords, or PaddleNLP's or transformers' config."""
+    """A `GenerationConfig` from one of ours, a dict of keywords, or PaddleNLP's or transformers' config."""
     if isinstance(config, GenerationConfig):
         return config
     if isinstance(config, Mapping):
@@ -48,45 +46,39 @@ def model_defaults(model: Any) -> GenerationConfig:
 
 
 def for_model(model: Any, given: Any, keywords: Mapping[str, Any]) -> GenerationConfig:
-    """`resolve` over a model's own options. Those that the user has edited get the warnings that keywords get."""
-    defaults = model_defaults(model)
-    loaded = getattr(model, "_checkpoint_options", vars(defaults))
-    return resolve(
-        defaults, given, keywords, [name for name, value in vars(defaults).items() if value != loaded.get(name)]
-    )
-
-
-def resolve(
-    defaults: GenerationConfig, given: Any, keywords: Mapping[str, Any], edited: Sequence[str] = ()
-) -> GenerationConfig:
     """One checked config, in which `max_length` and `min_length` have become `max_new_tokens` and `min_new_tokens`."""
-    layers = [vars(as_config({} if given is None else given)), vars(GenerationConfig(**keywords))]
-    asked = layers[0] | layers[1]
+    defaults = model_defaults(model)
+    sources = [vars(as_config({} if given is None else given)), vars(GenerationConfig(**keywords))]
+    asked = sources[0] | sources[1]
     config = GenerationConfig()
     chosen = vars(config)
     chosen.update(vars(defaults))
-    for names in _LENGTHS:
+    for names in (MAX_LENGTHS, MIN_LENGTHS):
         if asked.keys() & names:
             config.update(**dict.fromkeys(names))
-    for layer in layers:
-        config.update(**layer)
-    # A keyword that is None switches its option off, but leaves a length or the strategy to the earlier layers.
-    inherited = {*STRATEGY, *_LENGTHS[0], *_LENGTHS[1]}
+    for source in sources:
+        config.update(**source)
+    # A keyword that is None switches its option off, but leaves a length or the strategy to the earlier sources.
+    inherited = {*STRATEGY, *MAX_LENGTHS, *MIN_LENGTHS}
     config.update(**{name: None for name, value in keywords.items() if value is None and name not in inherited})
 
-    for new, older, total in _LENGTHS:
+    for new, older, total in (MAX_LENGTHS, MIN_LENGTHS):
         if older in chosen:
             chosen.setdefault(new, chosen.pop(older))
         # Both limits hold only where the caller gave the total one, and no keyword overrode it.
-        if new in chosen and total not in (layers[1] if layers[1].keys() & (new, older) else asked):
+        if new in chosen and total not in (sources[1] if sources[1].keys() & (new, older) else asked):
             chosen.pop(total, None)
     if config.decode_strategy == "greedy_search" and "num_return_sequences" not in asked:
         config.update(num_return_sequences=None)
     config.validate()
+
+    # Those of the model's own options that the user has edited get the warnings that keywords get.
+    loaded = getattr(model, "_checkpoint_options", vars(defaults))
+    edited = [name for name, value in vars(defaults).items() if value != loaded.get(name)]
     explicit = {name: chosen[name] for name in edited if name in chosen}
-    for layer in layers:
-        # No warning for an option whose strategy a later layer has overridden: that is on purpose.
-        explicit = layer if layer.keys() & STRATEGY else explicit | layer
+    for source in sources:
+        # No warning for an option whose strategy a later source has overridden: that is on purpose.
+        explicit = source if source.keys() & STRATEGY else explicit | source
     _warn_of_ignored(config, explicit)
     return config
 
@@ -102,5 +94,5 @@ def _warn_of_ignored(config: GenerationConfig, asked: Mapping[str, Any]) -> None
     wanted = [name for name in _OUTPUTS if asked.get(name)]
     if wanted and not config.return_dict_in_generate:
         warn(f"{', '.join(wanted)} has no effect without return_dict_in_generate=True.")
-    if config.min_new_tokens > config.max_new_tokens and not vars(config).keys() & _LENGTHS[0]:
+    if config.min_new_tokens > config.max_new_tokens and not vars(config).keys() & MAX_LENGTHS:
         warn(f"min_new_tokens={config.min_new_tokens} is cut to the default max_new_tokens={config.max_new_tokens}.")

@@ -28,10 +28,13 @@ def callables(value: Any, name: str) -> list[Any]:
 
 
 def from_options(config: GenerationConfig, prefix_allowed_tokens_fn: Any = None) -> list[Any]:
+    """The built-in processors that these options ask for."""
     c, ends = config, config.eos_token_id
     groups = c.decode_strategy == "beam_search" and c.num_beam_groups > 1
     shortest = ends is not None and (c.min_new_tokens or c.min_total_length)
-    wanted = [
+    wanted: list[Any] = [
+        # First, so that it mends the model's logits and lifts no ban.
+        c.remove_invalid_values and p.InfNanRemoveLogitsProcessor(),
         c.sequence_bias and p.SequenceBiasLogitsProcessor(c.sequence_bias),
         groups
         and c.diversity_rate
@@ -48,10 +51,7 @@ def from_options(config: GenerationConfig, prefix_allowed_tokens_fn: Any = None)
         c.suppress_tokens not in (None, []) and p.SuppressTokensLogitsProcessor(c.suppress_tokens),
         c.begin_suppress_tokens not in (None, []) and p.SuppressTokensAtBeginLogitsProcessor(c.begin_suppress_tokens),
     ]
-    # `remove_invalid_values` comes first, so that it mends the model's logits and lifts no ban.
-    return [
-        processor for processor in [c.remove_invalid_values and p.InfNanRemoveLogitsProcessor(), *wanted] if processor
-    ]
+    return list(filter(None, wanted))
 
 
 def merged(built_in: Sequence[Any], given: Sequence[Any]) -> list[Any]:
@@ -68,6 +68,7 @@ def merged(built_in: Sequence[Any], given: Sequence[Any]) -> list[Any]:
 
 
 def is_built_in(processor: Any) -> bool:
+    """Whether its edits describe it. They do not for a user's subclass that overrides `__call__`."""
     return isinstance(processor, p.BuiltIn) and type(processor).__call__.__module__ == p.__name__
 
 
@@ -77,11 +78,13 @@ class _LogSoftmax(p.BuiltIn):
 
 
 class ProcessorChain:
-    """`beam_groups` is 0 without beam search."""
+    """Applies processors to a search's rows, as edits for the sampler if it can. Without beams, `beam_groups` is 0."""
 
-    def __init__(self, processors: Sequence[Any], beam_groups: int, adjust: Any = None) -> None:
-        self.processors, self._beam_groups = processors, beam_groups
-        self._adjust = adjust
+    def __init__(
+        self, processors: Sequence[Any], beam_groups: int, adjust: Any = None, keeps_logits: bool = False
+    ) -> None:
+        self.processors, self._beam_groups, self._adjust = processors, beam_groups, adjust
+        self.keeps_logits = keeps_logits  # whether a record of scores also holds the unprocessed logits
         # Beam search processes log-probabilities, which need `remove_invalid_values` before them too.
         mending = [each for each in processors[:1] if type(each) is p.InfNanRemoveLogitsProcessor]
         self._steps = [lambda ids, logits: adjust(logits)] if adjust else []
@@ -93,11 +96,11 @@ class ProcessorChain:
 
     def for_request(self) -> "ProcessorChain":
         own = [each._for_request() if is_built_in(each) else each for each in self.processors]
-        return ProcessorChain(own, self._beam_groups, self._adjust)
+        return ProcessorChain(own, self._beam_groups, self._adjust, self.keeps_logits)
 
     def preceded_by(self, adjust: Any) -> "ProcessorChain":
         """`adjust` is a subclass's `adjust_logits_during_generation`."""
-        return ProcessorChain(self.processors, self._beam_groups, adjust)
+        return ProcessorChain(self.processors, self._beam_groups, adjust, self.keeps_logits)
 
     def prepare(
         self,
@@ -121,11 +124,12 @@ class ProcessorChain:
             return logits, [SamplerRow(row[0], own, *row[2:]) for row, own in zip(rows, edits, strict=True)]
 
         # A user's code needs tensors with all columns, so this request is processed by itself.
-        whole = vocabulary.gather(paddle.gather(logits.values, integers([row.source for row in rows])))
-        whole = vocabulary.peers.all_or_none(lambda: self._process(vocabulary.backend, whole, hypotheses, chosen))
+        raw = vocabulary.gather(paddle.gather(logits.values, integers([row.source for row in rows])))
+        whole = vocabulary.peers.all_or_none(lambda: self._process(vocabulary.backend, raw, hypotheses, chosen))
         if scores is not None:
-            for hypothesis, values in zip(hypotheses, whole.numpy(), strict=True):
-                scores[hypothesis.row].append([values])
+            kept = [whole.numpy(), raw.numpy()] if self.keeps_logits else [whole.numpy()]
+            for hypothesis, *record in zip(hypotheses, *kept, strict=True):
+                scores[hypothesis.row].append(record)
         return Logits(vocabulary.shard(whole), vocabulary), [row._replace(source=at) for at, row in enumerate(rows)]
 
     @staticmethod

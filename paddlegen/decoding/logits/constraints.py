@@ -18,23 +18,18 @@ from paddlegen.text.prompts import PromptKind
 from paddlegen.text.reasoning import Phase, token_of
 from paddlegen.text.tools.schemas import enforceable
 
-OPTIONS = ("json_schema", "regex", "choices")
+_OPTIONS = ("json_schema", "regex", "choices")
 # With free white space, a model can write it for ever.
 _JSON_STYLE = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 _GAP = r"/[ \n]{1,4}/?"  # next to a reasoning mark
 _ANY_TOKEN = -1  # as a bitmask
 
 
-def chosen(config: GenerationConfig) -> list[str]:
-    """The names of the constraints that are set."""
-    return [name for name in OPTIONS if vars(config).get(name) is not None]
-
-
 def make_processor(
     config: GenerationConfig, tokenizer: Any, kind: PromptKind = PromptKind.TEXT, grammar: str | None = None
 ) -> "ConstraintLogitsProcessor | None":
-    """`grammar`, in Lark, takes the place of the config's constraint. `GrammarTokens.spell` helps to write one."""
-    names = chosen(config) if grammar is None else ["The grammar"]
+    """The processor for the config's constraint, if it has one. `grammar`, in Lark, takes that constraint's place."""
+    names = ["The grammar"] if grammar else [name for name in _OPTIONS if vars(config).get(name) is not None]
     if not names:
         return None
     if len(names) > 1:
@@ -42,12 +37,12 @@ def make_processor(
     (name,) = names
     if tokenizer is None:
         raise OptionError(f"{name} needs the model's tokenizer: pass tokenizer= too.")
-    ends = [ids[0] for ids in checks.as_lists(config.eos_token_id) if len(ids) == 1]
+    ends = checks.single_ids(config.eos_token_id)
     if not ends:
         raise OptionError(f"{name} needs an end token with which to close the text: pass eos_token_id.")
     if checks.as_list(config.forced_eos_token_id):
         raise OptionError(f"forced_eos_token_id would end a text that {name} finds incomplete: set it to None.")
-    GrammarTokens.of(tokenizer)
+    GrammarTokens.of(tokenizer)  # outside the `try`, so that a fault of the tokenizer is not blamed on the option
     try:
         answer = _Answer(tokenizer, kind, grammar or _grammar(name, vars(config)[name]), name in ("regex", "choices"))
     except (ValueError, TypeError, RecursionError) as error:
@@ -56,7 +51,7 @@ def make_processor(
 
 
 def token_bytes(tokenizer: Any, token: int) -> bytes:
-    """What a token stands for, which may be a part of a character."""
+    """A token's bytes, which may be a part of a character."""
     known = GrammarTokens.of(tokenizer).bytes
     return known[token] if token < len(known) else b""
 
@@ -157,17 +152,17 @@ class ConstraintLogitsProcessor(BuiltIn):
         own._routes, own._cursors = (), {}
         return own
 
-    def _edit(self, row: Hypothesis, vocabulary: int) -> LogitEdit | None:
-        if row.step < self._skipped:
+    def _edit(self, hypothesis: Hypothesis, vocabulary: int) -> LogitEdit | None:
+        if hypothesis.step < self._skipped:
             return None
-        if row.row not in self._cursors:
-            self._routes = self._routes or self._answer.routes(row.prompt)
-            self._cursors[row.row] = [_Cursor(route.matcher.deep_copy()) for route in self._routes]
-        tokens, allowed = row.ids[len(row.prompt.ids) + self._skipped :], 0
+        if hypothesis.row not in self._cursors:
+            self._routes = self._routes or self._answer.routes(hypothesis.prompt)
+            self._cursors[hypothesis.row] = [_Cursor(route.matcher.deep_copy()) for route in self._routes]
+        tokens, allowed = hypothesis.ids[len(hypothesis.prompt.ids) + self._skipped :], 0
         # llguidance knows only the tokenizer's end token, and the call may have others.
         ends = bitmask(token for token in self._ends if token < vocabulary)
         banned = ends | 1 << self._answer.tokens.own_end
-        for route, cursor in zip(self._routes, self._cursors[row.row], strict=True):
+        for route, cursor in zip(self._routes, self._cursors[hypothesis.row], strict=True):
             if (not tokens or route.first >> tokens[0] & 1) and cursor.move_to(tokens):
                 complete = cursor.matcher.is_accepting()
                 own = int.from_bytes(cursor.matcher.compute_bitmask(), "little") & ~banned

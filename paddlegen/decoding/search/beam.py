@@ -24,7 +24,7 @@ _NO_RESULT = Result([], "stop", -math.inf)
 
 
 @dataclass
-class _Group:
+class _BeamGroup:
     beams: list[Hypothesis]  # one that is not in use has a total of minus infinity
     finished: list[Result] = field(default_factory=list)  # the best first, and at most one for each beam
     done: bool = False
@@ -42,7 +42,7 @@ class BeamSearch(Search):
         self._size = size = plan.width // plan.config.num_beam_groups
         # All beams start alike, so only the first of each group is in use.
         beams = [Hypothesis(prompt, row, list(prompt.ids), [], -math.inf if row % size else 0.0) for row in self.rows]
-        self._groups = [_Group(beams[start : start + size]) for start in self.rows[::size]]
+        self._groups = [_BeamGroup(beams[start : start + size]) for start in self.rows[::size]]
         self._scoring, self._sibling_rate = plan.beam_scoring, plan.sibling_rate
         self._candidates = size * max(2, 1 + plan.stops.ways)  # enough to go on even if the best ones all end
 
@@ -69,7 +69,7 @@ class BeamSearch(Search):
             raise self._failure(self._groups[0].beams[0].step - 1)
         return StepOutput([], [], Done(results + [_NO_RESULT] * (wanted - len(results)), self.records))
 
-    def _advance(self, group: _Group, best: list[Sampled], logits: Logits) -> None:
+    def _advance(self, group: _BeamGroup, best: list[Sampled], logits: Logits) -> None:
         ranked = [
             _Candidate(beam.total + logprob - (place + 1) * self._sibling_rate, parent, place)
             for parent, beam in enumerate(group.beams)
@@ -99,7 +99,7 @@ class BeamSearch(Search):
 
     @np.errstate(all="ignore")  # a large length_penalty overflows, as it does in an export
     def _finish(
-        self, group: _Group, candidates: list[Hypothesis], reasons: list[int], running: list[Hypothesis]
+        self, group: _BeamGroup, candidates: list[Hypothesis], reasons: list[int], running: list[Hypothesis]
     ) -> None:
         """Scores the candidates that end, and decides whether the group is done."""
         scoring, length, limit = self._scoring, np.float32(candidates[0].step), self.prompt.limit

@@ -17,9 +17,10 @@ if TYPE_CHECKING:
 
 
 class SamplingSearch(Search):
-    """Also verifies draft tokens: while a sample draws its next draft token, the logits after that one are valid too.
+    """Draws each sample's next token, and verifies its draft tokens.
 
-    Each draw thus sees the logits and the noise of plain decoding, so speculation cannot change the text.
+    If a draw equals the next draft token, the logits after that token are valid too, and the sample draws again. Each
+    draw thus sees the logits and the noise of plain decoding, so speculation cannot change the text.
     """
 
     def __init__(self, plan: "SearchPlan", prompt: Prompt) -> None:
@@ -46,10 +47,12 @@ class SamplingSearch(Search):
             verifying = []
             for index, sample, reason in zip(drawing, samples, reasons, strict=True):
                 sequence, token = inputs[index].sequence, sample.tokens[-1]
-                reason, unverified = reason or sample.step >= self.prompt.limit, sequence.tentative - accepted
+                if not reason and sample.step >= self.prompt.limit:
+                    reason = FinishReason.LENGTH
+                unverified = sequence.tentative - accepted
                 progress.append(Progress(sample.row, token, bool(reason)))
                 if reason:
-                    name = FinishReason(int(reason)).name.lower()
+                    name = FinishReason(reason).name.lower()
                     self._results[sample.row] = Result(sample.tokens, name, sample.total / sample.step)
                 elif unverified and sequence.tokens[-unverified] == token.id:
                     verifying.append(index)

@@ -15,7 +15,7 @@ from paddlegen.backends.native import runtime
 from paddlegen.backends.native.exchange import REGION_BYTES
 from paddlegen.backends.native.executor import NativeExecutable
 from paddlegen.backends.native.kernels import FrameSlot, address, round_up
-from paddlegen.backends.native.relocation import Address, Relocator
+from paddlegen.backends.native.relocation import DataPointer, Relocator
 from paddlegen.backends.program import OUTPUTS, TOKENS, AllGather, Buffer, Program, PythonLayer
 from paddlegen.backends.recurrent import StateSpec
 from paddlegen.engine.kv_cache import BLOCK_SIZE
@@ -145,5 +145,7 @@ class _Packer:
 
     def _add_rope(self, rope: Rope) -> int:
         numbers = struct.unpack("2q", struct.pack("2d", rope.scale, rope.growth))
-        tables = [0 if each is None else Address(address(each)) for each in (rope.frequencies, rope.long_frequencies)]
+        tables = [
+            0 if each is None else DataPointer(address(each)) for each in (rope.frequencies, rope.long_frequencies)
+        ]
         return self.relocator.add([len(rope.frequencies), *numbers, *tables])

@@ -22,8 +22,6 @@ from paddlegen.generation.custom_layer.hooks import (
 from paddlegen.generation.custom_layer.inputs import check_taken, encode, first_inputs
 from paddlegen.generation.intake import GenerateCall
 
-_TRACES = ("hidden_states", "attentions")
-
 
 class HookBatch:
     """The sequences that share one call of `forward`. Usually the batch shrinks and grows with the search.
@@ -38,7 +36,7 @@ class HookBatch:
         self._places = {prompt: place for place, prompt in enumerate(prompts)}
         self._seq2seq, self._steps, self._fixed = prompts[0].source is not None, 0, False
         self._cached = config.use_cache and overrides(model, "prepare_inputs_for_generation")
-        self._traces = [n for n in _TRACES if config.return_dict_in_generate and getattr(config, f"output_{n}")]
+        self._recorded = [name for name in call.plan.recorded if name != "scores"]
         self._ids, keywords = first_inputs(call, prompts)
         self._first = encode(model, keywords) if self._seq2seq else keywords
         self._keywords = dict(self._first)
@@ -48,20 +46,24 @@ class HookBatch:
     def _first_slot(self, prompt: Prompt) -> int:
         return self._places[prompt] * (self._width if self._fixed else 1)
 
-    def step(self, rows: list[Sequence]) -> Tensor:
+    def _seat(self, sequences: list[Sequence]) -> None:
+        for sequence in sequences:
+            sequence.cache = self._first_slot(sequence.prompt)
+
+    def step(self, sequences: list[Sequence]) -> Tensor:
+        """The next token's float32 logits for each sequence."""
         if self._steps:
-            self._advance(rows)
-        for row in () if self._steps else rows:
-            row.cache = self._first_slot(row.prompt)
-        logits = self._run(rows)
+            self._advance(sequences)
+        else:
+            self._seat(sequences)
+        logits = self._run(sequences)
         if not self._steps and not self._fixed and self._immovable(strictly=True):
             self._fix()
             if self._width > 1:
-                for row in rows:
-                    row.cache = self._first_slot(row.prompt)
-                logits = self._run(rows)
+                self._seat(sequences)
+                logits = self._run(sequences)
         self._steps += 1
-        return paddle.gather(logits.astype("float32"), integers([row.cache for row in rows]))
+        return paddle.gather(logits.astype("float32"), integers([sequence.cache for sequence in sequences]))
 
     def _fix(self) -> None:
         """Switches to a fixed batch. If a prompt needs several slots, the first inputs are expanded and used again."""
@@ -71,17 +73,17 @@ class HookBatch:
             self._ids, self._first = expand(self._ids, expand_size=self._width, **self._first)
             self._keywords = dict(self._first)
 
-    def _run(self, rows: list[Sequence]) -> Tensor:
+    def _run(self, sequences: list[Sequence]) -> Tensor:
         """The next token's logits in every slot."""
         model = self._model
         inputs = model.prepare_inputs_for_generation(self._ids, **self._keywords)
         if not self._steps:
             check_taken(model, self._given, self._keywords, inputs)
-        asked = [*(f"output_{name}" for name in self._traces), "return_dict"] if self._traces else []
+        asked = [*(f"output_{name}" for name in self._recorded), "return_dict"] if self._recorded else []
         outputs = self._forward({**inputs, **{name: True for name in asked if name in parameters(model)}})
         logits = _last_logits(outputs, len(self._ids))
-        for name in self._traces:
-            _trace(outputs, name, rows)
+        for name in self._recorded:
+            _record_layers(outputs, name, sequences)
         keywords = model.update_model_kwargs_for_generation(outputs, self._keywords, is_encoder_decoder=self._seq2seq)
         self._keywords = {
             name: value
@@ -107,9 +109,9 @@ class HookBatch:
                 return name
         return None
 
-    def _advance(self, rows: list[Sequence]) -> None:
+    def _advance(self, sequences: list[Sequence]) -> None:
         """Reorders the batch to match these sequences, and appends their new tokens."""
-        sources, tokens = self._fixed_layout(rows) if self._fixed else self._free_layout(rows)
+        sources, tokens = self._fixed_layout(sequences) if self._fixed else self._free_layout(sequences)
         if sources != list(range(len(self._ids))):
             self._reorder(integers(sources))
         new = integers([[token] for token in tokens])
@@ -137,19 +139,19 @@ class HookBatch:
             self._keywords[name] = moved
         self._ids = paddle.gather(self._ids, index)
 
-    def _free_layout(self, rows: list[Sequence]) -> tuple[list[int], list[int]]:
-        sources = [row.cache for row in rows]
-        for slot, row in enumerate(rows):
-            row.cache = slot
-        return sources, [row.tokens[-1] for row in rows]
+    def _free_layout(self, sequences: list[Sequence]) -> tuple[list[int], list[int]]:
+        sources = [sequence.cache for sequence in sequences]
+        for slot, sequence in enumerate(sequences):
+            sequence.cache = slot
+        return sources, [sequence.tokens[-1] for sequence in sequences]
 
-    def _fixed_layout(self, rows: list[Sequence]) -> tuple[list[int], list[int]]:
+    def _fixed_layout(self, sequences: list[Sequence]) -> tuple[list[int], list[int]]:
         sources, tokens = list(range(len(self._ids))), [0] * len(self._ids)
-        for row in rows:
-            slot = self._first_slot(row.prompt) + row.row
+        for sequence in sequences:
+            slot = self._first_slot(sequence.prompt) + sequence.row
             # After the first step a prompt's slots are still identical, so none has to move.
-            sources[slot] = row.cache if self._steps > 1 else slot
-            tokens[slot], row.cache = row.tokens[-1], slot
+            sources[slot] = sequence.cache if self._steps > 1 else slot
+            tokens[slot], sequence.cache = sequence.tokens[-1], slot
         return sources, tokens
 
 
@@ -168,11 +170,11 @@ def _last_logits(outputs: Any, count: int) -> Tensor:
     raise GenerationError(f"forward must return logits of shape [{count}, tokens, vocabulary], but gave {got}.")
 
 
-def _trace(outputs: Any, name: str, rows: list[Sequence]) -> None:
+def _record_layers(outputs: Any, name: str, sequences: list[Sequence]) -> None:
     layers = field_of(outputs, name) or field_of(outputs, f"decoder_{name}")
     if not layers:
         raise OptionError(f"output_{name} needs forward to return an object that has {name}.")
-    for row in rows:
-        real = slice(-len(row.tokens), None)
-        own = (row.cache, real) if name == "hidden_states" else (row.cache, slice(None), real, real)
-        setattr(row, name, [layer[own] for layer in layers])
+    for sequence in sequences:
+        real = slice(-len(sequence.tokens), None)
+        own = (sequence.cache, real) if name == "hidden_states" else (sequence.cache, slice(None), real, real)
+        setattr(sequence, name, [layer[own] for layer in layers])

@@ -1,7 +1,6 @@
 """transformers' `generate`, on top of paddlegen's."""
 
 import copy
-import dataclasses
 import functools
 import os
 from collections.abc import Mapping, Sequence
@@ -18,13 +17,13 @@ from paddlegen.generation.inputs import read_batch
 from paddlegen.generation.intake import GenerateCall
 from paddlegen.generation.mixin import GenerationMixin
 from paddlegen.generation.transformers.config import GenerationConfig, translated
-from paddlegen.generation.transformers.outputs import KeepingLogits, assemble
+from paddlegen.generation.transformers.outputs import assemble
 
-_ONLY_NATIVE = ("trunc_input", "top_logprobs")
+_ONLY_OURS = ("trunc_input", "top_logprobs")
 
 
 class TransformersGeneration:
-    """Goes before a model's class among the bases. Only `generate` changes: `LLM`, saving and exports do not use it."""
+    """A base to put before a model's class. It changes only `generate`, which `LLM` and exports do not call."""
 
     _options_class: Any = GenerationConfig
 
@@ -82,7 +81,7 @@ class TransformersGeneration:
 
 def _read_call(model: Any, inputs: Any, given: Any, keywords: dict[str, Any]) -> GenerateCall:
     keywords = translated(keywords)
-    for name in keywords.keys() & _ONLY_NATIVE:
+    for name in keywords.keys() & _ONLY_OURS:
         raise OptionError(f"{name} shapes a result that paddlegen.hf does not return. Import the model from paddlegen.")
     if inputs is not None and keywords.get("input_ids") is not None:
         raise InputError("The prompt was given twice: as inputs and as input_ids.")
@@ -93,20 +92,21 @@ def _read_call(model: Any, inputs: Any, given: Any, keywords: dict[str, Any]) ->
     keeps_logits = checks.flag("output_logits", keywords.pop("output_logits", None) or False)
 
     def settle(config: generation_config.GenerationConfig) -> None:
+        """Gives the merged options transformers' meanings."""
         if not model.config.is_encoder_decoder:
             _count_padding(config, input_ids, keywords)
         for end in ("max", "min"):
             if f"{end}_new_tokens" in vars(config):
                 setattr(config, f"{end}_total_length", None)
+        if "length_normalization" not in vars(config):
+            config.length_normalization = "power"
 
     given = GenerationConfig(**given) if isinstance(given, Mapping) else given
     plan = model._read_plan(given, keywords, model._input_keywords(), settle)
-    if "length_normalization" not in vars(plan.config):
-        plan.beam_scoring = dataclasses.replace(plan.beam_scoring, normalization="power")
     if keeps_logits and not plan.config.return_dict_in_generate:
         raise OptionError("output_logits needs return_dict_in_generate=True.")
     if keeps_logits:
-        plan.processors, plan.recorded = KeepingLogits(plan.processors), sorted({*plan.recorded, "scores"})
+        plan.processors.keeps_logits, plan.recorded = True, sorted({*plan.recorded, "scores"})
     return model._read_call(plan, input_ids, keywords)
 
 

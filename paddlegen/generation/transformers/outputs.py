@@ -1,17 +1,13 @@
 """From results to what transformers' `generate` returns."""
 
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
-import paddle
 from paddle import Tensor
 
-from paddlegen.backends.arrays import integers, to_tensor
-from paddlegen.backends.sampling import SamplerRow, SamplingParams
-from paddlegen.decoding.config.checks import as_list
-from paddlegen.decoding.hypothesis import Hypothesis
-from paddlegen.decoding.logits.vocabulary import Logits
+from paddlegen.backends.arrays import to_tensor
+from paddlegen.backends.sampling import SamplingParams
+from paddlegen.decoding.config.checks import single_ids
 from paddlegen.decoding.output import Fields
 from paddlegen.decoding.results import Done
 from paddlegen.generation import outputs
@@ -22,7 +18,7 @@ _Layers = tuple[tuple[Tensor, ...], ...] | None
 
 
 @dataclass
-class Output(Fields):
+class TransformersOutput(Fields):
     """transformers' fields, in its order. N is the prompts times `num_return_sequences`."""
 
     sequences: Tensor  # [N, prompt and new tokens]
@@ -36,43 +32,24 @@ class Output(Fields):
     decoder_hidden_states: _Layers = None
 
 
-class KeepingLogits:
-    """Wraps a `ProcessorChain`, so that each record of scores also holds the logits that they were made from."""
-
-    def __init__(self, chain: Any) -> None:
-        self._chain = chain
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._chain, name)
-
-    def for_request(self) -> "KeepingLogits":
-        return KeepingLogits(self._chain.for_request())
-
-    def prepare(
-        self, logits: Logits, rows: list[SamplerRow], hypotheses: list[Hypothesis], scores: dict[int, list], *rest: Any
-    ) -> Any:
-        raw = logits.vocabulary.gather(paddle.gather(logits.values, integers([row.source for row in rows]))).numpy()
-        prepared = self._chain.prepare(logits, rows, hypotheses, scores, *rest)
-        for hypothesis, values in zip(hypotheses, raw, strict=True):
-            scores[hypothesis.row][-1].append(values)
-        return prepared
-
-
-def assemble(call: GenerateCall, finished: list[Done]) -> Tensor | Output:
+def assemble(call: GenerateCall, finished: list[Done]) -> Tensor | TransformersOutput:
     plan, config = call.plan, call.plan.config
     # Under beam search, transformers takes a padding id of 0 for none, and fills with the end token.
-    ends = [token for token in as_list(config.eos_token_id) if isinstance(token, int)]
+    ends = single_ids(config.eos_token_id)
     fill = ends[0] if plan.beams and not plan.pad_token_id and ends else plan.pad_token_id
     results = outputs.results_of(finished)
     sequences = to_tensor(np.hstack([outputs.prompt_ids(call), outputs.new_ids(results, fill)]))
     if not config.return_dict_in_generate:
         return sequences
 
-    output, records = Output(sequences), {name: outputs.records(plan, finished, name) for name in plan.recorded}
+    output, records = (
+        TransformersOutput(sequences),
+        {name: outputs.records(plan, finished, name) for name in plan.recorded},
+    )
     steps = records.pop("scores", ())
     if config.output_scores:
         output.scores = tuple(_filtered(step[0], plan.sampling) for step in steps)
-    if isinstance(plan.processors, KeepingLogits):
+    if plan.processors.keeps_logits:
         output.logits = tuple(step[1] for step in steps)
     if plan.beams:
         output.beam_indices = outputs.beam_indices(plan, results)

@@ -4,16 +4,14 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from paddlegen.decoding.config import checks, precedence
-from paddlegen.decoding.config.generation_config import STRATEGY
+from paddlegen.decoding.config.generation_config import MAX_LENGTHS, STRATEGY
 from paddlegen.errors import InputError
 from paddlegen.generation.transformers.config import GenerationConfig
 from paddlegen.text.incremental import IncrementalDecoder
 
-_LENGTHS = {"max_new_tokens", "max_length", "max_total_length"}
-
 
 class TextGenerationPipeline:
-    """`options` are those of a call, for all calls."""
+    """Continues texts and chats. The `options` given here are the defaults of every call."""
 
     def __init__(self, model: Any, tokenizer: Any, **options: Any) -> None:
         self.model, self.tokenizer, self._options = model, tokenizer, options
@@ -63,15 +61,14 @@ class TextGenerationPipeline:
     def _defaults(self, options: dict[str, Any]) -> dict[str, Any]:
         """The pipeline's own options, which count where neither the caller nor the checkpoint has chosen."""
         given = options.get("generation_config") or {}
-        layers = [precedence.model_defaults(self.model), precedence.as_config(given)]
-        chosen = {name: value for layer in layers for name, value in vars(layer).items()}
+        chosen = vars(precedence.model_defaults(self.model)) | vars(precedence.as_config(given))
         asked = {name: value for name, value in options.items() if value is not None}
         defaults: dict[str, Any] = {"tokenizer": self.tokenizer}
-        if not _LENGTHS & {*chosen, *asked}:
+        if {*chosen, *asked}.isdisjoint(MAX_LENGTHS):
             defaults["max_new_tokens"] = 256
         strategy = GenerationConfig(do_sample=True)
-        for layer in (chosen, asked):
-            strategy.update(**{name: layer[name] for name in STRATEGY if name in layer})
+        for source in (chosen, asked):
+            strategy.update(**{name: source[name] for name in STRATEGY if name in source})
         defaults["decode_strategy"] = strategy.decode_strategy
         if strategy.do_sample and "temperature" not in chosen:
             defaults["temperature"] = 0.7
