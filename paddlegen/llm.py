@@ -34,7 +34,7 @@ __all__ = ["LLM", "Completion", "Score", "ToolCall"]
 
 
 class _Default(int):
-    """A default that a GPU replaces, as opposed to the same number from the caller."""
+    """Tells the default of `cache_bytes`, which a GPU replaces, from the same number given by the caller."""
 
 
 _CACHE_BYTES = _Default(2 << 30)
@@ -244,7 +244,7 @@ class LLM:
 
 
 def _image_processor(model: Model, tokenizer: Any) -> ImageProcessor | None:
-    """The given processor's, or else that of the files which the model was loaded from."""
+    """The image processor of the given `Processor`, or else of the files that the model was loaded from."""
     if model._network.tower is None:
         return None
     if isinstance(tokenizer, Processor):

@@ -95,14 +95,16 @@ class Matrix(ABC):
     def _hold_bias(self, bias: np.ndarray) -> Any: ...
 
     def _prepare_for_logits(self) -> None:  # noqa: B027
-        """Does what this matrix needs so that its products are not rounded to half precision."""
+        """Makes sure that the matrix's products are not rounded to half precision."""
 
 
 class Backend(ABC):
+    """Holds one model's weights and caches on one device, and runs its programs and the sampler."""
+
     name: str
     dtype = "float32"  # of activations
     keeps_weight_dtypes = True  # otherwise it holds all float weights in `dtype`
-    quantize: str | None = None  # or "int8", to which it converts the parts that come in floats
+    quantize: str | None = None  # "int8" rounds the parts that come in floats
     # The most tokens in one forward pass, which bounds the memory for activations.
     chunk = 512
     # The same limit under pipeline parallelism, where a stage idles until the stage before it finishes a chunk.
@@ -113,13 +115,13 @@ class Backend(ABC):
 
     @abstractmethod
     def matrix(self, parts: Sequence[Weight], gated: bool = False, exact: bool = False) -> Matrix:
-        """Parts that come quantized keep their integers, where the backend has kernels for them.
+        """One matrix of these parts. Quantized ones keep their integers, where the backend has kernels for them.
 
         The parts of an `exact` matrix, such as a router's, are floats, which `quantize` does not apply to.
         """
 
     def rounds_activations(self, quantized: bool) -> bool:
-        """Whether it rounds a model's float32 activations. `quantized` says that the weights come as integers."""
+        """Whether the kernels round float32 activations. `quantized` says that the weights come as integers."""
         return False
 
     def quantized(self, parts: Sequence[Weight], gated: bool) -> Sequence[Weight]:
@@ -132,22 +134,22 @@ class Backend(ABC):
     def experts(
         self, up: Sequence[Matrix], down: Sequence[Matrix], activation: str, top_k: int, first_id: int = 0
     ) -> Experts:
-        """The matrices are this backend's, and serve nothing else."""
+        """A mixture's experts. The matrices must be this backend's, and serve no other layer."""
         shapes = {(a.gated, a.inputs, a.outputs, b.gated, b.inputs, b.outputs) for a, b in zip(up, down, strict=True)}
         if not up or shapes != {(True, up[0].inputs, up[0].outputs, False, up[0].outputs, down[0].outputs)}:
             raise InputError("Each expert needs a gated matrix and a plain one that fit, of the same sizes for all.")
         return Experts(self, up, down, activation, top_k, first_id)
 
     def for_own_caches(self, layers: str) -> "Backend":
-        """The backend that runs latent and linear attention, and makes their caches. `layers` is for a warning."""
+        """The backend that runs latent and linear attention, and makes their caches. A warning names `layers`."""
         return self
 
     def head_linear(self, weight: np.ndarray) -> HeadLinear:
-        """`weight` is [heads, outputs, inputs]."""
+        """A matrix for each head. `weight` is [heads, outputs, inputs]."""
         return HeadLinear(self, weight.shape, self._hold_floats(weight))
 
     def linear_attention(self, cache: StateSpec, layer: int, spec: StateSpec, *weights: np.ndarray) -> LinearAttention:
-        """`weights` are the convolution, the rates and the step biases."""
+        """One linear-attention layer. `weights` are the convolution, the rates and the step biases."""
         shapes = [(spec.taps, spec.channels), (spec.value_heads,), (spec.value_heads,)]
         if [each.shape for each in weights] != shapes or spec.value_heads % spec.key_heads:
             raise InputError(f"Weights of the shapes {[each.shape for each in weights]} do not fit {spec}.")
@@ -179,6 +181,7 @@ class Backend(ABC):
         """Runs one operation at once, outside any program."""
 
     def compile(self, program: Program) -> Executable:
+        """The program as one function, which runs its compiled parts and the operations between them."""
         parts = _split(program, self._fuse, self._runs_apart)
 
         def execute(batch: Any, inputs: Sequence[Any]) -> list[Any]:

@@ -28,6 +28,7 @@ def _say_slow() -> None:
 
 
 def _usable(dtype: str) -> str:
+    """`dtype`, or float32 on a GPU that cannot multiply in it."""
     if dtype == "bfloat16" and 0 < capability() < 80:
         warn("This GPU has no bfloat16 matmul, so the model runs in float32. dtype='float16' takes half the memory.")
         return "float32"
@@ -77,7 +78,7 @@ def make_backend(name: str, dtype: str, precision: Precision = _DEFAULTS) -> Bac
     if precision.quantize == "int4":
         if runtime.kernels is None:
             raise OptionError(f"quantize='int4' is not available: {_NOT_BUILT}.")
-        # Its weights are rounded before they reach a backend, and so are the same on all of them.
+        # int4 weights are rounded before they reach a backend, and so are the same on all of them.
         precision = precision._replace(quantize=None)
     dtype, own = precision.compute_dtype or dtype, (precision.quantize, precision.cache_dtype)
     if name == "triton" or (name == "auto" and capability() and _triton_works(_usable(dtype), *own)):

@@ -1,4 +1,4 @@
-"""`quantize="int4"`: rounds weights to a GroupedWeight, without calibration text. docs/quantization.md says why so."""
+"""`quantize="int4"`: rounds weights to a GroupedWeight, without calibration text. See docs/quantization.md."""
 
 from collections.abc import Sequence
 from typing import Any

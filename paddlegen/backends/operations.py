@@ -1,4 +1,4 @@
-"""The operations that hold weights or use the cache. Weights are in their backend's own format."""
+"""The operations that a layer gets from its backend. Their weights are in that backend's own format."""
 
 import math
 from collections.abc import Sequence

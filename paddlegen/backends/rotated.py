@@ -39,7 +39,7 @@ class RotatedWeight:
         return dataclasses.replace(self, integers=self.integers[rows], block_scales=self.block_scales[rows])
 
     def columns(self, columns: range) -> "RotatedWeight | np.ndarray":
-        """Some of the inputs. A block mixes all of its own, so a slice that starts inside one is dequantized."""
+        """Some of the inputs. A block's inputs are mixed, so a slice that starts inside one is dequantized."""
         start, end = columns.start, columns.stop + -columns.stop % BLOCK
         if start % BLOCK:
             return self.dequantized()[:, start : columns.stop]

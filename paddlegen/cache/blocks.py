@@ -50,6 +50,8 @@ class BlockTable:
 
 
 class BlockPool(Pool):
+    """The blocks of the layers that share one `CacheSpec`. `window` is their sliding window, or 0 for none."""
+
     def __init__(self, storage: CacheStorage, window: int = 0) -> None:
         super().__init__(storage)
         self.block_size, self.window = storage.block_size, window

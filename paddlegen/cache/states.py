@@ -19,10 +19,10 @@ class StateTable:
     def __init__(self, pool: "StatePool", snapshots: dict[int, int] | None = None) -> None:
         self.pool, self.snapshots = pool, dict(snapshots or {})  # from length to slot, in rising order
         self.length = max(self.snapshots, default=0)
-        # The rest are the prefix cache's.
+        # The prefix cache keeps its notes on the sequence in the other fields.
         self.wanted: set[int] = set()  # lengths from which later prompts are likely to go on
-        self.common = 0  # the one of those up to which an earlier prompt was the same
-        self.planned: set[int] = set()  # lengths at which this step has a slot for a snapshot to offer
+        self.common = 0  # the length up to which an earlier prompt was the same
+        self.planned: set[int] = set()  # lengths at which this step saves a snapshot for the prefix cache
         self.provisional: bytes | None = None  # the key of the snapshot that the next one replaces
         for slot in self.snapshots.values():
             pool.counts[slot] += 1
@@ -46,7 +46,7 @@ class StateTable:
 
 
 class StatePool(Pool):
-    """In each method, `settled[i]` is where table i's tentative tokens begin. A snapshot stays there."""
+    """The slots of one `StateSpec`. `settled[i]` is where table i's tentative tokens begin: a snapshot stays there."""
 
     _least_growth = 1
 
@@ -77,10 +77,11 @@ class StatePool(Pool):
                 read.append(snapshots.pop(start))
             table.length = stop
             spans.append(StateSpan(count, source, [(each - start, snapshots[each]) for each in (*lengths, stop)]))
-        # Only now, so that no span writes to a slot that another reads.
+        # Released last, so that no span writes to a slot that another reads.
         for slot in read:
             self.release(slot)
         return self.storage.batch(spans)
 
     def _overwrites(self, table: StateTable, settled: int) -> bool:
+        """Whether the next state can take the present one's slot, since nothing will fall back to that."""
         return 0 < table.length != settled and self.counts[table.snapshots[table.length]] == 1

@@ -11,7 +11,7 @@ from paddlegen.decoding.speculative.proposers import DraftLength, DraftRequest, 
 
 
 class SequenceGroup:
-    """It starts with one sequence, so a prompt is computed once however many samples or beams come of it."""
+    """A request's samples or beams. They all fork from one sequence, so the prompt is computed once."""
 
     def __init__(self, plan: SearchPlan, prompt: Prompt, runner: Runner, proposer: Proposer | None) -> None:
         self.plan, self.prompt, self.runner, self.proposer = plan, prompt, runner, proposer
@@ -23,11 +23,11 @@ class SequenceGroup:
             self.follow(plan.plugin.start(self.sequences[0], plan))
 
     def start(self) -> None:
-        """Comes before each forward pass. The first one makes the search, and with it the clock of `max_time`."""
+        """Makes the search at the request's first forward pass, which starts the clock of `max_time`."""
         self._search = self._search or self.plan.search(self.prompt)
 
     def search_step(self, logits: Logits, first: int) -> Batched[StepOutput]:
-        """The sequences' outputs are the rows of `logits` from `first` on."""
+        """One step of the search. The sequences' outputs are the rows of `logits` from `first` on."""
         inputs = []
         for sequence in self.sequences:
             inputs.append(SearchInput(sequence, logits, first))
@@ -57,6 +57,7 @@ class SequenceGroup:
                 self._release(parent, reusable=not self.plan.beams)
 
     def draft_requests(self) -> list[DraftRequest]:
+        """Asks for as many draft tokens as each sequence has room for."""
         assert self.proposer is not None
         requests = []
         for sequence in self.sequences:

@@ -31,7 +31,7 @@ class SearchPlan:
         kind: PromptKind = PromptKind.TEXT,
         grammar: str | None = None,
     ) -> None:
-        """`grammar`, in Lark, takes the place of the config's constraint."""
+        """`kind` says whether the prompts are chats. `grammar`, in Lark, takes the place of the config's constraint."""
         c = self.config = config
         self.beams = c.decode_strategy == "beam_search"
         self.width = c.num_beams if self.beams else c.num_return_sequences  # the most sequences of one prompt
@@ -58,7 +58,7 @@ class SearchPlan:
         self.processors = chain.ProcessorChain(processors, c.num_beam_groups if self.beams else 0)
         self.stops = StopChecker(c, chain.callables(stopping_criteria, "stopping_criteria"), tokenizer, kind)
 
-        names = [kind.__name__ for processor in processors for kind in type(processor).__mro__]
+        names = [base.__name__ for processor in processors for base in type(processor).__mro__]
         if (self.beams and c.num_beam_groups > 1) != (HammingDiversityLogitsProcessor.__name__ in names):
             raise OptionError(
                 "num_beam_groups and the Hamming penalty need each other: without a diversity_rate above 0, "

@@ -37,6 +37,8 @@ class Progress(NamedTuple):
 
 
 class Done(NamedTuple):
+    """A request's last event."""
+
     results: list[Result]
     # For each kind of record that was asked for, such as "scores": for each sample or beam, one entry a step.
     records: dict[str, dict[int, list]]

@@ -25,7 +25,7 @@ class PlacedPicture(NamedTuple):
         return self.start + self.rows * self.columns
 
     def tokens(self) -> list[int]:
-        """Numbers that are drawn from its hash, far below any id. So the prefix cache tells pictures apart."""
+        """Its stand-in tokens: numbers drawn from its hash, far below any id, so that prefixes tell pictures apart."""
         drawn = np.frombuffer(hashlib.shake_128(self.key).digest(8 * (self.stop - self.start)), np.int64)
         return ((drawn >> 3) - (1 << 62)).tolist()
 
@@ -95,7 +95,7 @@ class Runner(ABC):
     """All that the engine knows of a model. Requests whose runners are equal share their forward passes."""
 
     vocabulary: Any
-    # The `KVCache`. None for a user's Layer, which keeps a cache of its own, and must be given whole sequences.
+    # The `KVCache`. None for a user's Layer or an export, which keeps its own, and must be given whole sequences.
     cache: Any
 
     @property
@@ -124,7 +124,7 @@ class Runner(ABC):
         sequence.computed = min(sequence.computed, length)
 
     def choose_rope(self, sequence: Sequence) -> None:
-        """Comes after tokens were added. A sequence that has outgrown `long_after` is computed anew."""
+        """Drops the cache of a sequence that has just outgrown `long_after`, so that it is computed anew."""
         if self.long_after is not None and not sequence.long and sequence.extent > self.long_after:
             self.truncate(sequence, 0)
             sequence.long = True
@@ -141,7 +141,7 @@ class Runner(ABC):
         return None
 
     def encode_pictures(self, sequence: Sequence, budget: float) -> None:  # noqa: B027
-        """Does some of that work ahead, for about the time of `budget` tokens."""
+        """Encodes the sequence's pictures ahead of `forward`, for about the time of `budget` tokens."""
 
     def finish(self) -> None:  # noqa: B027
-        """Comes after the last step of a call of `generate`."""
+        """Is called after the last step of a call of `generate`."""

@@ -9,7 +9,7 @@ from paddlegen.engine.request import EngineRequest, RequestState
 
 
 def most_blocks(cache: KVCache, request: EngineRequest, length: int, width: int, span: int) -> dict[Spec, int]:
-    """What `width` sequences hold on their way to `length` tokens, if each reads at most `span` in one step."""
+    """The most blocks that `width` sequences hold on their way to `length` tokens, reading `span` in a step."""
     prompt, plugin, proposer = request.prompt, request.plan.plugin, request.proposer
     tentative = plugin.lookahead if plugin else min(proposer.most, prompt.limit) if proposer else 0
     shared, long_after = min(len(prompt.ids), length - 1) // cache.block_size, request.runner.long_after
@@ -53,7 +53,7 @@ class Demand:
             self.blocks[spec] += state.width - len(held.intersection(known.get(spec, ())))
 
     def present(self, state: RequestState) -> dict[Spec, int]:
-        """What a request needs by itself for the tokens that it has."""
+        """The blocks that a request needs by itself for the tokens that it has."""
         sequences = state.group.sequences
         length = max(len(each.tokens) for each in sequences)
         most = most_blocks(self._cache, state.request, length, len(sequences), self._longest_span)

@@ -5,6 +5,8 @@ from typing import Any, NamedTuple
 
 
 class RankBudget(NamedTuple):
+    """One rank's bytes for the cache, and what a block of each pool costs there."""
+
     bytes: int
     block_bytes: dict[Any, int]  # of each pool; 0 where a pipeline stage has none of its layers
 
@@ -13,7 +15,7 @@ class RankBudget(NamedTuple):
 
 
 class Budget:
-    """Ranks differ in their shards and their free memory, but must schedule alike. So each heeds the budgets of all."""
+    """The budgets of all ranks. Ranks differ in their shards and their free memory, but must schedule alike."""
 
     def __init__(self, ranks: Iterable[RankBudget]) -> None:
         self._ranks: list[RankBudget] = []

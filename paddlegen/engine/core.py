@@ -35,7 +35,7 @@ class Load(NamedTuple):
 
 
 class Engine:
-    """`cache` and `batch_size` are the limits of a long-lived engine. `generate` has neither."""
+    """Runs requests step by step. `cache` and `batch_size` limit a long-lived engine; `generate` gives neither."""
 
     def __init__(self, mesh: Mesh, cache: KVCache | None = None, batch_size: int = sys.maxsize) -> None:
         self.mesh, self.scheduler = mesh, Scheduler(mesh.pipeline.size, cache, batch_size)
@@ -51,7 +51,7 @@ class Engine:
 
     @property
     def load(self) -> Load:
-        """Any thread may ask."""
+        """The engine's counts, which any thread may read."""
         running, cache = len(self.scheduler.running), self.scheduler.cache
         assert isinstance(cache, KVCache)
         used = sum(pool.used for pool in cache.pools.values())
@@ -61,7 +61,7 @@ class Engine:
         return Load(running, waiting, used, cached, blocks, self.scheduler.preemptions, size, cache.bytes)
 
     def leave_replicas(self) -> Mesh:
-        """From now on it runs every request that it is given, and meets no other replica. Returns its own ranks."""
+        """Detaches the engine from the other replicas, so that it runs all requests it gets. Returns its own mesh."""
         if self.mesh.data.size > 1:
             self.mesh = dataclasses.replace(self.mesh, data=Axis(), world=self.mesh.replica)
         return self.mesh
@@ -76,7 +76,7 @@ class Engine:
             self.scheduler.add(self._states[request.id])
 
     def cancel(self, request_id: int) -> None:
-        """Does nothing if the request has ended."""
+        """Ends a request without an event, unless it has ended already."""
         self._requests.pop(request_id, None)
         if request_id in self._states:
             self.scheduler.remove(self._states.pop(request_id))
@@ -105,7 +105,7 @@ class Engine:
         """Finishes the steps that are in flight."""
         while self._in_flight:
             self._update(*self._in_flight.popleft())
-        # Once, since data replicas meet there, and need not have equally many steps in flight.
+        # Only once: data replicas exchange their events here, and need not have equally many steps in flight.
         self._deliver()
 
     def _execute(self, scheduled: list[ScheduledRequest]) -> tuple[list[RequestState], _Outputs]:
@@ -205,4 +205,5 @@ class Engine:
 
 
 def sendable(value: Any) -> Any:
+    """The value, or for an exception one that can be sent to another rank."""
     return portable(value) if isinstance(value, Exception) else value

@@ -11,19 +11,19 @@ from paddlegen.backends.recurrent import StateSpec
 from paddlegen.cache import BlockPool, StatePool
 from paddlegen.decoding.sequence import Sequence, TokenSpan
 from paddlegen.engine.budget import Budget, RankBudget
+from paddlegen.engine.network import EngineNetwork
 from paddlegen.engine.pictures import PictureCache
 from paddlegen.engine.prefix_cache import BlockPrefixes, StatePrefixes, block_keys
-from paddlegen.layers.loaded import LoadedNetwork
 
 BLOCK_SIZE = 16
 Spec = CacheSpec | StateSpec
 
 
 class KVCache:
-    """Layers that ask for the same cache share a pool. Most models have one; an encoder-decoder has three."""
+    """A pool for each kind of cache that layers ask for. Most models have one; an encoder-decoder has three."""
 
-    def __init__(self, network: LoadedNetwork) -> None:
-        """It grows without limit and keeps no prefixes, until `limit` or `keep_prefixes_beside` says otherwise."""
+    def __init__(self, network: EngineNetwork) -> None:
+        """A new cache has no limit and keeps no prefixes, until `limit` or `keep_prefixes_beside` says otherwise."""
         backend, self.block_size = network.backend, BLOCK_SIZE
         self.backend, self._mesh = backend, network.mesh
         self._storages: dict[Spec, Callable[[], Any]] = {}
@@ -76,7 +76,7 @@ class KVCache:
             pool.limit = shares[spec]
 
     def provide(self, needs: Mapping[Spec, int]) -> bool:
-        """Whether the pools' shares meet these needs, if need be with memory that another has not allocated yet."""
+        """Whether the pools' shares meet these needs. It moves unallocated memory between pools if that helps."""
         if all(blocks <= self.shares[spec] for spec, blocks in needs.items()):
             return True
         least = {spec: max(pool.claimed, needs[spec]) for spec, pool in self.pools.items()}
@@ -97,7 +97,7 @@ class KVCache:
                 pool.reset(self._storages[spec]())
 
     def reserve(self, spans: list[TokenSpan], promised: Counter[Spec]) -> bool:
-        """Finds room for a forward pass over these spans beside what is `promised`, and if it can, adds it to that."""
+        """Whether there is room for a pass over these spans beside the `promised` blocks. If so, it adds to those."""
         needed = self._needed(spans)
         if not all(self._make_room(spec, promised[spec] + blocks) for spec, blocks in needed.items()):
             totals = {spec: pool.used + promised[spec] + needed[spec] for spec, pool in self.pools.items()}
@@ -134,7 +134,7 @@ class KVCache:
         return pool.used <= most
 
     def plan_snapshots(self, spans: list[TokenSpan]) -> None:
-        """Has a forward pass save states for the prefix cache, as far as there is room beside what it needs."""
+        """Chooses the states that the next pass saves for the prefix cache, as far as there is room for them."""
         if not self.prefixes:
             return
         needed = self._needed(spans)

@@ -24,7 +24,7 @@ Command = Sequence[EngineRequest] | int
 
 
 class EngineLoop(ABC):
-    """`mesh` has all ranks that step together."""
+    """Submits requests to an engine, and sees that it is stepped. `mesh` has all ranks that step together."""
 
     def __init__(self, engine: Engine, mesh: Mesh) -> None:
         self.engine, self.mesh = engine, mesh
@@ -33,12 +33,12 @@ class EngineLoop(ABC):
 
     @property
     def load(self) -> Load:
-        """Any thread may ask."""
+        """The engine's counts, which any thread may read."""
         return self.engine.load
 
     @abstractmethod
     def prepare(self, make: Callable[[], Any], agree: Callable[[Any], None]) -> Any:
-        """What `make` gives. `agree` compares that between ranks, if each rank has made its own."""
+        """Calls `make`, which builds requests. If each rank builds its own, `agree` then compares the results."""
 
     def run(self, requests: Sequence[EngineRequest]) -> Generator[tuple[int, Progress | Done], None, None]:
         """Each event, with its request's index. An error, or closing the generator, cancels what is left."""
@@ -58,7 +58,7 @@ class EngineLoop(ABC):
                 self.cancel(request)
 
     def submit(self, requests: Sequence[EngineRequest], deliver: Callable[[int, Event], None]) -> None:
-        """`deliver` gets each event with its request's index."""
+        """Starts the requests without waiting. `deliver` gets each event with its request's index."""
         for index, request in enumerate(requests):
             request.id, request.deliver = next(self._ids), functools.partial(deliver, index)
         if requests:
@@ -200,6 +200,6 @@ class LockstepLoop(EngineLoop):
                 except BaseException as error:
                     self.engine.fail(_cut_short(error))
                     raise
-            # The caller may now make other collective calls, across which no message of a pipeline can wait.
+            # No pipeline message may stay in flight, since the caller may now make collective calls of its own.
             self.engine.drain()
         return events.get()

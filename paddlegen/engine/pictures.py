@@ -11,13 +11,16 @@ _KEPT_TOKENS = 16384
 
 
 class PictureCache:
-    """The prefix cache alone would not do: it ends at a block's end, and one token more needs the whole picture."""
+    """The vectors of recent pictures.
+
+    The prefix cache does not replace it: a cached prefix may end inside a picture, whose other tokens need the vectors.
+    """
 
     def __init__(self) -> None:
         self._kept: OrderedDict[tuple[int, bytes], Encoding] = OrderedDict()
 
     def lacking(self, network: LoadedNetwork, sequence: Sequence) -> PlacedPicture | None:
-        """The first picture that the sequence has yet to read, and whose vectors are neither there nor here."""
+        """The first picture that the sequence has yet to read, and whose vectors neither it nor this cache has."""
         for placed in sequence.prompt.pictures:
             own, key = sequence.encodings.get(placed.key), (network.version, placed.key)
             if placed.stop <= sequence.computed or (own is not None and own.done):
@@ -29,7 +32,7 @@ class PictureCache:
         return None
 
     def encode(self, network: LoadedNetwork, sequence: Sequence, budget: float) -> None:
-        """Works on what the sequence lacks, for about the time of `budget` tokens in the decoder."""
+        """Encodes the pictures that the sequence lacks, for about the time of `budget` tokens in the decoder."""
         while budget > 0 and (placed := self.lacking(network, sequence)):
             if placed.key not in sequence.encodings:
                 assert network.tower is not None

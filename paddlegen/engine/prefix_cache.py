@@ -23,7 +23,7 @@ def block_keys(tokens: list[int], block_size: int, salt: int) -> list[bytes]:
 
 
 class PrefixCache:
-    """It counts as one holder of each of its blocks, and lets go of the least recently used first."""
+    """Holds a reference to a pool's blocks by their keys, and lets go of the least recently used first."""
 
     def __init__(self, pool: Pool) -> None:
         self._pool = pool
@@ -54,6 +54,8 @@ class PrefixCache:
 
 
 class BlockPrefixes(PrefixCache):
+    """The prefix cache of keys and values."""
+
     _pool: BlockPool
 
     def usable_lengths(self, keys: list[bytes]) -> set[int]:
@@ -83,9 +85,9 @@ class BlockPrefixes(PrefixCache):
 
 
 class StatePrefixes(PrefixCache):
-    """A state is as large as many blocks, so it is kept at the ends of only a few.
+    """The prefix cache of recurrent states. A state is as large as many blocks, so only a few block ends get one.
 
-    Those are the ends that later prompts are likely to go on from, and for each sequence its latest. That one is
+    Those are the ends that later prompts are likely to go on from, and each sequence's latest. The latest state is
     provisional: the sequence's next one replaces it, unless another sequence has used it.
 
     A few states that prompts have had in common are evicted last, so that a busy batch cannot flush a system prompt.
@@ -106,7 +108,7 @@ class StatePrefixes(PrefixCache):
             self._evict(used, ())
 
     def meet(self, table: StateTable, keys: list[bytes], length: int) -> None:
-        """Notes a prompt, which is to leave a state where it parts from earlier ones, and near its end."""
+        """Notes a new prompt, and asks for states where it parts from earlier prompts and near its end."""
         usable = keys[: (length - 1) // self._block_size]
         known = max((count for count, key in enumerate(usable, 1) if key in self._seen), default=0)
         counts = (known, len(usable), (length - _REWRITTEN) // self._block_size)

@@ -31,6 +31,8 @@ class EngineRequest:
 
 @dataclass(eq=False)
 class RequestState:
+    """A request's sequences and its history in the scheduler."""
+
     request: EngineRequest
     steps: int = 0  # of its search
     cached_tokens: int = 0  # of its prompt, which it got from the prefix cache

@@ -9,7 +9,7 @@ _MUCH_BUSIER = 4  # sequences beyond twice the least busy replica's, which no pr
 
 
 class ReplicaRouter:
-    """`blocks` is how many blocks of prompts a replica is taken to remember."""
+    """Sends a prompt where its start is cached. It assumes that a replica remembers `blocks` blocks of prompts."""
 
     def __init__(self, replicas: int, block_size: int, blocks: int) -> None:
         self._block_size, self._blocks = block_size, blocks

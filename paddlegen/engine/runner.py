@@ -24,6 +24,8 @@ from paddlegen.layers.stack import ProgramForm, Stack
 
 @dataclass(frozen=True)
 class ModelRunner(Runner):
+    """Packs sequences' tokens into passes of the network's program, and keeps their block tables in step."""
+
     network: LoadedNetwork
     cache: KVCache
     hidden_states: bool = False  # whether to leave these two on the sequences
@@ -92,7 +94,7 @@ class ModelRunner(Runner):
         return self.network.version << EXCESS_SHIFT | self._excess(sequence, 0)
 
     def _excess(self, sequence: Sequence, position: int) -> int:
-        """As in transformers, a prompt's tokens are all rotated for its whole length, and later ones for their own."""
+        """A token's excess for `Rope`. As in transformers, all of a prompt's tokens get that of its whole length."""
         if self.network.dynamic_after is None:
             return int(sequence.long)
         prompt = sequence.prompt
@@ -227,7 +229,7 @@ class ModelRunner(Runner):
 
 
 def _chunks(spans: list[TokenSpan], size: int) -> Iterator[list[TokenSpan]]:
-    """Passes of at most `size` tokens. Each must have run before the next is asked for."""
+    """Cuts spans into passes of at most `size` tokens. Each must have run before the next is asked for."""
     chunk, room = [], size
     for sequence, stop, outputs in spans:
         while stop - sequence.computed > room:
@@ -273,7 +275,7 @@ def _positions_on_grids(prompt: Prompt, start: int, stop: int) -> Any:
 
 
 def _positions(prompt: Prompt, start: int, stop: int) -> Any:
-    """The caller's positions, if any, counted on for new tokens."""
+    """The positions of these tokens. If the caller gave the prompt's, new tokens count on from the last."""
     if prompt.positions is None:
         return range(start, stop)
     given, shift = prompt.positions[start:stop].tolist(), int(prompt.positions[-1]) + 1 - len(prompt.positions)

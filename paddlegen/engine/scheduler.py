@@ -35,7 +35,7 @@ class ScheduledRequest(NamedTuple):
 
 
 class Scheduler:
-    """Without a cache to share out, as in `generate`, every request runs at once and is read whole."""
+    """Queues requests and fills each step. With no `cache`, as in `generate`, all run at once and are read whole."""
 
     def __init__(self, stages: int, cache: KVCache | None = None, batch_size: int = sys.maxsize) -> None:
         self.cache, self.batch_size, self._stages = cache, batch_size, stages
@@ -123,10 +123,10 @@ class Scheduler:
         return scheduled
 
     def _lacks_picture(self, state: RequestState) -> bool:
-        """Whether it must wait for the tower. It then joins `_encoding`, if there is room.
+        """Whether a request must wait for the tower. It then joins `_encoding`, if there is room.
 
-        One request of a call is in there, so that a call with many pages holds up no other. A picture that another
-        request is encoding is waited for, and so encoded once.
+        A call has at most one request there, so that a call with many pages holds up no other. A request waits for a
+        picture that another is encoding, so that it is encoded once.
         """
         if self.cache is None or not state.request.prompt.pictures:
             return False
@@ -238,14 +238,14 @@ class Scheduler:
         return True
 
     def _divide(self, cache: KVCache, needs: dict[Spec, int]) -> None:
-        """A pool can give memory to another only when it is empty, so this preempts all requests that hold blocks."""
+        """Divides the budget anew. Only an empty pool can give up memory, so all requests are preempted."""
         for state in reversed([each for each in self.running if each.request.runner.cache is not None]):
             self._preempt(state)
         cache.divide(needs)
         self._held_back = 0
 
     def _next_waiting(self, rows: Counter[Hashable]) -> RequestState | None:
-        """Of the queues' heads, the shortest after credit for waiting. No call has more than a batch of `rows`."""
+        """The shortest head of a queue, with credit for waiting. A call with a full batch in `rows` must wait."""
         heads = [
             queue[0]
             for call, queue in self.waiting.items()
@@ -281,6 +281,7 @@ class Scheduler:
             del self.waiting[state.request.call]
 
     def _unread_source(self, state: RequestState) -> int:
+        """The tokens that the encoder must read before the request's first pass."""
         source = state.request.prompt.source
         return len(source.ids) if source and not state.group.sequences[0].computed else 0
 

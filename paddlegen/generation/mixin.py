@@ -64,7 +64,7 @@ class GenerationMixin(PaddleNLPMethods, hooks.Hooks):
         streamer: Any,
         synced_gpus: bool | None,
     ) -> Any:
-        """`read` runs in here, so that a refusal too ends the stream, and reaches all ranks."""
+        """Runs the call that `read` checks. That happens in here, so that a refusal ends the stream on all ranks."""
         mesh = self._mesh
         # Only rank 0 streams, but a reader on another rank must not wait for ever.
         ended = streamer if mesh.rank == 0 or isinstance(streamer, TextIteratorStreamer) else None
@@ -145,9 +145,9 @@ class GenerationMixin(PaddleNLPMethods, hooks.Hooks):
         return intake.read_call(self, plan, input_ids, inputs)
 
     def _runner(self, call: GenerateCall, cache_of: Callable[[Any], KVCache]) -> tuple[Runner, Proposer | None]:
-        """`cache_of` gives the cache of a draft model, or with None that of this model."""
+        """The call's runner and proposer. `cache_of` gives a draft model's cache, or for None this model's."""
         return HookRunner(self, call), None
 
     def _engine_mesh(self) -> Mesh:
-        """A user's Layer hides any sharding inside its `forward`."""
+        """The ranks that the engine knows of. A user's Layer hides any sharding inside its `forward`."""
         return SINGLE

@@ -25,7 +25,7 @@ def _padded(rows: Sequence[Any], fill: float, dtype: type, inner: tuple[int, ...
 
 
 def prompt_ids(call: GenerateCall) -> np.ndarray:
-    """[N, width], as the caller padded them. There are no columns where only embeddings were given."""
+    """The prompts as the caller padded them: [N, width], with no columns if only embeddings were given."""
     batch, pad = call.batch, call.plan.pad_token_id
     if batch is None or call.prompts[0].source is not None:
         ids = _padded([prompt.ids[::-1] for prompt in call.prompts], pad, np.int64)[:, ::-1]
@@ -61,7 +61,7 @@ def records(plan: SearchPlan, finished: list[Done], name: str) -> tuple[tuple[Te
 
 
 def assemble(call: GenerateCall, finished: list[Done]) -> Any:
-    """`finished` has an entry for each prompt."""
+    """The result of `generate`. `finished` has an entry for each prompt."""
     plan, config, results = call.plan, call.plan.config, results_of(finished)
     ids, per_token = new_ids(results, plan.pad_token_id), functools.partial(_per_token, results)
     if not config.trunc_input:

@@ -32,13 +32,13 @@ def score_of(result: Result) -> Score:
 
 @dataclass(eq=False)
 class ScoringCall:
-    """What the requests of one call share."""
+    """What the scoring requests of one call share. Its identity names their queue in the scheduler."""
 
     top_count: int
 
 
 class ScoringPlan(SearchPlan):
-    """For a prompt with `width` targets. No option of the checkpoint applies, so the logits are the model's own."""
+    """Scores a prompt's `width` targets. No option of the checkpoint applies, so the logits are the model's own."""
 
     span = 1  # the most tokens that a request reads in one step; a user's Layer gives the logits of only one
 

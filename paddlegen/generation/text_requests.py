@@ -88,7 +88,7 @@ class TextIntake:
         self.engine = Engine(model._engine_mesh(), self._cache, batch_size)
 
     def options(self, given: Mapping[str, Any], chat: bool = False, variables: Mapping[str, Any] = {}) -> TextOptions:
-        """`chat` says that the prompts are conversations. `variables` are those of their chat template."""
+        """Checks a call's keywords. With `chat` the prompts are conversations, whose template gets `variables`."""
         given, kind = dict(given), PromptKind.of(chat, bool(variables.get("continue_final_message")))
         tools = self._take_tools(given, kind, variables)
         skip = given.pop("skip_special_tokens", None)
@@ -127,7 +127,7 @@ class TextIntake:
         names: Sequence[str] | None = None,
         pictures: Sequence[Sequence[Picture]] = (),
     ) -> list[EngineRequest]:
-        """`rows` and `pictures` are each prompt's ids and pictures. `names` say in a refusal which one is meant."""
+        """A request for each prompt's ids in `rows`, with its `pictures`. A refusal names it by `names`."""
         prompts = []
         for index, ids in enumerate(rows):
             with naming(index, len(rows), names):
@@ -149,7 +149,7 @@ class TextIntake:
     def scoring_requests(
         self, rows: Sequence[tuple[list[int], list[list[int]]]], top_count: int, pictures: Sequence[Picture] = ()
     ) -> list[EngineRequest]:
-        """`rows` are each prompt's ids, and at most a batch of continuations. All prompts show the `pictures`."""
+        """A request for each row: a prompt's ids, and at most a batch of continuations. All show the `pictures`."""
         # With a length of its own, since the checkpoint's limit on generated texts could refuse the prompt.
         plan, prompts = self.options({"max_new_tokens": 1}).plan, []
         for index, (ids, targets) in enumerate(rows):

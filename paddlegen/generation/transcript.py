@@ -112,7 +112,8 @@ class _Sample:
         self._splitter = Splitter(style, phase, keeps_space, continued=call.kind is PromptKind.CONTINUED_CHAT)
         self._ends = set(single_ids(config.eos_token_id))
         tools = call.tools if call.offers_tools else None
-        self._parser, self._call_marks = (tools.parser(), tools.marks) if tools else (None, ())
+        self._parser = tools.parser() if tools else None
+        self._call_marks = tools.marks if tools else ()
         self._index, self.pushed, self._hides_thought = index, 0, hides_thought
         self._texts, self._reasonings, self._contents = (io.StringIO(newline="") for _ in range(3))
 

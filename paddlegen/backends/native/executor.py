@@ -60,7 +60,7 @@ class _StateUse:
 
 
 class NativeExecutable:
-    """It holds the addresses of the program's weights, so the caller must keep the program alive."""
+    """A compiled program. It holds only the addresses of the weights, so the caller must keep the program alive."""
 
     def __init__(self, program: Program) -> None:
         self._inputs, self._outputs = program.inputs, program.outputs
@@ -115,7 +115,7 @@ class NativeExecutable:
 
 
 def _checked_input(x: Any, buffer: Buffer, rows: dict[str, int]) -> Any:
-    """Also notes its number of rows, which other inputs of its kind must share."""
+    """An input as the kernels read it. Its row count goes into `rows`, and other inputs of its kind must match."""
     if buffer.width == INDICES:
         x = np.ascontiguousarray(x)
         if x.dtype != np.int64 or x.ndim != 1 or not x.size:

@@ -81,7 +81,7 @@ def packer(name: str) -> Callable[..., bytes]:
 
 
 def run(code: array, frame: array | None = None, stalls: Mapping[int, Callable[[], None]] | None = None) -> None:
-    """`stalls` says, by an exchange's place in the code, what to call when it has waited long for a peer."""
+    """Runs encoded calls. `stalls` has, by an exchange's place in the code, what to call if a peer is late."""
     at, (start, end) = 0, code.buffer_info()
     try:
         while at < end:

@@ -74,7 +74,7 @@ class Panels(ABC):
         self.arguments = {"data": address(memory), **sizes, "moments": 0, "groups": _NO_GROUPS} | others
 
     def _copy(self, index: int, plain: np.ndarray, unpack: bool = False) -> None:
-        """Between a part's rows and the panels that were last described."""
+        """Packs a part's rows into the panels that `_describe` was last given, or unpacks them from there."""
         columns, (row_stride, input_stride) = self.columns(index), plain.strides
         layout = {"plain": address(plain), "rows": len(plain), "row_stride": row_stride, "input_stride": input_stride}
         run(encode("pack", matrix=self.arguments, **layout, columns=address(columns), unpack=unpack))
@@ -101,7 +101,7 @@ class FloatPanels(Panels):
 
 
 class Int8Panels(Panels):
-    """Quantizes the parts that come in floats. The others keep their integers, since rounding again would lose more."""
+    """Weights in int8. Parts that come in floats are quantized, and the others keep their integers."""
 
     def __init__(self, allocate: Allocate, parts: Sequence[np.ndarray | RotatedWeight], gated: bool) -> None:
         super().__init__(parts, gated)
@@ -153,7 +153,7 @@ class Int8Panels(Panels):
 
 
 class GroupedPanels(Panels):
-    """Each array of the parts, as [panel][its other axes][column]."""
+    """`GroupedWeight`s, with each of their arrays laid out as [panel][its other axes][column]."""
 
     def __init__(self, allocate: Allocate, parts: Sequence[GroupedWeight], gated: bool) -> None:
         super().__init__(parts, gated)

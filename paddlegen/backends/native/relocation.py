@@ -1,7 +1,7 @@
 """Copies encoded calls, and all the memory that they point to, into one block that holds no address.
 
-It knows no kernel. The declarations in csrc/calls.h say which fields are pointers, and the arrays that the operations
-hold say how far each one reaches. csrc/export/model.h describes the result, and model.cpp loads it.
+Nothing here is specific to a kernel. The declarations in csrc/calls.h say which fields are pointers, and the arrays
+that the operations hold say how far each one reaches. csrc/export/model.h describes the result, and model.cpp loads it.
 """
 
 import bisect

@@ -1,1 +1,1 @@
-"""Paddle's own operators: the backend for GPUs and exports, and the reference for the native kernels."""
+"""Paddle's own operators: the backend for exports and for devices without our kernels, and the kernels' reference."""

@@ -16,9 +16,10 @@ Layers = list[list[Tensor]]
 
 
 class DenseBatch(PaddedBatch):
-    """Every row has as many tokens as `query_places` has columns. `excess` [rows, 1] is as `Rope` describes it.
+    """Attention over an export's cache, in which every row has as many new tokens as `query_places` has columns.
 
     The `past` may have more slots than `key_places` has columns. A step's one token is written into it in place.
+    `excess` [rows, 1] is as `Rope` describes it.
     """
 
     def __init__(

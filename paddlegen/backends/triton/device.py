@@ -12,7 +12,7 @@ from paddlegen.backends.triton.launch import INTERPRETED, Pointer
 
 
 class Device(ABC):
-    """Arrays are the framework's tensors, and all work is queued on its current stream. NumPy holds bf16 as uint16."""
+    """A framework's GPU. Arrays are its tensors, and all work goes on its current stream. NumPy has bf16 as uint16."""
 
     @abstractmethod
     def empty(self, shape: Sequence[int], dtype: str) -> Any: ...

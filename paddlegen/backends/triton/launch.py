@@ -35,7 +35,7 @@ class Pointer(NamedTuple):
 
 
 class Launch(NamedTuple):
-    """`arguments` are pointers, ints and floats, or None for an absent pointer. `constants` are compiled in."""
+    """A kernel's call. `arguments` are pointers, numbers, or None for no pointer. `constants` are compiled in."""
 
     kernel: Any
     grid: tuple[int, ...]
@@ -46,7 +46,7 @@ class Launch(NamedTuple):
     registers: int | None = None  # the most a thread may have; without a limit, the assembler may spill to fit more
 
     def compiled(self, target: Any = None) -> Any:
-        """For the current GPU, unless a `GPUTarget` is given."""
+        """The kernel, compiled for the current GPU unless a `GPUTarget` is given."""
         options = ("num_warps", self.warps), ("num_stages", self.stages), ("maxnreg", self.registers)
         types = tuple((name, _type_of(value)) for name, value in self.arguments.items())
         # A compiled kernel stays on the GPU that first ran it, so each GPU needs its own.
@@ -78,7 +78,7 @@ def _parameters(kernel: Any) -> list[str]:
 
 @functools.cache
 def _compile(kernel: Any, types: tuple, constants: tuple, options: tuple, target: Any) -> Any:
-    """Ahead of time, since Triton's own launcher specializes on addresses and counts, and needs PyTorch's tensors."""
+    """Compiles ahead of time, since Triton's launcher specializes on addresses and counts, and needs PyTorch."""
     if isinstance(target, int):
         show_gpus_to_triton()
         target = triton.runtime.driver.active.get_current_target()

@@ -110,7 +110,7 @@ class _Integers:
 
 
 def _int8(part: Weight) -> GroupedWeight:
-    """Symmetric, with float32 scales."""
+    """Rounds a part to symmetric int8, with a float32 scale for each group."""
     rows, inputs = part.shape
     groups = _padded(convert(as_floats(part), "float32"), _INT8_GROUP).reshape(rows, -1, _INT8_GROUP)
     scales = np.abs(groups).max(axis=2) / np.float32(127)

@@ -53,7 +53,10 @@ class _InPlaceSum(NamedTuple):
 
 
 class Pass:
-    """`longest` has each cache's longest sequence if attention weights are wanted. It uses and adds to `buffers`."""
+    """A program's launches for one layout. It takes its memory from `buffers`, and adds what those lack.
+
+    `longest` has each cache's longest sequence if attention weights are wanted, and is empty otherwise.
+    """
 
     def __init__(
         self,
@@ -128,7 +131,7 @@ class Pass:
             self._give_back(array)
 
     def _dtype(self, operation: Any, inputs: list[Pointer]) -> str:
-        """Of an operation's result."""
+        """The dtype of an operation's result. Refuses inputs of the wrong one."""
         if isinstance(operation, FusedLinear | Attention | Experts) and inputs[0].dtype != self._backend.dtype:
             raise InputError(f"This model's layers take {self._backend.dtype}, but one got {inputs[0].dtype}.")
         if isinstance(operation, Route | Experts) and inputs[isinstance(operation, Experts)].dtype != "float32":

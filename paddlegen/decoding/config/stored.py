@@ -112,7 +112,7 @@ def _from_paddlenlp(fields: dict[str, Any]) -> dict[str, Any]:
 
 
 def write(options: dict[str, Any], strategy: str) -> dict[str, Any]:
-    """Fields under transformers' names, and a note of those that we call otherwise."""
+    """Options as fields under transformers' names, with a table of those that have other names here."""
     if strategy != "greedy_search" or {"decode_strategy", "do_sample", "num_beams"} & options.keys():
         options.update(do_sample=strategy == "sampling", decode_strategy=strategy)
     renamed = {}

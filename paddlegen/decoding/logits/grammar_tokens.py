@@ -37,7 +37,7 @@ def bitmask(tokens: Iterable[int]) -> int:
 
 
 class GrammarTokens:
-    """llguidance takes every added token in angle brackets for special, so it gets each token's bytes from here."""
+    """Each token's bytes, for llguidance. By itself it would take every added token in angle brackets for special."""
 
     def __init__(self, tokenizer: Any) -> None:
         spec = spec_of(tokenizer)
@@ -77,7 +77,7 @@ class GrammarTokens:
 
     @staticmethod
     def of(tokenizer: Any) -> "GrammarTokens":
-        """Made once for a tokenizer, which takes about a second."""
+        """The tokenizer's own instance, which is made once, since that takes about a second."""
         if tokenizer not in _known:
             _known[tokenizer] = GrammarTokens(tokenizer)
         return _known[tokenizer]

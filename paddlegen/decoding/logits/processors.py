@@ -51,6 +51,8 @@ class LogitsProcessorList(list):
 
 
 class BuiltIn(LogitsProcessor):
+    """A processor that `generate` does not call: it passes each row's `_edit` to the sampler."""
+
     # A call from outside `generate` takes these two from the constructor.
     _prompt_length = 0
     _rows_per_prompt = 1
@@ -60,7 +62,7 @@ class BuiltIn(LogitsProcessor):
         raise TypeError(f"{type(self).__name__} does not work outside beam search with groups.")
 
     def _for_request(self) -> "BuiltIn":
-        """A processor with state gives a fresh copy."""
+        """The processor for one request: itself, or a fresh copy if it has state."""
         return self
 
     def _check(self, vocabulary: int) -> None:
@@ -100,7 +102,7 @@ class _Completions:
         self._lengths = sorted(set(map(len, self._after)))
 
     def edit(self, ids: list[int], longest: int) -> LogitEdit | None:
-        """For a row of these ids, of which the last `longest` count."""
+        """The biases for a row of these ids. Only its last `longest` ids can begin a sequence."""
         tokens, biases = array("q"), array("f")
         for length in self._lengths:
             if length <= longest and (found := self._after.get(tuple(ids[len(ids) - length :]))):
@@ -246,7 +248,7 @@ class HammingDiversityLogitsProcessor(BuiltIn):
             )
 
     def _penalty(self, chosen: Sequence[int]) -> LogitEdit:
-        """`chosen` are the tokens of the earlier groups' beams."""
+        """The edit for a row, where `chosen` are the tokens of the earlier groups' beams."""
         return LogitEdit(EditKind.ADD, tuple(chosen), (-self.diversity_rate,))
 
     def __call__(self, input_ids: Tensor, logits: Tensor, current_tokens: Tensor, beam_group_idx: int) -> Tensor:  # type: ignore[override]

@@ -21,7 +21,7 @@ LOG_SOFTMAX = LogitEdit(EditKind.LOG_SOFTMAX)
 
 
 class Vocabulary:
-    """All columns are on this rank."""
+    """Samples from logits whose columns are all on this rank."""
 
     first_id = 0  # the token id of column 0
     axis = Axis()  # the ranks that share out the columns
@@ -34,7 +34,7 @@ class Vocabulary:
         return logits.shape[1]
 
     def gather(self, logits: Tensor) -> Tensor:
-        """All columns."""
+        """The logits with the columns of all ranks."""
         return logits
 
     def shard(self, logits: Tensor) -> Tensor:
@@ -52,13 +52,13 @@ class Vocabulary:
         return np.sum(self.axis.gather_objects(np.where(columns == ids - self.first_id, own, 0)), 0).tolist()
 
     def logsumexp(self, logits: Tensor, rows: Sequence[SamplerRow] = ()) -> np.ndarray:
-        """Of these rows after their edits, or of all rows."""
+        """The log-sum-exp of each of these rows after its edits, or of every row of the logits."""
         own = self.backend.sample(logits, rows or list(map(SamplerRow, range(len(logits)))), self.first_id)
         return _log_sum(self.axis.gather_objects(np.array([each.normalizer for each in own])))
 
 
 class ShardedVocabulary(Vocabulary):
-    """Ranks exchange only their best candidates and their sums, so the traffic does not grow with the vocabulary."""
+    """Samples from logits that the tensor ranks share out. They exchange only their best candidates and their sums."""
 
     def __init__(self, backend: Backend, mesh: Mesh, size: int) -> None:
         super().__init__(backend, mesh)

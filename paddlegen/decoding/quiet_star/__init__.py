@@ -3,4 +3,4 @@
 The rest of paddlegen knows it only through `SearchPlugin`, and through the `QuietStarMixin` of the model classes.
 """
 
-PLUGIN_KEYWORDS: tuple[str, ...] = ("thoughts",)
+PLUGIN_KEYWORDS: tuple[str, ...] = ("thoughts",)  # of `generate`

@@ -25,6 +25,8 @@ _THOUGHT_STREAMS = 1 << 30  # the first random stream of thoughts, apart from th
 
 
 class Thinking(SearchPlugin):
+    """The plug-in for one call: it opens a thought after each spoken token, and asks the talk head at its end."""
+
     name = "thoughts"
 
     def __init__(self, config: ThoughtConfig, network: LoadedNetwork) -> None:
@@ -50,7 +52,7 @@ class Thinking(SearchPlugin):
         return spoken._replace(tokens=spoken.tokens + markers, tentative=len(markers), outputs=1 + len(markers))
 
     def speak(self, states: list[tuple[Tensor, Tensor]]) -> list[tuple[Logits, int]]:
-        """Logits from the hidden states before and after each thought. All requests of a call share one call."""
+        """Logits from the hidden states before and after each thought. One run serves all requests of a call."""
         head, vocabulary = self._network.decoder.head, self._vocabulary
         before, after = (head.normalise(paddle.concat(each)) for each in zip(*states, strict=True))
         logits = self._network.extras(before, after, head) if self.lookahead else head(after, normalised=True)
@@ -71,7 +73,7 @@ class Thinking(SearchPlugin):
 
 
 class ThinkingSearch:
-    """Between two steps of the search, it takes one step for each hidden token."""
+    """Wraps a search, and takes one step for each hidden token between two of that search's steps."""
 
     def __init__(self, thinking: Thinking, search: Search) -> None:
         self._thinking, self._search = thinking, search

@@ -30,6 +30,8 @@ class Continuation(NamedTuple):
 
 
 class StepOutput(NamedTuple):
+    """What a search has decided in one step."""
+
     continuations: list[Continuation]
     progress: list[Progress]
     done: Done | None = None
@@ -53,7 +55,7 @@ class Search(ABC):
         self._processors, self._stops = plan.processors.for_request(), plan.stops.for_request()
 
     def step(self, inputs: list[SearchInput]) -> Batched[StepOutput]:
-        """`inputs` has an entry for each of `rows`, or at first only one, since the prompt is computed once."""
+        """Chooses the next tokens. `inputs` has an entry for each of `rows`, or only the prompt's at the first step."""
         parents = list(range(len(inputs))) if len(inputs) > 1 else [0] * len(self.rows)
         for name in self.records.keys() & {"hidden_states", "attentions"}:
             for row, parent in zip(self.rows, parents, strict=True):
@@ -63,7 +65,7 @@ class Search(ABC):
 
     @abstractmethod
     def _step(self, inputs: list[SearchInput], parents: list[int]) -> Batched[StepOutput]:
-        """Both lists have an entry for each of `rows`."""
+        """`step`, with an input for each of `rows`. `parents` has the index of each one's sequence."""
 
     def _failure(self, steps: int) -> GenerationError:
         return GenerationError(
@@ -76,7 +78,7 @@ class SearchPlugin(ABC):
     """A decoding method that puts forward passes of its own around a search's steps, as Quiet-STaR does."""
 
     name: str  # its keyword in `generate`
-    lookahead: int  # the most tentative tokens of a sequence; it has random draws of its own, so prompts need seeds
+    lookahead: int  # the most tentative tokens of a sequence
 
     @abstractmethod
     def start(self, sequence: Sequence, plan: "SearchPlan") -> list[Continuation]:

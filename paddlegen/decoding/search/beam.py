@@ -70,6 +70,7 @@ class BeamSearch(Search):
         return StepOutput([], [], Done(results + [_NO_RESULT] * (wanted - len(results)), self.records))
 
     def _advance(self, group: _BeamGroup, best: list[Sampled], logits: Logits) -> None:
+        """Replaces the group's beams with the best of their continuations that do not end."""
         ranked = [
             _Candidate(beam.total + logprob - (place + 1) * self._sibling_rate, parent, place)
             for parent, beam in enumerate(group.beams)

@@ -7,14 +7,14 @@ from typing import Any
 
 @dataclass(frozen=True)
 class BeamScoring:
-    """Its methods take Python numbers or float tensors."""
+    """The options that score beams. The methods take Python numbers or, in an export, float tensors."""
 
     length_penalty: float = 1.0
     early_stopping: bool | str = False
     normalization: str = "gnmt"
 
     def score(self, sums: Any, lengths: Any, end_tokens: Any = 0) -> Any:
-        """`lengths` count all new tokens, of which `end_tokens` (0 or 1) are an end token."""
+        """A finished beam's score. `lengths` count all new tokens, of which `end_tokens` (0 or 1) are an end token."""
         divisor = (lengths - end_tokens + 5) / 6 if self.normalization == "gnmt" else lengths
         return sums / divisor ** float(self.length_penalty)
 

@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 
 
 class ScoringSearch(Search):
-    """Each of `prompt.targets` is a sequence that forks from the prompt. A step reads `span` tokens of them in all."""
+    """Scores each of `prompt.targets` as a sequence that forks from the prompt. A step reads `span` tokens in all."""
 
     def __init__(self, plan: "SearchPlan", prompt: Prompt, span: int) -> None:
         super().__init__(plan, prompt)

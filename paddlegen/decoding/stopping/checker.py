@@ -24,6 +24,8 @@ _CONTEXT_TOKENS = 16  # decoded before those that may hold a stop string, since 
 
 
 class StopChecker:
+    """A call's stop conditions."""
+
     def __init__(self, config: GenerationConfig, criteria: Sequence[Any], tokenizer: Any, kind: PromptKind) -> None:
         self.criteria, self.strings = list(criteria), checks.as_list(config.stop_strings)
         if self.strings and not hasattr(tokenizer, "decode"):

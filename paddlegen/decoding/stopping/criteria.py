@@ -44,7 +44,7 @@ class MaxTimeCriteria(StoppingCriteria):
 
 
 def answers(criterion: Any, input_ids: Tensor, scores: Tensor) -> np.ndarray:
-    """One bool, or one for each row."""
+    """Calls a criterion, and checks that it gives one bool, or one for each row."""
     answer = as_array(checks.plain(criterion(input_ids, scores)), "a stopping criterion's answer").ravel()
     if answer.dtype.kind not in "biuf" or answer.size not in (1, len(input_ids)):
         raise GenerationError(

@@ -46,7 +46,7 @@ class HookBatch:
     def _first_slot(self, prompt: Prompt) -> int:
         return self._places[prompt] * (self._width if self._fixed else 1)
 
-    def _seat(self, sequences: list[Sequence]) -> None:
+    def _assign_first_slots(self, sequences: list[Sequence]) -> None:
         for sequence in sequences:
             sequence.cache = self._first_slot(sequence.prompt)
 
@@ -55,12 +55,12 @@ class HookBatch:
         if self._steps:
             self._advance(sequences)
         else:
-            self._seat(sequences)
+            self._assign_first_slots(sequences)
         logits = self._run(sequences)
         if not self._steps and not self._fixed and self._immovable(strictly=True):
             self._fix()
             if self._width > 1:
-                self._seat(sequences)
+                self._assign_first_slots(sequences)
                 logits = self._run(sequences)
         self._steps += 1
         return paddle.gather(logits.astype("float32"), integers([sequence.cache for sequence in sequences]))

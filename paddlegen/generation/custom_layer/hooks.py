@@ -147,6 +147,7 @@ _HOOKS = [name for name in vars(Hooks) if not name.startswith("_")]
 
 
 def overrides(model: Any, name: str, default: type = Hooks) -> bool:
+    """Whether the model's method of this name differs from the `default` class's."""
     return inspect.getattr_static(model, name) is not inspect.getattr_static(default, name)
 
 
