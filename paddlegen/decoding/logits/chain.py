@@ -68,7 +68,7 @@ def merged(built_in: Sequence[Any], given: Sequence[Any]) -> list[Any]:
 
 
 def is_built_in(processor: Any) -> bool:
-    """Whether its edits describe it. They do not for a user's subclass that overrides `__call__`."""
+    """Whether a processor can run as edits. A user's subclass that overrides `__call__` cannot."""
     return isinstance(processor, p.BuiltIn) and type(processor).__call__.__module__ == p.__name__
 
 

@@ -51,7 +51,7 @@ class LogitsProcessorList(list):
 
 
 class BuiltIn(LogitsProcessor):
-    """A processor that `generate` does not call: it passes each row's `_edit` to the sampler."""
+    """A processor whose `_edit` describes its change to a row. `generate` gives that to the sampler."""
 
     # A call from outside `generate` takes these two from the constructor.
     _prompt_length = 0
