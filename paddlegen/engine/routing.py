@@ -8,8 +8,8 @@ _TOKENS_PER_SEQUENCE = 32  # a replica may have one more sequence in progress fo
 _MUCH_BUSIER = 4  # sequences beyond twice the least busy replica's, which no prefix makes up for
 
 
-class Router:
-    """`blocks` is how many blocks of prompts a replica is taken to remember."""
+class ReplicaRouter:
+    """Sends a prompt where its start is cached. It assumes that a replica remembers `blocks` blocks of prompts."""
 
     def __init__(self, replicas: int, block_size: int, blocks: int) -> None:
         self._block_size, self._blocks = block_size, blocks

@@ -24,6 +24,8 @@ from paddlegen.layers.stack import ProgramForm, Stack
 
 @dataclass(frozen=True)
 class ModelRunner(Runner):
+    """Packs sequences' tokens into passes of the network's program, and keeps their block tables in step."""
+
     network: LoadedNetwork
     cache: KVCache
     hidden_states: bool = False  # whether to leave these two on the sequences
@@ -92,7 +94,7 @@ class ModelRunner(Runner):
         return self.network.version << EXCESS_SHIFT | self._excess(sequence, 0)
 
     def _excess(self, sequence: Sequence, position: int) -> int:
-        """As in transformers, a prompt's tokens are all rotated for its whole length, and later ones for their own."""
+        """A token's excess for `Rope`. As in transformers, all of a prompt's tokens get that of its whole length."""
         if self.network.dynamic_after is None:
             return int(sequence.long)
         prompt = sequence.prompt
@@ -166,7 +168,7 @@ class ModelRunner(Runner):
         if not last:
             stages.send(output.hidden, stages.rank + 1)
         if self.hidden_states or self.attentions:
-            self._leave_traces(spans, counts, output.hidden_states, batch.attentions or [])
+            self._record_layers(spans, counts, output.hidden_states, batch.attentions or [])
         for (sequence, stop, outputs), count in zip(spans, counts, strict=True):
             sequence.computed = stop
             if count > outputs and stop - count < len(sequence.prompt.ids):
@@ -187,16 +189,17 @@ class ModelRunner(Runner):
         x = stack.embedding.lookup(np.maximum(ids, 0))
         return paddle.scatter(x, integers(np.concatenate(rows)), paddle.concat(vectors)), self.network.width
 
-    def _leave_traces(self, spans: list[TokenSpan], counts: list[int], states: Any, attentions: list[Tensor]) -> None:
+    def _record_layers(self, spans: list[TokenSpan], counts: list[int], states: Any, attentions: list[Tensor]) -> None:
+        """Leaves each layer's hidden states and attention weights on the sequences."""
         mesh = self.network.mesh
         for axis in (axis for axis in (mesh.sequence, mesh.tensor) if axis.size > 1):
             attentions = [to_tensor(np.concatenate(axis.gather_objects(x.numpy()), axis=1)) for x in attentions]
         # In a pipeline each stage adds its own layers, so only the last has them all.
         if (stages := mesh.pipeline).rank:
-            earlier_states, earlier_attentions = stages.receive_object(stages.rank - 1, "traces")
+            earlier_states, earlier_attentions = stages.receive_object(stages.rank - 1, "layers")
             states, attentions = [*earlier_states, *states], [*earlier_attentions, *attentions]
         if not mesh.is_last_stage:
-            stages.send_object((states, attentions), stages.rank + 1, "traces")
+            stages.send_object((states, attentions), stages.rank + 1, "layers")
             return
         bounds = itertools.pairwise(itertools.accumulate(counts, initial=0))
         for (sequence, stop, _), (begin, end) in zip(spans, bounds, strict=True):
@@ -226,7 +229,7 @@ class ModelRunner(Runner):
 
 
 def _chunks(spans: list[TokenSpan], size: int) -> Iterator[list[TokenSpan]]:
-    """Passes of at most `size` tokens. Each must have run before the next is asked for."""
+    """Cuts spans into passes of at most `size` tokens. Each must have run before the next is asked for."""
     chunk, room = [], size
     for sequence, stop, outputs in spans:
         while stop - sequence.computed > room:
@@ -272,7 +275,7 @@ def _positions_on_grids(prompt: Prompt, start: int, stop: int) -> Any:
 
 
 def _positions(prompt: Prompt, start: int, stop: int) -> Any:
-    """The caller's positions, if any, counted on for new tokens."""
+    """The positions of these tokens. If the caller gave the prompt's, new tokens count on from the last."""
     if prompt.positions is None:
         return range(start, stop)
     given, shift = prompt.positions[start:stop].tolist(), int(prompt.positions[-1]) + 1 - len(prompt.positions)

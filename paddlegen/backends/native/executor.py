@@ -14,7 +14,7 @@ import paddle
 
 from paddlegen.backends.attention import CacheSpec, ForwardBatch, Rope
 from paddlegen.backends.native.cache import NativeBatch
-from paddlegen.backends.native.encoding import Encoding
+from paddlegen.backends.native.encoding import EncodedCalls
 from paddlegen.backends.native.kernels import LANES, FrameSlot, address, checked, empty, round_up, run
 from paddlegen.backends.native.recurrent import NativeStateBatch
 from paddlegen.backends.operations import Attention, LinearAttention
@@ -60,7 +60,7 @@ class _StateUse:
 
 
 class NativeExecutable:
-    """It holds the addresses of the program's weights, so the caller must keep the program alive."""
+    """A compiled program. It holds only the addresses of the weights, so the caller must keep the program alive."""
 
     def __init__(self, program: Program) -> None:
         self._inputs, self._outputs = program.inputs, program.outputs
@@ -83,7 +83,7 @@ class NativeExecutable:
         slots: dict[Hashable, int] = {name: FrameSlot(index) for index, name in enumerate(names)}
         slots |= {buffer: slots[offset] for buffer, offset in offsets.items()}
         self.frame_names = names
-        self.encoding = Encoding(program.instructions, slots)
+        self.encoding = EncodedCalls(program.instructions, slots)
 
     def __call__(self, batch: ForwardBatch, inputs: Sequence[Any]) -> list[Any]:
         rows: dict[str, int] = {}
@@ -115,7 +115,7 @@ class NativeExecutable:
 
 
 def _checked_input(x: Any, buffer: Buffer, rows: dict[str, int]) -> Any:
-    """Also notes its number of rows, which other inputs of its kind must share."""
+    """An input as the kernels read it. Its row count goes into `rows`, and other inputs of its kind must match."""
     if buffer.width == INDICES:
         x = np.ascontiguousarray(x)
         if x.dtype != np.int64 or x.ndim != 1 or not x.size:
