@@ -20,7 +20,7 @@ def require() -> Any:
     level, handlers = root.level, list(root.handlers)
     try:
         with warnings.catch_warnings():
-            # Paddle needs ccache only to build custom operators, which paddlegen never does.
+            # ccache matters only to Paddle's own build tool for custom operators.
             warnings.filterwarnings("ignore", message="No ccache found")
             return importlib.import_module("paddle")
     finally:

@@ -1,1 +1,1 @@
-"""Read and write model weights, in the formats of transformers, PaddleNLP and PaddleFormers."""
+"""Reads and writes model weights: transformers' and Paddle's folders, GGUF files, quantized folders and adapters."""

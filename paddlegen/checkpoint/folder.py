@@ -1,9 +1,7 @@
-"""Finds a model's weight files, and writes a model's folder."""
+"""Finds a model's weight files, and lists their tensors."""
 
-import contextlib
 import itertools
 import os
-import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -17,9 +15,9 @@ from paddlegen.hub import ModelFiles, refuse_lfs_pointer
 
 WEIGHTS = "model.safetensors"
 _PDPARAMS = "model_state.pdparams"
-_INDEX = ".index.json"
+INDEX = ".index.json"
 # Saving can leave a stale file or index behind, so each library's forms are in the order in which it looks for them.
-_FORMS = (WEIGHTS, WEIGHTS + _INDEX, _PDPARAMS + _INDEX, _PDPARAMS)
+_FORMS = (WEIGHTS, WEIGHTS + INDEX, _PDPARAMS + INDEX, _PDPARAMS)
 
 
 class StoredWeights(NamedTuple):
@@ -29,7 +27,7 @@ class StoredWeights(NamedTuple):
 
 
 def open_folder(name_or_folder: str | os.PathLike[str], gguf_file: str | None = None, **hub_options: Any) -> ModelFiles:
-    """The files of a folder or hub name, or of the GGUF model that is named, or that is all their weights."""
+    """The files of a folder or hub name. A GGUF file takes their place if it is named, or is their only model."""
     if not isinstance(gguf_file, str | os.PathLike | None):
         raise OptionError(f"gguf_file must be a file's name, not {gguf_file!r:.60}.")
     if isinstance(name_or_folder, str | os.PathLike) and is_gguf(path := os.path.expanduser(name_or_folder)):
@@ -40,7 +38,7 @@ def open_folder(name_or_folder: str | os.PathLike[str], gguf_file: str | None = 
     files = ModelFiles(name_or_folder, **hub_options)
     if gguf_file is not None:
         return GGUFFiles(files, os.fspath(gguf_file))
-    if not _named(files, ".safetensors", ".pdparams", ".bin", _INDEX):
+    if not _named(files, ".safetensors", ".pdparams", ".bin", INDEX):
         models = files.gguf_models()
         if len(models) == 1 and "/" not in models[0]:
             return GGUFFiles(files, models[0])
@@ -51,7 +49,7 @@ def read_weights(files: ModelFiles) -> StoredWeights:
     if isinstance(files, GGUFFiles):
         return StoredWeights(files.name, files.entries(), False)
     for form in itertools.chain(filter(files.has, _FORMS), _older_forms(files)):
-        return _read_shards(files, form) if form.endswith(_INDEX) else _read_file(files.path(form))
+        return read_form(files, form)
     if pickles := _named(files, ".bin"):
         raise CheckpointError(
             f"{files.name} has its weights only as PyTorch pickles ({pickles[0]}). Load it once with transformers and "
@@ -60,13 +58,18 @@ def read_weights(files: ModelFiles) -> StoredWeights:
     raise files.missing(f"weights: neither {WEIGHTS} nor {_PDPARAMS}, nor an index of their shards")
 
 
+def read_form(files: ModelFiles, name: str) -> StoredWeights:
+    """The tensors in one file of weights, or in all the shards that an index names."""
+    return _read_shards(files, name) if name.endswith(INDEX) else _read_file(files.path(name))
+
+
 def _older_forms(files: ModelFiles) -> Iterator[str]:
     """Early GPTQ folders name their weights as they like, such as gptq_model-4bit-128g.safetensors."""
     for settings in filter(files.has, SETTINGS_FILES):
-        found = _named(files, ".safetensors" + _INDEX) or _named(files, ".safetensors")
+        found = _named(files, ".safetensors" + INDEX) or _named(files, ".safetensors")
         found = [name for name in found if not name.startswith(("adapter_model", "."))]
         stem = files.read_json(settings).get("model_file_base_name")
-        found = [name for name in found if name.removesuffix(_INDEX) == f"{stem}.safetensors"] or found
+        found = [name for name in found if name.removesuffix(INDEX) == f"{stem}.safetensors"] or found
         if len(found) > 1:
             raise CheckpointError(
                 f"{files.name} has several files of weights: {', '.join(found)}. "
@@ -76,7 +79,7 @@ def _older_forms(files: ModelFiles) -> Iterator[str]:
 
 
 def has_safetensors(files: ModelFiles) -> bool:
-    return files.has(WEIGHTS) or files.has(WEIGHTS + _INDEX)
+    return files.has(WEIGHTS) or files.has(WEIGHTS + INDEX)
 
 
 def _named(files: ModelFiles, *endings: str) -> list[str]:
@@ -110,30 +113,3 @@ def _read_file(path: Path) -> StoredWeights:
         return StoredWeights(str(path), pdparams_file.read(path), True)
     entries, metadata = safetensors_file.read(path)
     return StoredWeights(str(path), entries, metadata.get("format") in ("np", "pd"))
-
-
-@contextlib.contextmanager
-def staged(folder: str | os.PathLike[str]) -> Iterator[Path]:
-    """Yields a temporary folder whose files move into `folder` on success, so a failed save keeps the old files."""
-    folder = Path(folder).expanduser()
-    if folder.exists() and not folder.is_dir():
-        raise NotADirectoryError(f"{folder} is a file, not a folder to save into.")
-    folder.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(prefix=".saving-", dir=folder) as stage:
-        yield Path(stage)
-        files = sorted(Path(stage).iterdir())
-        for path in files:
-            if (folder / path.name).is_dir():
-                raise IsADirectoryError(f"{folder / path.name} is a folder, so that file cannot be saved.")
-            with path.open("r+b") as file:  # Windows flushes only a file that is open for writing
-                os.fsync(file.fileno())
-        for path in files:
-            os.replace(path, folder / path.name)
-
-
-def remove_shards(folder: str | os.PathLike[str]) -> None:
-    """Deletes the shards and index of an earlier save, which the new single file makes stale."""
-    folder = Path(folder).expanduser()
-    (folder / (WEIGHTS + _INDEX)).unlink(missing_ok=True)
-    for shard in folder.glob("model-[0-9]*-of-[0-9]*.safetensors"):
-        shard.unlink()

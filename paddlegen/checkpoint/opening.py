@@ -58,8 +58,7 @@ def read_source(files: ModelFiles, config: Any, prefix: str, quantizing: bool = 
     # ERNIEKit's names show Paddle's layout, also where a file's metadata is silent.
     by_erniekit = paddle_forms.is_by_erniekit(entries)
     paddle_layout = stored.paddle_layout or by_erniekit
-    # Phi-3 calls its fused projection qkv_proj too, but in another layout than Paddle's libraries.
-    if config.model_type != "phi3":
+    if not config._has_own_qkv_proj:
         entries = paddle_forms.translate_entries(entries, heads, kv_heads, paddle_layout)
     transposed = paddle_forms.transposed_kinds(files.read_json(CONFIG), by_erniekit) if paddle_layout else ()
     return StoredSource(stored.name, entries, prefix, transposed)

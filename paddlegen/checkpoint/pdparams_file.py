@@ -12,7 +12,7 @@ from paddlegen.checkpoint.source import Entry
 from paddlegen.errors import CheckpointError
 
 
-class _Recipe:
+class _Pickled:
     """Records a pickled array or dtype for `_array` to validate, since NumPy would trust its sizes and flags."""
 
     state: Any = None
@@ -47,8 +47,8 @@ class _ArraysOnly(pickle._Unpickler):
         if (module, name) not in _GLOBALS:
             wanted = f"{module}.{name}"
             raise CheckpointError(f"it asks for the global {wanted!r:.100}, and only NumPy arrays are allowed")
-        # Return a new function, since a pickle could set attributes on the _Recipe class itself.
-        return lambda *arguments: _Recipe(*arguments)
+        # Return a new function, since a pickle could set attributes on the _Pickled class itself.
+        return lambda *arguments: _Pickled(*arguments)
 
 
 class _Bounded:
@@ -81,9 +81,9 @@ def read(path: Path) -> dict[str, Entry]:
     return entries
 
 
-def _array(recipe: Any) -> np.ndarray | None:
+def _array(pickled: Any) -> np.ndarray | None:
     try:
-        _, shape, dtype, by_columns, data = recipe.state
+        _, shape, dtype, by_columns, data = pickled.state
         order, code = dtype.state[1], dtype.arguments[0]
         if not re.fullmatch("[<>|=][biuf][1248]", order + code):
             return None

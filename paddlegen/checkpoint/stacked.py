@@ -14,15 +14,15 @@ class Stacked(NamedTuple):
     """A tensor whose rows are those of its member matrices, in order."""
 
     name: str
-    shape: tuple[int, ...]  # [experts, rows, inputs], or [rows, inputs]
-    members: Mapping[str, int]  # each one's rows
+    shape: tuple[int, ...]  # [experts, rows, inputs], [rows, inputs], or [rows] for a vector such as a bias
+    members: Mapping[str, int]  # each member's name and number of rows
 
     def split(self, entry: Entry) -> dict[str, Entry]:
         bounds = itertools.pairwise(itertools.accumulate(self.members.values(), initial=0))
         return {name: _rows(entry, *pair) for name, pair in zip(self.members, bounds, strict=True)}
 
     def join(self, members: Sequence[Entry]) -> Entry:
-        """The members may be a rank's shards."""
+        """The stacked tensor of these members, which may be a rank's shards."""
         first, rows = members[0], sum(each.shape[0] for each in members)
         shape = (
             (rows, first.shape[1]) if len(self.shape) == 2 else (self.shape[0], rows // self.shape[0], first.shape[1])
@@ -45,7 +45,7 @@ def joined(entries: Mapping[str, Entry], stacks: Sequence[Stacked]) -> dict[str,
 
 def _rows(entry: Entry, start: int, stop: int) -> Entry:
     def read() -> np.ndarray:
-        if len(entry.shape) == 2:
+        if len(entry.shape) < 3:
             return entry.read()[start:stop]
         # Indexed first, since reshaping a stack that is stored transposed would copy all of it.
         expert, first = divmod(start, entry.shape[1])
@@ -53,4 +53,4 @@ def _rows(entry: Entry, start: int, stop: int) -> Entry:
 
     whole = entry.quantized
     quantized = None if whole is None else lambda: whole().rows(slice(start, stop))
-    return entry._replace(shape=(stop - start, entry.shape[-1]), read=read, quantized=quantized)
+    return entry._replace(shape=(stop - start, *entry.shape[1:][-1:]), read=read, quantized=quantized)

@@ -4,7 +4,7 @@ import json
 import os
 from typing import Any
 
-from paddlegen.checkpoint.folder import staged
+from paddlegen.checkpoint.saving import staged
 from paddlegen.errors import CheckpointError, OptionError
 from paddlegen.hub import ModelFiles
 from paddlegen.images.idefics3 import Idefics3ImageProcessor

@@ -72,7 +72,7 @@ class PaddleOCRVLImageProcessor(ImageProcessor):
 
 
 def _with_areas(settings: Mapping[str, Any]) -> dict[str, Any]:
-    """The settings with `min_pixels` and `max_pixels` in place of `size`, which they outrank."""
+    """The settings with `min_pixels` and `max_pixels` in place of `size`, which they override."""
     given = {name: value for name, value in settings.items() if value is not None}
     size = given.pop("size", {})
     known = {*_IN_SIZE, *_IN_SIZE.values()}

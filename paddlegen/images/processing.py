@@ -13,7 +13,7 @@ from paddlegen.images.reading import ImageSource
 if TYPE_CHECKING:
     from PIL.Image import Image
 
-MOST_IMAGES = 32  # in one prompt
+_MOST_IMAGES = 32  # in one prompt
 
 
 class PromptImages(NamedTuple):
@@ -68,7 +68,8 @@ class ImageProcessor(ABC):
 
     def read(self, images: Sequence[Any], context: int | None = None, folder: str = "") -> PromptImages:
         """All images are checked before one is decoded, and none is decoded once they overflow the `context`."""
-        check_count(len(images))
+        if len(images) > _MOST_IMAGES:
+            raise InputError(f"A prompt may have {_MOST_IMAGES} images, not {len(images)}.")
         names = ["The image"] if len(images) == 1 else [f"Image {number + 1}" for number in range(len(images))]
         read, tokens = PromptImages(self.placeholder, [], []), 0
         for source in [ImageSource(image, name, folder) for image, name in zip(images, names, strict=True)]:
@@ -103,11 +104,6 @@ class ImageProcessor(ABC):
         if len(values) != 3 or not all(type(each) in (int, float) and abs(each) < 1e30 for each in values):
             raise OptionError(f"{name} must be a number, or one for each of the three channels, not {value!r:.60}.")
         return np.array(values, np.float64)
-
-
-def check_count(count: int) -> None:
-    if count > MOST_IMAGES:
-        raise InputError(f"A prompt may have {MOST_IMAGES} images, not {count}.")
 
 
 def whole_number(name: str, value: Any, most: int) -> int:

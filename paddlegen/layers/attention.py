@@ -10,7 +10,7 @@ from paddle import Tensor
 
 from paddlegen.backends.arrays import Constant
 from paddlegen.backends.attention import AttentionSpec, CacheSpec, DistanceBias, ForwardBatch, Rope
-from paddlegen.backends.operations import Gate, Norm, SelectColumns
+from paddlegen.backends.operations import Attention, Gate, Norm, SelectColumns
 from paddlegen.backends.program import Operation
 from paddlegen.errors import CheckpointError
 from paddlegen.layers.weights import Part, Weights
@@ -34,8 +34,8 @@ class HeadNorm(NamedTuple):
     offset: float = 0.0  # added to the stored weights
 
 
-def span(heads: range, head_dim: int) -> range:
-    """The columns of these heads."""
+def columns_of(heads: range, head_dim: int) -> range:
+    """The columns that these heads take up, where heads lie side by side."""
     return range(heads.start * head_dim, heads.stop * head_dim)
 
 
@@ -45,7 +45,11 @@ def _projections(
     """This rank's query, key and value parts, from three stored weights or from one fused [q | k | v] weight."""
     query_dim = 2 * head_dim if gated else head_dim
     sizes = [heads * query_dim, kv_heads * head_dim, kv_heads * head_dim]
-    runs = [span(share.heads, query_dim), span(share.kv_heads, head_dim), span(share.kv_heads, head_dim)]
+    runs = [
+        columns_of(share.heads, query_dim),
+        columns_of(share.kv_heads, head_dim),
+        columns_of(share.kv_heads, head_dim),
+    ]
     if len(names) == 3:
         return [Part(name, size, [run]) for name, size, run in zip(names, sizes, runs, strict=True)]
     starts = [0, sizes[0], sizes[0] + sizes[1]]
@@ -54,10 +58,19 @@ def _projections(
     ]
 
 
+def _head_norm(weights: Weights, norm: HeadNorm, share: HeadShare, heads: int, kv_heads: int, head_dim: int) -> Norm:
+    """One norm over this rank's query and key heads, with a row of weights for each."""
+    rows = []
+    for name, count, own in [("q_norm", heads, share.heads), ("k_norm", kv_heads, share.kv_heads)]:
+        stored = weights.array(f"{name}.weight", (count, head_dim) if norm.for_each_head else (head_dim,), "norm")
+        rows.append(np.broadcast_to(stored + np.float32(norm.offset), (count, head_dim))[own.start : own.stop])
+    return weights.backend.norm(np.concatenate(rows), None, norm.centered, norm.epsilon)
+
+
 class SequenceHeads:
     """The heads that this rank caches: a sequence axis splits the tensor-parallel heads further among its ranks.
 
-    `columns` gives a share's runs of the attention's input, and each head's result is `head_dim` wide.
+    `columns(share)` gives the input columns that those heads read. Each head's result is `head_dim` wide.
     """
 
     def __init__(
@@ -84,7 +97,8 @@ class SequenceHeads:
 class SelfAttention:
     """`residual + out(attention(qkv(norm(x))))`. `scale` is 1 / sqrt(head_dim) unless given.
 
-    With `gated`, each head's query is followed by a gate, by whose sigmoid the head's result is multiplied.
+    `softcap` bounds the scores, as `softcap * tanh(score / softcap)`. With `gated`, the query projection also gives a
+    gate after each head's query, and the head's result is multiplied by that gate's sigmoid.
     """
 
     def __init__(
@@ -118,15 +132,9 @@ class SelfAttention:
         self._qkv = weights.column_parallel(parts, width, bias=qkv_bias, norm=norm, transposed=transposed)
         widths = head_widths(weights.mesh.tensor, heads, kv_heads, head_dim)
         self._out = weights.row_parallel(out, width, widths, bias=out_bias, transposed=transposed)
-        self._head_norm = None
-        if head_norm is not None:
-            rows = []
-            for name, count, own in [("q_norm", heads, share.heads), ("k_norm", kv_heads, share.kv_heads)]:
-                stored = weights.array(f"{name}.weight", (count, head_dim)[not head_norm.for_each_head :], "norm")
-                rows.append(
-                    np.broadcast_to(stored + np.float32(head_norm.offset), (count, head_dim))[own.start : own.stop]
-                )
-            self._head_norm = weights.make_norm(np.concatenate(rows), None, head_norm.centered, head_norm.epsilon)
+        self._head_norm = (
+            None if head_norm is None else _head_norm(weights, head_norm, share, heads, kv_heads, head_dim)
+        )
         scale = head_dim**-0.5 if scale is None else scale
         sizes = len(share.heads), len(share.kv_heads)
         self._heads = SequenceHeads(
@@ -135,13 +143,13 @@ class SelfAttention:
         counts = len(self._heads.own.heads), len(self._heads.own.kv_heads)
         spec = AttentionSpec(*counts, head_dim, scale, causal, window or 0, rope, bias, softcap or 0.0)
         cache = CacheSpec("decoder" if causal else "encoder", kv_heads, head_dim, window or 0)
-        self._attention = weights.attention(cache, spec)
-        self._gate = Gate(weights.maker, "sigmoid") if gated else None
+        self._attention = Attention(weights.backend, cache, weights.inventory.add_cache_layer(cache, spec), spec)
+        self._gate = Gate(weights.backend, "sigmoid") if gated else None
         if gated:
-            runs = [span(range(at, at + 1), head_dim) for at in range(2 * sizes[0])]
-            keys_and_values = span(range(2 * sizes[0], 2 * sum(sizes)), head_dim)
-            self._without_gates = SelectColumns(weights.maker, [*runs[::2], keys_and_values])
-            self._gates = SelectColumns(weights.maker, runs[1::2])
+            runs = [columns_of(range(at, at + 1), head_dim) for at in range(2 * sizes[0])]
+            keys_and_values = columns_of(range(2 * sizes[0], 2 * sum(sizes)), head_dim)
+            self._without_gates = SelectColumns(weights.backend, [*runs[::2], keys_and_values])
+            self._gates = SelectColumns(weights.backend, runs[1::2])
 
     def __call__(self, x: Tensor, context: Context, residual: Tensor | None) -> Tensor:
         batch, sharding = context
@@ -172,7 +180,7 @@ class CrossAttention:
     ) -> None:
         cache = CacheSpec("cross", heads, head_dim or _head_dim(width, heads))
         self._load(weights, width, cache, names, bias, (norm, None), scale, None)
-        weights.cross_attentions.append(self)
+        weights.inventory.cross_attentions.append(self)
 
     def _load(
         self,
@@ -195,11 +203,11 @@ class CrossAttention:
         )
         scale = head_dim**-0.5 if scale is None else scale
         spec = AttentionSpec(len(share.heads), len(share.heads), head_dim, scale, causal=False, rope=rope)
-        attention = weights.attention(cache, spec)
+        attention = Attention(weights.backend, cache, weights.inventory.add_cache_layer(cache, spec), spec)
         self._store, self._read = replace(attention, reads=False), replace(attention, stores=False)
 
     def store_encoder_output(self, encoded: Tensor, batch: ForwardBatch | None) -> Tensor:
-        """Its result means nothing, but a program needs one."""
+        """Writes the keys and values to the cache. The result means nothing, but a program needs one."""
         return self._store(self._key_value(encoded), batch=batch)
 
     def __call__(self, x: Tensor, context: Context, residual: Tensor) -> Tensor:

@@ -7,6 +7,7 @@ from paddle import Tensor
 
 from paddlegen.backends.operations import Norm, SoftCap
 from paddlegen.backends.program import AllReduce
+from paddlegen.checkpoint.source import Kind
 from paddlegen.layers.weights import Part, Weights
 
 
@@ -36,7 +37,7 @@ class Embedding:
         matrix = weights.matrix([Part(name, vocabulary, [share])], width, kind="table")
         self._tokens, self._positions = matrix.embedding(vocabulary, share.start), None
         if positions is not None:
-            matrix = weights.matrix([Part(positions, length + offset, [range(length + offset)])], width, kind="table")
+            matrix = weights.matrix([Part.whole(positions, length + offset)], width, kind="table")
             self._positions = matrix.embedding(length, -offset)
 
     def lookup(self, ids: Any) -> Tensor:
@@ -71,12 +72,12 @@ class Head:
         softcap: float | None = None,
     ) -> None:
         share = weights.mesh.tensor.share(vocabulary)
-        kind = "head" if name.endswith("lm_head") else "table"
-        matrix = weights.matrix([Part(name, vocabulary, [share])], width, kind=kind)  # type: ignore[arg-type]
+        kind: Kind = "head" if name.endswith("lm_head") else "table"
+        matrix = weights.matrix([Part(name, vocabulary, [share])], width, kind=kind)
         bias = None if bias is None else bias.ravel()[share.start : share.stop]
         self._fused, self._plain = (matrix.linear(bias, each, gives_logits=True) for each in (norm, None))
         self._norm, self._scale = norm, scale
-        self._softcap = SoftCap(weights.maker, softcap) if softcap else None
+        self._softcap = SoftCap(weights.backend, softcap) if softcap else None
 
     def normalise(self, x: Tensor) -> Tensor:
         """Applies the final norm, which gives the last entry of `hidden_states`."""

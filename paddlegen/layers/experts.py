@@ -8,7 +8,7 @@ from paddle import Tensor
 
 from paddlegen.backends.operations import Combine, ExpertLinear, Gate, Norm, Routing
 from paddlegen.backends.program import AllGather, AllReduce
-from paddlegen.errors import CheckpointError, OptionError
+from paddlegen.errors import OptionError
 from paddlegen.layers.attention import Context
 from paddlegen.layers.mlp import MLP, backend_activation
 from paddlegen.layers.weights import Part, Weights
@@ -19,8 +19,8 @@ class ExpertNames(NamedTuple):
 
     router: str = "gate"
     matrices: Sequence[str] = ("gate_proj", "up_proj", "down_proj")
-    stacks: Sequence[str] = ("experts.gate_up_proj", "experts.down_proj")
-    saved_stacked: bool = False  # whether transformers reads only the stacks
+    stacked: Sequence[str] = ("experts.gate_up_proj", "experts.down_proj")
+    saved_stacked: bool = False  # whether transformers reads only the stacked tensors
 
 
 _USUAL_NAMES = ExpertNames()
@@ -29,8 +29,8 @@ _USUAL_NAMES = ExpertNames()
 class MixtureOfExperts:
     """`residual + shared(h) + the weighted sum of the chosen experts' gated MLPs of h`, where h is `norm(x)`.
 
-    `bias` is the routing's correction bias. `shared` is an MLP without a norm, which every token takes, and
-    `shared_gate` names a projection by whose sigmoid its output is multiplied.
+    `bias` is the routing's correction bias. `shared` is an MLP without a norm, which every token takes. `shared_gate`
+    names a projection, and the shared MLP's output is multiplied by its sigmoid.
     """
 
     def __init__(
@@ -47,35 +47,31 @@ class MixtureOfExperts:
         shared: MLP | None = None,
         shared_gate: str | None = None,
     ) -> None:
-        _check(routing)
-
         def unquantized(name: str, outputs: int) -> Any:
-            return weights.matrix([Part(name, outputs, [range(outputs)])], width, exact=True)
+            return weights.matrix([Part.whole(name, outputs)], width, exact=True)
 
         self._norm, self._shared = norm, shared
         self._router = unquantized(names.router, routing.experts).linear(gives_logits=True)
-        self._route = weights.maker.route(routing, None if bias is None else bias.ravel())
+        self._route = weights.backend.route(routing, None if bias is None else bias.ravel())
         self._shared_gate = None if shared_gate is None else unquantized(shared_gate, 1).linear()
-        self._gated = Gate(weights.maker, "sigmoid")
+        self._gated = Gate(weights.backend, "sigmoid")
 
         experts = [[f"experts.{index}.{name}" for name in names.matrices] for index in range(routing.experts)]
-        stacked: dict[str, Any] = {"stack": routing.experts, "saved": names.saved_stacked}
-        weights.unstack(names.stacks[0], {name: inner for each in experts for name in each[:2]}, width, **stacked)
-        weights.unstack(names.stacks[1], {each[2]: width for each in experts}, inner, **stacked)
-        self._experts = _routed(
-            weights._for_mlp(), experts, width, inner, backend_activation(activation), routing.top_k
-        )
+        options: dict[str, Any] = {"experts": routing.experts, "saved": names.saved_stacked}
+        weights.unstack(names.stacked[0], {name: inner for each in experts for name in each[:2]}, width, **options)
+        weights.unstack(names.stacked[1], {each[2]: width for each in experts}, inner, **options)
+        self._experts = _routed(weights.for_mlp(), experts, width, inner, backend_activation(activation), routing.top_k)
         self._gathered = weights.gathers
 
     def __call__(self, x: Tensor, context: Context, residual: Tensor | None) -> Tensor:
-        return context.sharding.sliced(self._partial, self._norm(x), residual, context.batch, self._gathered)
+        return context.sharding.sharded_layer(self._unsummed, self._norm(x), residual, context.batch, self._gathered)
 
-    def _partial(self, x: Tensor, residual: Tensor | None) -> Tensor:
+    def _unsummed(self, x: Tensor, residual: Tensor | None) -> Tensor:
         if self._shared is not None and self._shared_gate is not None:
-            shared = self._gated(self._shared._partial(x, None), self._shared_gate(x))
+            shared = self._gated(self._shared.unsummed(x, None), self._shared_gate(x))
             residual = shared if residual is None else shared + residual
         elif self._shared is not None:
-            residual = self._shared._partial(x, residual)
+            residual = self._shared.unsummed(x, residual)
         return self._experts(x, self._route(self._router(x)), residual)
 
 
@@ -83,25 +79,30 @@ def _routed(
     weights: Weights, names: Sequence[Sequence[str]], width: int, inner: int, activation: str, top_k: int
 ) -> Callable[[Tensor, Tensor, Tensor | None], Tensor]:
     """This rank's part of the experts, as a function of x, the routes and the residual."""
-    axis, dealt = weights.mesh.tensor, weights.mesh.expert_parallel
-    if dealt and len(names) < axis.size:
+    axis, expert_parallel = weights.mesh.tensor, weights.mesh.expert_parallel
+    if expert_parallel and len(names) < axis.size:
         raise OptionError(f"{len(names)} experts cannot be dealt to {axis.size} ranks. Leave out expert_parallel.")
-    own = axis.share(len(names)) if dealt else range(len(names))
-    hidden = range(inner) if dealt else axis.share(inner)
-    outputs, columns = (axis.share(width), range(inner)) if weights.gathers and not dealt else (range(width), hidden)
+    own = axis.share(len(names)) if expert_parallel else range(len(names))
+    hidden = range(inner) if expert_parallel else axis.share(inner)
+    outputs, columns = (
+        (axis.share(width), range(inner)) if weights.gathers and not expert_parallel else (range(width), hidden)
+    )
     ups, downs = [], []
     for gate, up, down in names[own.start : own.stop]:
         ups.append(weights.matrix([Part(gate, inner, [hidden]), Part(up, inner, [hidden])], width, gated=True))
         downs.append(weights.matrix([Part(down, width, [outputs])], inner, columns=columns))
     if not weights.gathers:
-        return weights.maker.experts(ups, downs, activation, top_k, own.start)
+        return weights.backend.experts(ups, downs, activation, top_k, own.start)
 
     # As in GatheredLinear, no sum is split between ranks.
-    first = ExpertLinear(weights.maker, ups, activation, top_k, own.start)
-    second, combine = ExpertLinear(weights.maker, downs, "identity", top_k, own.start), Combine(weights.maker, top_k)
+    first = ExpertLinear(weights.backend, ups, activation, top_k, own.start)
+    second, combine = (
+        ExpertLinear(weights.backend, downs, "identity", top_k, own.start),
+        Combine(weights.backend, top_k),
+    )
 
     def whole_experts(x: Tensor, routes: Tensor, residual: Tensor | None) -> Tensor:
-        # Each term is zero on all ranks but one.
+        # Only the rank that has an expert gives a term for it, so this sum rounds nothing.
         return combine(AllReduce(axis)(second(first(x, routes), routes)), routes, residual)
 
     def sliced_experts(x: Tensor, routes: Tensor, residual: Tensor | None) -> Tensor:
@@ -109,12 +110,4 @@ def _routed(
         x = AllGather(axis, axis.shares(width))(combine(terms, routes))
         return x if residual is None else x + residual
 
-    return whole_experts if dealt else sliced_experts
-
-
-def _check(routing: Routing) -> None:
-    experts, top_k, groups, top_groups = routing.experts, routing.top_k, routing.groups, routing.top_groups
-    if experts % groups or top_groups > groups or (groups > 1 and experts // groups < 2):
-        raise CheckpointError(f"{experts} experts cannot form {groups} groups of which {top_groups} are chosen.")
-    if top_k > (offered := experts // groups * top_groups):
-        raise CheckpointError(f"A token cannot take {top_k} experts out of {offered}.")
+    return whole_experts if expert_parallel else sliced_experts

@@ -12,8 +12,8 @@ from paddle import Tensor
 
 from paddlegen.backends.attention import AttentionSpec, CacheSpec, Rope
 from paddlegen.backends.dtypes import convert
-from paddlegen.backends.operations import Norm, SelectColumns
-from paddlegen.layers.attention import Context, SequenceHeads, span
+from paddlegen.backends.operations import Attention, Norm, SelectColumns
+from paddlegen.layers.attention import Context, SequenceHeads, columns_of
 from paddlegen.layers.weights import Part, Weights
 from paddlegen.parallel.heads import HeadShare, head_widths, share_heads
 
@@ -22,10 +22,10 @@ _LATENT_EPSILON = 1e-6  # in transformers, whatever rms_norm_eps is
 
 class LatentSizes(NamedTuple):
     heads: int
-    query_rank: int | None  # None: the queries have one projection, and not two of low rank
-    rank: int  # of the latent
+    query_latent: int | None  # the width between the queries' two projections, or None if they have only one
+    latent: int  # the width of the vector that keys and values are projected from
     plain: int  # the columns of a query or key that have no rotary positions
-    rotary: int  # those that have; this part of the key is the same for all heads
+    rotary: int  # the columns with rotary positions; this part of the key is the same for all heads
     value: int
 
 
@@ -35,54 +35,53 @@ class LatentAttention:
     def __init__(
         self, weights: Weights, width: int, sizes: LatentSizes, *, norm: Norm, rope: Rope, scale: float, bias: bool
     ) -> None:
-        heads, query_rank, rank, plain, rotary, value = sizes
-        own, cached = share_heads(weights.mesh.tensor, heads, 1).heads, rotary + rank
-
-        def whole(name: str, outputs: int) -> list[Part]:
-            return [Part(name, outputs, [range(outputs)])]
+        heads, query_latent, latent, plain, rotary, value = sizes
+        own, cached = share_heads(weights.mesh.tensor, heads, 1).heads, rotary + latent
 
         def queries(name: str, inputs: int, norm: Norm) -> list:
-            part = Part(name, heads * (plain + rotary), [span(own, plain + rotary)])
+            part = Part(name, heads * (plain + rotary), [columns_of(own, plain + rotary)])
             return [weights.column_parallel([part], inputs, bias=False, norm=norm)]
 
-        if query_rank is None:
+        if query_latent is None:
             self._queries = queries("q_proj", width, norm)
         else:
-            self._queries = [weights.column_parallel(whole("q_a_proj", query_rank), width, bias=bias, norm=norm)]
-            self._queries += queries("q_b_proj", query_rank, weights.norm("q_a_layernorm", query_rank, _LATENT_EPSILON))
-        self._latent = weights.column_parallel(whole("kv_a_proj_with_mqa", rank + rotary), width, bias=bias, norm=norm)
-        gains = weights.array("kv_a_layernorm.weight", (rank,), "norm")
-        self._latent_norm = weights.make_norm(gains[None], None, False, _LATENT_EPSILON)
+            self._queries = [weights.whole_linear("q_a_proj", query_latent, width, bias=bias, norm=norm)]
+            between = weights.norm("q_a_layernorm", query_latent, _LATENT_EPSILON)
+            self._queries += queries("q_b_proj", query_latent, between)
+        self._latent = weights.whole_linear("kv_a_proj_with_mqa", latent + rotary, width, bias=bias, norm=norm)
+        gains = weights.array("kv_a_layernorm.weight", (latent,), "norm")
+        self._latent_norm = weights.backend.norm(gains[None], None, False, _LATENT_EPSILON)
 
         # What is cached is [rotary key | latent], since rotary positions apply to a head's first columns.
-        up = weights.array("kv_b_proj.weight", (heads * (plain + value), rank), "linear")
-        up, dtype = up.reshape(heads, -1, rank)[own.start : own.stop], weights.held_dtype("kv_b_proj.weight")
+        up = weights.array("kv_b_proj.weight", (heads * (plain + value), latent), "linear")
+        up, dtype = up.reshape(heads, -1, latent)[own.start : own.stop], weights.held_dtype("kv_b_proj.weight")
         to_latent = np.zeros((len(own), cached, plain + rotary), np.float32)
         from_latent = np.zeros((len(own), value, cached), np.float32)
-        maker = weights.maker.for_own_caches("Latent attention")
-        if weights.backend is not None:
+        backend = weights.backend.for_own_caches("Latent attention")
+        if not weights.is_dry_run:
             to_latent[:, :rotary, plain:], to_latent[:, rotary:, :plain] = np.eye(rotary), up[:, :plain].swapaxes(1, 2)
             from_latent[:, :, rotary:] = up[:, plain:]
             self._to_latent, self._from_latent = (
-                maker.head_linear(convert(x, dtype)) for x in (to_latent, from_latent)
+                backend.head_linear(convert(x, dtype)) for x in (to_latent, from_latent)
             )
         key = len(own) * cached
-        self._join = SelectColumns(maker, [range(key), range(key + rank, key + cached), range(key, key + rank)])
+        self._join = SelectColumns(backend, [range(key), range(key + latent, key + cached), range(key, key + latent)])
 
         def columns(share: HeadShare) -> list[range]:
-            return [span(share.heads, cached), range(key, key + cached)]
+            return [columns_of(share.heads, cached), range(key, key + cached)]
 
         self._heads = SequenceHeads(weights, len(own), 1, columns, cached)
         spec = AttentionSpec(len(self._heads.own.heads), 1, cached, scale, rope=rope)
-        self._attention = weights.attention(CacheSpec("decoder", 1, cached, latent=True), spec, maker)
+        cache = CacheSpec("decoder", 1, cached, latent=True)
+        self._attention = Attention(backend, cache, weights.inventory.add_cache_layer(cache, spec), spec)
         self._out = weights.row_parallel("o_proj", width, head_widths(weights.mesh.tensor, heads, 1, value), bias=bias)
         self._gathered = weights.gathers
 
     def __call__(self, x: Tensor, context: Context, residual: Tensor | None) -> Tensor:
         batch, sharding = context
-        return sharding.sliced(functools.partial(self._partial, context), x, residual, batch, self._gathered)
+        return sharding.sharded_layer(functools.partial(self._unsummed, context), x, residual, batch, self._gathered)
 
-    def _partial(self, context: Context, x: Tensor, residual: Tensor | None) -> Tensor:
+    def _unsummed(self, context: Context, x: Tensor, residual: Tensor | None) -> Tensor:
         latent, queries = self._latent_norm(self._latent(x)), x
         for linear in self._queries:
             queries = linear(queries)

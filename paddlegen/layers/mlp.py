@@ -44,7 +44,7 @@ class MLP:
         transposed: bool = False,
         norm: Norm | None = None,
     ) -> None:
-        weights, share = weights._for_mlp(), weights.mesh.tensor.share(inner)
+        weights, share = weights.for_mlp(), weights.mesh.tensor.share(inner)
         parts = [Part(name, inner, [share]) for name in (gate, up) if name]
         self._up = weights.column_parallel(
             parts,
@@ -63,6 +63,6 @@ class MLP:
         batch, sharding = context
         return sharding.row_parallel(self._down, sharding.column_parallel(self._up, x, batch), residual, batch)
 
-    def _partial(self, x: Tensor, residual: Tensor | None) -> Tensor:
-        """The MLP within another layer, which finishes the exchange between ranks."""
+    def unsummed(self, x: Tensor, residual: Tensor | None) -> Tensor:
+        """This rank's term of the output, for a layer that contains this MLP and sums over the ranks itself."""
         return self._down(self._up(x), residual)

@@ -13,7 +13,6 @@ from paddlegen.backends.static_graph import cause
 from paddlegen.errors import OptionError
 from paddlegen.layers.attention import Context
 from paddlegen.layers.embedding import Embedding, Head
-from paddlegen.layers.tower import Tower
 from paddlegen.layers.weights import Weights
 from paddlegen.parallel.sharding import ShardingStrategy
 
@@ -58,7 +57,7 @@ class Stack(Generic[End]):
         self.embedding: Any = embedding() if stages.rank == 0 else None
         self.blocks = [block(index) for index in _own_layers(weights, depth)]
         self.head: Any = head() if stages.rank == stages.size - 1 else None
-        self._backend: Any = weights.backend
+        self._backend = weights.backend
         self._compiled: dict[ProgramForm, Executable] = {}
 
     def run(
@@ -128,4 +127,3 @@ class Network(NamedTuple):
 
     decoder: Stack[Head]
     encoder: Stack[Callable[[Tensor], Tensor]] | None = None
-    tower: Tower | None = None  # for pictures

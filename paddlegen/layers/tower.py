@@ -8,7 +8,7 @@ bounds the memory for activations, and lets the engine turn to other requests be
 import functools
 from collections import deque
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, Protocol
+from typing import NamedTuple, Protocol
 
 import numpy as np
 import paddle
@@ -24,7 +24,7 @@ from paddlegen.layers.attention import Context
 from paddlegen.layers.weights import Weights
 
 _BLOCK_SIZE = 16
-Layer = Callable[[Tensor], Tensor]
+TowerLayer = Callable[[Tensor], Tensor]
 
 
 class TowerBlock(Protocol):
@@ -41,7 +41,7 @@ class TowerShape(NamedTuple):
     merge: int  # the side of a token, in patches
     depth: int
     width: int
-    inner: int  # of its MLP
+    inner: int  # the width inside its MLP
     token_cost: int  # the multiplications for one token in the decoder, which is the unit of the engine's budget
     on_grid: bool  # whether the decoder's rope takes a picture's tokens by row and column
 
@@ -51,10 +51,10 @@ class PatchEmbedding:
 
     def __init__(self, weights: Weights, width: int, patch: int, side: int) -> None:
         kernel = weights.array("patch_embedding.weight", (width, 3, patch, patch), "table")
-        matrix = weights.maker.matrix([kernel.transpose(0, 2, 3, 1).reshape(width, -1)], exact=True)
+        matrix = weights.backend.matrix([kernel.transpose(0, 2, 3, 1).reshape(width, -1)], exact=True)
         self._linear, self._patch = matrix.linear(weights.array("patch_embedding.bias", (width,), "bias")), patch
         self._table = weights.array("position_embedding.weight", (side**2, width), "table").reshape(side, side, width)
-        self._backend: Any = weights.backend
+        self._backend = weights.backend
 
     def __call__(self, picture: Picture, rows: np.ndarray, columns: np.ndarray) -> Tensor:
         """The vectors of the patches at these places."""
@@ -80,7 +80,7 @@ class PatchEmbedding:
 
 
 class Tower:
-    """Only a pipeline's first stage builds the layers. The others keep the same books, so that all schedule alike.
+    """Only a pipeline's first stage builds the layers. The others count the same work, so that all schedule alike.
 
     `head` makes the layers for each patch after the last block, and `connector` those for each token's joined patches.
     Each is given this tower's own `Weights`.
@@ -93,26 +93,26 @@ class Tower:
         *,
         embedding: Callable[[Weights], PatchEmbedding],
         block: Callable[[Weights, int], TowerBlock],
-        head: Callable[[Weights], Sequence[Layer]],
-        connector: Callable[[Weights], Sequence[Layer]],
+        head: Callable[[Weights], Sequence[TowerLayer]],
+        connector: Callable[[Weights], Sequence[TowerLayer]],
     ) -> None:
         self.shape, self.is_here = shape, weights.mesh.pipeline.rank == 0
-        self.backend: Any = weights.backend
+        self.backend = weights.backend
         if self.is_here:
-            weights = weights._with_own_caches()
+            weights = weights.with_own_caches()
             self.embedding, self._blocks = embedding(weights), [block(weights, index) for index in range(shape.depth)]
             self._head, self._connector = head(weights), connector(weights)
-            ((self.cache, self.cache_shape),) = weights.caches.items()
+            ((self.cache, self.cache_shape),) = weights.inventory.caches.items()
         self._context = Context(None, weights.mesh.sharding())
         self._compiled: dict[tuple[int, bool], Executable] = {}
 
     def tokens_of(self, picture: Picture) -> tuple[int, int]:
-        """Its rows and columns of tokens."""
+        """The rows and columns of tokens that stand for the picture."""
         side = self.shape.patch * self.shape.merge
         return picture.pixels.shape[0] // side, picture.pixels.shape[1] // side
 
     def run(self, index: int, stores: bool, batch: ForwardBatch, x: Tensor) -> Tensor:
-        """One half of a block, as a program."""
+        """Runs one half of block `index`: the one that `stores` keys and values, or the one that attends."""
         if (index, stores) not in self._compiled:
             tracer, block = Tracer(), self._blocks[index]
             output = (block.store if stores else block)(tracer.input(TOKENS, self.shape.width), self._context)
@@ -137,7 +137,7 @@ class Encoding:
         slices = [range(start, min(start + size, self._patches)) for start in range(0, self._patches, size)]
         halves = [(index, stores) for index in range(tower.shape.depth) for stores in (True, False)]
         self._todo = deque((index, stores, own) for index, stores in halves for own in slices)
-        self._work = _Work(tower, picture, slices) if tower.is_here else None
+        self._slices = _Slices(tower, picture, slices) if tower.is_here else None
 
     @property
     def done(self) -> bool:
@@ -150,15 +150,15 @@ class Encoding:
             index, stores, own = self._todo.popleft()
             products = 2 * width * (width if stores else width + inner + self._patches)
             budget -= len(own) * products / self._shape.token_cost
-            if self._work is not None:
-                self._work.run(index, stores, own)
-        if self._work is not None and self.done:
-            self.vectors, self._work = paddle.concat(list(self._work.states.values())), None
+            if self._slices is not None:
+                self._slices.run(index, stores, own)
+        if self._slices is not None and self.done:
+            self.vectors, self._slices = paddle.concat(list(self._slices.states.values())), None
         return budget
 
 
-class _Work:
-    """The states of each slice of a picture's patches, and a cache for one block's keys and values."""
+class _Slices:
+    """The hidden states of each slice of a picture's patches, and a cache for one block's keys and values."""
 
     def __init__(self, tower: Tower, picture: Picture, slices: list[range]) -> None:
         self._tower, self._picture = tower, picture

@@ -72,10 +72,10 @@ def register_model(family: Family) -> Family:
     model_type = getattr(getattr(family, "config_class", None), "model_type", None)
     if not isinstance(family, type) or not issubclass(family, CausalLM | Seq2SeqLM) or not isinstance(model_type, str):
         raise OptionError(f"{family!r} must be a CausalLM or a Seq2SeqLM whose config_class has a model_type.")
-    # A multimodal type follows the type of its text model.
-    for name, known in _FAMILIES.items():
-        if known.config_class.model_type == model_type and name == family.config_class._multimodal_type:
-            _FAMILIES[name] = family
+    # A class that replaces a text model, such as gemma3_text, also loads the multimodal folders that hold one.
+    outer = family.config_class._multimodal_type
+    if outer in _FAMILIES and _FAMILIES[outer].config_class.model_type == model_type:
+        _FAMILIES[outer] = family
     _FAMILIES[model_type] = family
     return family
 
@@ -101,12 +101,12 @@ def _family_of(config: Any) -> type[Model]:
 
 
 def _family_in(files: ModelFiles, config: ModelConfig | None = None) -> type[Model]:
-    """A `config` that the caller gave outranks the checkpoint's."""
+    """A `config` that the caller gave overrides the checkpoint's."""
     return _family(read_config(files), str(files.path(CONFIG))) if config is None else _family_of(config)
 
 
 def load_model(name_or_folder: str | os.PathLike[str], **options: Any) -> Any:
-    """A model of either kind."""
+    """Loads a model of any family, whichever Auto class it belongs to."""
     files = open_files(name_or_folder, options)
     return _family_in(files, options.get("config"))._from_files(files, options)
 

@@ -10,33 +10,30 @@ from typing import Any, ClassVar, TypeVar
 
 from paddlegen._advice import advice
 from paddlegen._warnings import warn
-from paddlegen.checkpoint.folder import staged
 from paddlegen.checkpoint.opening import CONFIG, FILE_OPTIONS, open_checkpoint, read_config
+from paddlegen.checkpoint.saving import staged
 from paddlegen.decoding.config import stored
 from paddlegen.decoding.config.generation_config import GenerationConfig
 from paddlegen.errors import CheckpointError, OptionError, UnknownOptionError
 from paddlegen.hub import ModelFiles
 
 Self = TypeVar("Self", bound="ModelConfig")
-# Every other number is a size or a scale, and must be positive.
-_MAY_BE_ZERO = (
-    *("max_window_layers", "initializer_range", "_eps", "_epsilon"),
-    *("_shared_experts", "_start_index", "first_k_dense_replace", "moe_norm_min"),
-)
+# How the names of the numbers that may be zero end. Any other must be positive, unless `_least` has it.
+_MAY_BE_ZERO = ("max_window_layers", "initializer_range", "_eps", "_epsilon")
 _LARGEST = {int: 2**31 - 1, float: 1e30}
-_RESERVED = (
-    *("model_type", "is_encoder_decoder", "aliases", "_only", "_multimodal_type", "_has_partial_rotary"),
-    *("_decoder_name", "_vision_class", "_text_types"),
-)
 # What a multimodal config may say at its top for its text model too.
 _SHARED_WITH_TEXT = ("bos_token_id", "eos_token_id", "pad_token_id", "dtype", "torch_dtype")
 
 
+def refuse_unknown(options: dict[str, Any], known: Collection[str], otherwise: str) -> None:
+    """Checks the keywords of `from_pretrained`. `otherwise` is the advice for a name that suggests none better."""
+    for name in options.keys() - known:
+        raise UnknownOptionError(f"from_pretrained has no option {name!r}.{advice(name, known) or otherwise}")
+
+
 def open_config(name_or_folder: str | os.PathLike[str], hub_options: dict[str, Any]) -> ModelFiles:
     trusted = hub_options.pop("trust_remote_code", None)
-    for name in hub_options.keys() - FILE_OPTIONS:
-        hint = advice(name, FILE_OPTIONS) or " To change a field, set it on the loaded config."
-        raise UnknownOptionError(f"from_pretrained has no option {name!r}.{hint}")
+    refuse_unknown(hub_options, FILE_OPTIONS, " To change a field, set it on the loaded config.")
     files = open_checkpoint(name_or_folder, **hub_options)
     if trusted:
         note_remote_code(files, read_config(files))
@@ -59,6 +56,9 @@ class ModelConfig:
     # Fields of published configs that would change the arithmetic, with the one value of each that is implemented.
     # A tuple lists that value's spellings.
     _only: ClassVar[dict[str, Any]] = {}
+    _least: ClassVar[dict[str, int]] = {}  # the smallest value of each number that need not be positive
+    # Whether the family's own checkpoints have a qkv_proj, whose layout differs from that of Paddle's libraries.
+    _has_own_qkv_proj: ClassVar[bool] = False
     _multimodal_type: ClassVar[str | None] = None  # the model_type of a config that has this one as its text_config
 
     vocab_size: int = 32000
@@ -70,7 +70,7 @@ class ModelConfig:
 
     def __init__(self, /, **fields: Any) -> None:
         for name, value in copy.deepcopy(fields).items():
-            if name not in _RESERVED and not _is_method(type(self), name):
+            if not _belongs_to_class(type(self), name):
                 setattr(self, name, value)
         self.validate()
 
@@ -96,7 +96,7 @@ class ModelConfig:
 
     def validate(self) -> None:
         for name, hint in self.declared().items():
-            _check_field(name, hint, getattr(self, name))
+            _check_field(name, hint, getattr(self, name), self._least.get(name))
         for name, value in self._only.items():
             allowed = value if isinstance(value, tuple) else (value,)
             if getattr(self, name, None) not in (None, *allowed):
@@ -174,30 +174,36 @@ class ModelConfig:
 
 
 def _text_fields(fields: dict[str, Any]) -> dict[str, Any]:
+    """The text model's fields in a multimodal config, for a family of which only the text model is loaded."""
     text = fields.get("text_config")
     if not isinstance(text, dict):
         raise CheckpointError(f"text_config must be dict, not {text!r:.80}.")
     shared = {name: fields[name] for name in _SHARED_WITH_TEXT if fields.get(name) is not None}
-    # Either place may state tying, while the other has its class's default. A stored head outranks both.
+    # Either place may state tying, while the other has its class's default. A stored head overrides both.
     if "tie_word_embeddings" in fields and not text.get("tie_word_embeddings"):
         shared["tie_word_embeddings"] = fields["tie_word_embeddings"]
     return text | shared
 
 
-def _check_field(name: str, hint: Any, value: Any) -> None:
+def _check_field(name: str, hint: Any, value: Any, least: int | None) -> None:
     options = typing.get_args(hint) if typing.get_origin(hint) in (types.UnionType, typing.Union) else (hint,)
     allowed = [typing.get_origin(option) or option for option in options]
     kind = float if type(value) is int and int not in allowed else type(value)
     if kind not in allowed and Any not in allowed:
         wanted = " or ".join("null" if each is type(None) else each.__name__ for each in allowed)
         raise CheckpointError(f"{name} must be {wanted}, not {value!r:.80}.")
-    if kind in _LARGEST and not name.endswith(("_token_id", "_end_index")):
+    if kind in _LARGEST and not name.endswith("_token_id"):
         if value > _LARGEST[kind]:
             raise CheckpointError(f"{name} is too large: {value!r:.80}.")
-        if not (value >= 0 if name.endswith(_MAY_BE_ZERO) else value > 0):
+        if least is not None and not value >= least:
+            raise CheckpointError(f"{name} must be {least} or more, not {value!r:.80}.")
+        if least is None and not (value >= 0 if name.endswith(_MAY_BE_ZERO) else value > 0):
             raise CheckpointError(f"{name} must be a positive number, not {value!r:.80}.")
 
 
-def _is_method(cls: type, name: str) -> bool:
+def _belongs_to_class(cls: type, name: str) -> bool:
+    """Whether a config.json must not set this name, since it is a method or a trait of the family, and no field."""
     found = getattr(cls, name, None)
-    return callable(found) or isinstance(found, property) or name.startswith("__")
+    is_private = name.startswith("__") or (name.startswith("_") and hasattr(cls, name))
+    is_trait = is_private or name in ("model_type", "is_encoder_decoder", "aliases")
+    return is_trait or callable(found) or isinstance(found, property)

@@ -19,8 +19,10 @@ from paddlegen.modeling.causal import CausalLM
 class ImageTextToText(CausalLM):
     """The base of a family whose network has a tower. Its config's `image_token_id` holds the pictures' places."""
 
-    # The keywords of `generate` and `forward` that describe pictures, in the order of `_pictures_in`.
+    # The keywords of `generate` and `forward` that `_pictures_in` gets, in its order. The first is pixel_values.
     _picture_inputs: ClassVar[tuple[str, ...]]
+    # Further outputs of the family's processor, which are accepted and not read.
+    _redundant_inputs: ClassVar[tuple[str, ...]] = ()
 
     def to_static(self, path: str | os.PathLike[str], config: Any = None, kernels: str = "paddle") -> None:
         raise OptionError(f"{type(self).__name__} reads pictures, which an export cannot do.")
@@ -29,11 +31,14 @@ class ImageTextToText(CausalLM):
     def _pictures_in(self, *arrays: Any) -> list[Picture]:
         """The pictures of all prompts in turn, from transformers' inputs."""
 
+    def _picture_keywords(self) -> tuple[str, ...]:
+        return *self._picture_inputs, *self._redundant_inputs
+
     def _input_keywords(self) -> list[str]:
-        return [*super()._input_keywords(), *self._picture_inputs]
+        return [*super()._input_keywords(), *self._picture_keywords()]
 
     def _read_call(self, plan: SearchPlan, input_ids: Any, inputs: dict[str, Any]) -> GenerateCall:
-        given = {name: inputs.pop(name) for name in self._picture_inputs if name in inputs}
+        given = {name: inputs.pop(name) for name in self._picture_keywords() if name in inputs}
         call = super()._read_call(plan, input_ids, inputs)
         self._take_pictures(call.prompts, given)
         if self._has_own_hooks() and any(prompt.pictures for prompt in call.prompts):
@@ -41,7 +46,7 @@ class ImageTextToText(CausalLM):
         return call
 
     def _show(self, prompt: Prompt, pictures: Sequence[Picture]) -> None:
-        """For `LLM`, whose pictures come without tensors."""
+        """Places the pictures that `LLM` has made, which need no detour through transformers' arrays."""
         if self._has_own_hooks():
             self._refuse_hooks()
         self._place_pictures([prompt], pictures)
@@ -52,15 +57,16 @@ class ImageTextToText(CausalLM):
         )
 
     def _take_pictures(self, prompts: Sequence[Prompt], inputs: dict[str, Any]) -> None:
-        super()._take_pictures(prompts, {name: x for name, x in inputs.items() if name not in self._picture_inputs})
-        arrays = [None if inputs.get(name) is None else as_array(inputs[name], name) for name in self._picture_inputs]
-        if arrays[0] is not None:
-            if arrays[0].dtype.kind != "f" or not np.isfinite(arrays[0]).all():
-                raise InputError("pixel_values must be finite floats, as the processor gives them.")
-            self._place_pictures(prompts, self._pictures_in(arrays[0].astype(np.float32, copy=False), *arrays[1:]))
-        for name in (name for name, array in zip(self._picture_inputs, arrays, strict=True) if array is not None):
-            if arrays[0] is None and name != "mm_token_type_ids":
-                raise InputError(f"{name} needs pixel_values.")
+        super()._take_pictures(prompts, {name: x for name, x in inputs.items() if name not in self._picture_keywords()})
+        arrays = {name: as_array(inputs[name], name) for name in self._picture_inputs if inputs.get(name) is not None}
+        if not arrays:
+            return
+        pixels, *others = map(arrays.get, self._picture_inputs)
+        if pixels is None:
+            raise InputError(f"{next(iter(arrays))} needs pixel_values.")
+        if pixels.dtype.kind != "f" or not np.isfinite(pixels).all():
+            raise InputError("pixel_values must be finite floats, as the processor gives them.")
+        self._place_pictures(prompts, self._pictures_in(pixels.astype(np.float32, copy=False), *others))
 
     def _place_pictures(self, prompts: Sequence[Prompt], pictures: Sequence[Picture]) -> None:
         """Gives each picture the next run of image tokens."""

@@ -5,14 +5,13 @@ import copy
 import os
 from typing import Any, NamedTuple
 
-from paddlegen._advice import advice
 from paddlegen.backends.precision import Precision
 from paddlegen.checkpoint import folder
 from paddlegen.checkpoint.opening import FILE_OPTIONS, open_checkpoint, read_config
 from paddlegen.decoding.config import checks
-from paddlegen.errors import OptionError, UnknownOptionError
+from paddlegen.errors import OptionError
 from paddlegen.hub import ModelFiles
-from paddlegen.modeling.config import ModelConfig, note_remote_code
+from paddlegen.modeling.config import ModelConfig, note_remote_code, refuse_unknown
 from paddlegen.modeling.devices import check_device_map
 from paddlegen.parallel.mesh import SINGLE, Mesh
 
@@ -35,7 +34,7 @@ class LoadOptions(NamedTuple):
 
 
 def together(load_options: dict[str, Any]) -> contextlib.AbstractContextManager[None]:
-    """A step of loading fails on all ranks or on none."""
+    """Wraps a part of loading, so that it fails on all ranks or on none."""
     mesh = load_options.get("parallel")
     return (mesh if isinstance(mesh, Mesh) else SINGLE).together()
 
@@ -49,12 +48,11 @@ def take_idle(load_options: dict[str, Any]) -> dict[str, Any]:
 
 
 def open_files(name_or_folder: str | os.PathLike[str], load_options: dict[str, Any]) -> ModelFiles:
-    """Leaves in `load_options` only the keywords of a model's constructor."""
+    """Opens a model's files. It leaves in `load_options` only `config` and the keywords of a model's constructor."""
     with together(load_options):
         idle, known = take_idle(load_options), (*_OWN, *_IDLE, *FILE_OPTIONS)
-        for name in load_options.keys() - known:
-            hint = advice(name, known) or " To change a field of the model's config, pass the edited config as config=."
-            raise UnknownOptionError(f"from_pretrained has no option {name!r}.{hint}")
+        hint = " To change a field of the model's config, pass the edited config as config=."
+        refuse_unknown(load_options, known, hint)
         if (config := load_options.pop("config", None)) is not None:
             if not isinstance(config, ModelConfig):
                 raise OptionError(f"config must be what AutoConfig.from_pretrained returns, not {config!r:.60}.")

@@ -18,6 +18,7 @@ class DeepseekV3Config(RotaryConfig):
     model_type = "deepseek_v3"
     aliases: ClassVar[dict[str, str]] = {"num_local_experts": "n_routed_experts"}
     _only: ClassVar[dict[str, Any]] = {"scoring_func": "sigmoid", "topk_method": "noaux_tc", "moe_layer_freq": 1}
+    _least: ClassVar[dict[str, int]] = {"first_k_dense_replace": 0, "n_shared_experts": 0}
 
     vocab_size: int = 129280
     hidden_size: int = 7168

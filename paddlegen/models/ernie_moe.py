@@ -4,7 +4,6 @@ from collections.abc import Collection, Sequence
 from typing import Any, ClassVar
 
 from paddlegen.backends.operations import Norm, Routing
-from paddlegen.errors import CheckpointError
 from paddlegen.layers import MLP, Network, Weights
 from paddlegen.layers.experts import MixtureOfExperts
 from paddlegen.modeling.causal import CausalLM
@@ -23,6 +22,12 @@ class Ernie4_5_MoeConfig(Ernie4_5Config):
         "scoring_func": "softmax",
         "moe_norm_gate_logits": True,
         "moe_group_experts": False,
+    }
+    _least: ClassVar[dict[str, int]] = {
+        "moe_num_shared_experts": 0,
+        "moe_layer_start_index": 0,
+        "moe_layer_end_index": -1,
+        "moe_norm_min": 0,
     }
 
     hidden_size: int = 2560
@@ -44,8 +49,6 @@ class Ernie4_5_MoeConfig(Ernie4_5Config):
     def validate(self) -> None:
         super().validate()
         self._check_at_most("moe_k", "moe_num_experts")
-        if self.moe_layer_end_index < -1:
-            raise CheckpointError(f"moe_layer_end_index must be a layer or -1, not {self.moe_layer_end_index!r:.80}.")
 
     def _renames(self, stored: Collection[str]) -> Sequence[tuple[str, str | None]]:
         return [(r"(^|\.)mtp_", None), (r"\.gate\.moe_statics\.", ".moe_statics.")]

@@ -14,7 +14,7 @@ from paddlegen.layers.attention import HeadNorm
 from paddlegen.layers.mlp import backend_activation
 from paddlegen.layers.rotary import make_rope, rope_type
 from paddlegen.modeling.causal import CausalLM
-from paddlegen.models.llama import RotaryConfig
+from paddlegen.models.llama import RotaryConfig, decoder_network
 
 
 class Gemma2Config(RotaryConfig):
@@ -122,7 +122,7 @@ def _network(config: Gemma2Config, weights: Weights, period: int, local: Rope, f
         return GemmaBlock(config, weights, slides, rope=local if slides else full, **options)
 
     norm, embedding = functools.partial(_norm, config, weights), {"scale": config.hidden_size**0.5}
-    return config.network(weights, block, norm, softcap=config.final_logit_softcapping, embedding=embedding)
+    return decoder_network(config, weights, block, norm, softcap=config.final_logit_softcapping, embedding=embedding)
 
 
 class Gemma2ForCausalLM(CausalLM):

@@ -12,7 +12,7 @@ from paddlegen.layers.experts import ExpertNames, MixtureOfExperts
 from paddlegen.modeling.causal import CausalLM
 from paddlegen.models.llama import LlamaConfig, Sublayer, pre_norm_network
 
-_NAMES = ExpertNames("router.layer", stacks=("input_linear.weight", "output_linear.weight"), saved_stacked=True)
+_NAMES = ExpertNames("router.layer", stacked=("input_linear.weight", "output_linear.weight"), saved_stacked=True)
 
 
 class GraniteConfig(LlamaConfig):

@@ -6,7 +6,8 @@ import numpy as np
 
 from paddlegen.errors import CheckpointError, InputError
 from paddlegen.images.picture import Picture
-from paddlegen.layers import Network, Weights
+from paddlegen.layers import Weights
+from paddlegen.layers.tower import Tower
 from paddlegen.modeling.image_text import ImageTextToText
 from paddlegen.models.llama import LlamaConfig, LlamaForCausalLM
 from paddlegen.models.siglip import ImageTextConfig, SiglipConfig
@@ -33,11 +34,6 @@ class Idefics3Config(ImageTextConfig, LlamaConfig):
     image_token_id: int = 128257
     scale_factor: int = 2
 
-    def validate(self) -> None:
-        super().validate()
-        if (side := self.vision_config.image_size // self.vision_config.patch_size) % self.scale_factor:
-            raise CheckpointError(f"scale_factor={self.scale_factor} does not divide a tile's side of {side} patches.")
-
     def to_dict(self) -> dict[str, Any]:
         text = super().to_dict()
         outer = {name: text.pop(name) for name in (*_OUTER_FIELDS, "quantization_config") if name in text}
@@ -48,19 +44,22 @@ class Idefics3Config(ImageTextConfig, LlamaConfig):
 class Idefics3ForConditionalGeneration(ImageTextToText):
     config_class: ClassVar[type[Idefics3Config]] = Idefics3Config
     _picture_inputs = ("pixel_values", "pixel_attention_mask")
+    build = staticmethod(LlamaForCausalLM.build)
 
     @staticmethod
-    def build(config: Idefics3Config, weights: Weights) -> Network:
-        name, joined = (
-            "model.connector.modality_projection.proj",
-            config.scale_factor**2 * config.vision_config.hidden_size,
-        )
+    def _build_tower(config: Idefics3Config, weights: Weights) -> Tower:
+        # This is not part of `validate`, since transformers' own defaults would fail it.
+        if (side := config.vision_config.image_size // config.vision_config.patch_size) % config.scale_factor:
+            raise CheckpointError(
+                f"scale_factor={config.scale_factor} does not divide a tile's side of {side} patches."
+            )
+        name = "model.connector.modality_projection.proj"
+        joined = config.scale_factor**2 * config.vision_config.hidden_size
 
         def connector(weights: Weights) -> list[Any]:
-            return [weights._whole_linear(name, config.hidden_size, joined, bias=False)]
+            return [weights.whole_linear(name, config.hidden_size, joined, bias=False)]
 
-        tower = config.tower(weights, "model.vision_model", config.scale_factor, connector)
-        return LlamaForCausalLM.build(config, weights)._replace(tower=tower)
+        return config._tower(weights, "model.vision_model", config.scale_factor, connector)
 
     def _pictures_in(self, *arrays: Any) -> list[Picture]:
         (pixels, mask), size = arrays, self.config.vision_config.image_size

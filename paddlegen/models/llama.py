@@ -93,37 +93,9 @@ class RotaryConfig(ModelConfig):
     def mlp(self, weights: Weights, **options: Any) -> MLP:
         return MLP(weights / "mlp", self.hidden_size, self.intermediate_size, self.hidden_act, **options)
 
-    def network(
-        self,
-        weights: Weights,
-        block: Any,
-        norm: Any,
-        scale: float = 1.0,
-        *,
-        softcap: float | None = None,
-        head_bias: bool = False,
-        embedding: dict[str, float] | None = None,
-    ) -> Network:
-        """Builds the decoder. `block(weights, index)` makes a block, and `norm(name)` makes the final norm.
-
-        `scale`, `softcap` and `head_bias` are the head's, and `embedding` has options of the embedding.
-        """
-        sizes, body = (self.vocab_size, self.hidden_size), self._decoder_name
-        head = weights.tie("lm_head", f"{body}.embed_tokens", self.tie_word_embeddings)
-
-        def make_head() -> Head:
-            bias = weights.array("lm_head.bias", sizes[:1], "bias") if head_bias else None
-            return Head(weights, head, *sizes, norm=norm(f"{body}.norm"), bias=bias, scale=scale, softcap=softcap)
-
-        return Network(
-            Stack(
-                weights,
-                self.num_hidden_layers,
-                embedding=lambda: Embedding(weights, f"{body}.embed_tokens", *sizes, **embedding or {}),  # type: ignore[arg-type]
-                block=lambda index: block(weights / body / "layers" / index, index),
-                head=make_head,
-            )
-        )
+    def network(self, weights: Weights, block: Any, norm: Any, scale: float = 1.0) -> Network:
+        """Builds the decoder. `block(weights, index)` makes a block, and `norm(name)` makes the final norm."""
+        return decoder_network(self, weights, block, norm, scale=scale)
 
 
 class LlamaConfig(RotaryConfig):
@@ -145,6 +117,35 @@ class LlamaBlock:
         return self.mlp(x, context, x)
 
 
+def decoder_network(
+    config: RotaryConfig,
+    weights: Weights,
+    block: Callable[[Weights, int], Any],
+    norm: Callable[[str], Norm],
+    *,
+    embedding: dict[str, Any] | None = None,
+    head_bias: bool = False,
+    **head: Any,
+) -> Network:
+    """As `RotaryConfig.network`. `embedding` has options of the `Embedding`, and other keywords go to the `Head`."""
+    sizes, body = (config.vocab_size, config.hidden_size), config._decoder_name
+    table = weights.tie("lm_head", f"{body}.embed_tokens", config.tie_word_embeddings)
+
+    def make_head() -> Head:
+        bias = weights.array("lm_head.bias", sizes[:1], "bias") if head_bias else None
+        return Head(weights, table, *sizes, norm=norm(f"{body}.norm"), bias=bias, **head)
+
+    return Network(
+        Stack(
+            weights,
+            config.num_hidden_layers,
+            embedding=lambda: Embedding(weights, f"{body}.embed_tokens", *sizes, **embedding or {}),
+            block=lambda index: block(weights / body / "layers" / index, index),
+            head=make_head,
+        )
+    )
+
+
 def pre_norm_network(
     config: Any,
     weights: Weights,
@@ -155,7 +156,7 @@ def pre_norm_network(
     norm_offset: float = 0.0,
     **options: Any,
 ) -> Network:
-    """Builds a decoder whose blocks have an RMS norm before each sublayer. `options` go to `config.network`."""
+    """Builds a decoder whose blocks have an RMS norm before each sublayer. `options` go to `decoder_network`."""
 
     def norm(weights: Weights, name: str) -> Norm:
         return weights.norm(name, config.hidden_size, config.rms_norm_eps, offset=norm_offset)
@@ -164,7 +165,7 @@ def pre_norm_network(
         first, second = norm(weights, "input_layernorm"), norm(weights, "post_attention_layernorm")
         return block(attention(weights, index, first), mlp(weights, index, second))
 
-    return config.network(weights, make, functools.partial(norm, weights), **options)
+    return decoder_network(config, weights, make, functools.partial(norm, weights), **options)
 
 
 def llama_network(

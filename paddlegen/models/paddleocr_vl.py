@@ -11,6 +11,7 @@ from paddlegen.errors import CheckpointError, InputError
 from paddlegen.images.picture import Picture
 from paddlegen.layers import Network, Weights
 from paddlegen.layers.rotary import make_rope, rope_type
+from paddlegen.layers.tower import Tower
 from paddlegen.modeling.image_text import ImageTextToText
 from paddlegen.models.ernie import Ernie4_5Config
 from paddlegen.models.llama import llama_network
@@ -23,7 +24,7 @@ class PaddleOCRVisionConfig(SiglipConfig):
     spatial_merge_size: int = 2
     rope_parameters: dict | None = None
 
-    def rope(self) -> Rope:
+    def _rope(self) -> Rope:
         """Half of a head's pairs turn with the patch's row, and half with its column."""
         stated, head_dim = self.rope_parameters or {}, self.hidden_size // self.num_attention_heads
         if rope_type(stated) not in ("default", "axial") or head_dim % 4:
@@ -43,8 +44,8 @@ class PaddleOCRVLConfig(ImageTextConfig, Ernie4_5Config):
 
     image_token_id: int = 100295
 
-    def grid_rope(self) -> Rope:
-        """Its three sections turn with a token's place in the text, its row and its column."""
+    def _grid_rope(self) -> Rope:
+        """The decoder's rope, whose three sections turn with a token's place in the text, its row and its column."""
         parameters, rope = self._rope_parameters(), self.rope(500000.0)
         sections, pairs = parameters.get("mrope_section", [16, 24, 24]), len(rope.frequencies)
         counts = isinstance(sections, list) and all(type(each) is int and each >= 0 for each in sections)
@@ -66,31 +67,34 @@ class PaddleOCRVLConfig(ImageTextConfig, Ernie4_5Config):
 
 class PaddleOCRVLForConditionalGeneration(ImageTextToText):
     config_class = PaddleOCRVLConfig
-    # The last only repeats where the image tokens are.
-    _picture_inputs = ("pixel_values", "image_grid_thw", "mm_token_type_ids")
+    _picture_inputs = ("pixel_values", "image_grid_thw")
+    _redundant_inputs = ("mm_token_type_ids",)  # it only repeats where the image tokens are
 
     @staticmethod
     def build(config: PaddleOCRVLConfig, weights: Weights) -> Network:
-        vision, bias = config.vision_config, bool(config.use_bias)
+        bias, rope = bool(config.use_bias), config._grid_rope()
+        return llama_network(config, weights, rope=rope, qkv_bias=bias, out_bias=bias, mlp_bias=bias)
+
+    @staticmethod
+    def _build_tower(config: PaddleOCRVLConfig, weights: Weights) -> Tower:
+        vision = config.vision_config
         joined = vision.spatial_merge_size**2 * vision.hidden_size
 
         def connector(weights: Weights) -> list[Any]:
-            first = weights._whole_linear("mlp_AR.linear_1", joined, joined, bias=True, activation="gelu")
-            return [first, weights._whole_linear("mlp_AR.linear_2", config.hidden_size, joined, bias=True)]
+            first = weights.whole_linear("mlp_AR.linear_1", joined, joined, bias=True, activation="gelu")
+            return [first, weights.whole_linear("mlp_AR.linear_2", config.hidden_size, joined, bias=True)]
 
-        tower = config.tower(
+        return config._tower(
             weights,
             "visual.vision_model",
             vision.spatial_merge_size,
             connector,
-            norms=lambda weights: [vision.norm(weights, "mlp_AR.pre_norm", 1e-5)],
-            rope=vision.rope(),
+            norms=lambda weights: [vision._norm(weights, "mlp_AR.pre_norm", 1e-5)],
+            rope=vision._rope(),
         )
-        decoder = llama_network(config, weights, rope=config.grid_rope(), qkv_bias=bias, out_bias=bias, mlp_bias=bias)
-        return decoder._replace(tower=tower)
 
     def _pictures_in(self, *arrays: Any) -> list[Picture]:
-        (patches, grids, _), side = arrays, self.config.vision_config.patch_size
+        (patches, grids), side = arrays, self.config.vision_config.patch_size
         if patches.shape[1:] != (3, side, side):
             raise InputError(f"pixel_values must be [patches, 3, {side}, {side}], not {list(patches.shape)}.")
         whole = grids is not None and grids.dtype.kind in "iu" and grids.shape[1:] == (3,) and (grids > 0).all()

@@ -12,6 +12,7 @@ from paddlegen.models.llama import RotaryConfig, pre_norm_network
 class Phi3Config(RotaryConfig):
     model_type = "phi3"
     _has_partial_rotary = True
+    _has_own_qkv_proj = True
     _only: ClassVar[dict[str, Any]] = {
         "attention_bias": False,
         "mlp_bias": False,

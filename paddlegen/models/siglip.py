@@ -11,7 +11,7 @@ from paddlegen.errors import CheckpointError
 from paddlegen.layers import MLP, Context, Weights
 from paddlegen.layers.attention import PatchAttention
 from paddlegen.layers.mlp import backend_activation
-from paddlegen.layers.tower import Layer, PatchEmbedding, Tower, TowerShape
+from paddlegen.layers.tower import PatchEmbedding, Tower, TowerLayer, TowerShape
 from paddlegen.modeling.config import ModelConfig
 from paddlegen.models.llama import RotaryConfig
 
@@ -38,13 +38,13 @@ class SiglipConfig(ModelConfig):
     def to_dict(self) -> dict[str, Any]:
         return {name: value for name, value in super().to_dict().items() if name != "vocab_size"}
 
-    def norm(self, weights: Weights, name: str, epsilon: float | None = None) -> Norm:
+    def _norm(self, weights: Weights, name: str, epsilon: float | None = None) -> Norm:
         return weights.norm(name, self.hidden_size, epsilon or self.layer_norm_eps, centered=True, bias=True)
 
 
 class SiglipBlock:
     def __init__(self, config: SiglipConfig, weights: Weights, rope: Rope | None) -> None:
-        width, first, second = config.hidden_size, *(config.norm(weights, f"layer_norm{n}") for n in (1, 2))
+        width, first, second = config.hidden_size, *(config._norm(weights, f"layer_norm{n}") for n in (1, 2))
         self.attention = PatchAttention(weights / "self_attn", width, config.num_attention_heads, first, rope)
         sizes = width, config.intermediate_size, config.hidden_act
         self.mlp = MLP(weights / "mlp", *sizes, gate=None, up="fc1", down="fc2", bias=True, norm=second)
@@ -76,7 +76,7 @@ class ImageTextConfig(RotaryConfig):
             vision_config = self._vision_class(**vision)
         except CheckpointError as error:
             raise CheckpointError(f"vision_config: {error}") from None
-        # Either place may state tying, while the other has its class's default. A stored head outranks both.
+        # Either place may state tying, while the other has its class's default. A stored head overrides both.
         tied = {"tie_word_embeddings": True} if fields.get("tie_word_embeddings") else {}
         text = {name: value for name, value in text.items() if value is not None or name not in fields}
         super().__init__(**fields | text | tied | {"vision_config": vision_config})
@@ -90,23 +90,27 @@ class ImageTextConfig(RotaryConfig):
         if not isinstance(self.vision_config, self._vision_class):
             raise CheckpointError(f"vision_config must stay a {self._vision_class.__name__}. Set its fields instead.")
         self.vision_config.validate()
-        if not 0 <= self.image_token_id < self.vocab_size:
-            raise CheckpointError(f"image_token_id={self.image_token_id} is outside vocab_size={self.vocab_size}.")
 
     def to_dict(self) -> dict[str, Any]:
         return super().to_dict() | {"vision_config": self.vision_config.to_dict()}
 
-    def tower(
+    def _tower(
         self,
         weights: Weights,
         name: str,
         merge: int,
-        connector: Callable[[Weights], Sequence[Layer]],
+        connector: Callable[[Weights], Sequence[TowerLayer]],
         *,
         norms: Callable[[Weights], Sequence[Norm]] = lambda weights: (),
         rope: Rope | None = None,
     ) -> Tower:
-        """`name` starts its weights' names, and `norms` follow its last. With a `rope`, the decoder's has a grid."""
+        """Builds the tower whose weights' names start with `name`. `norms` come after its own final norm.
+
+        A tower with a `rope` goes with a decoder whose rope also takes a picture's tokens by row and column.
+        """
+        # This is not part of `validate`, since transformers' defaults for Idefics3 would fail it.
+        if not 0 <= self.image_token_id < self.vocab_size:
+            raise CheckpointError(f"image_token_id={self.image_token_id} is outside vocab_size={self.vocab_size}.")
         vision = self.vision_config
         width, patch, heads = vision.hidden_size, vision.patch_size, self.num_attention_heads
         attention = 2 * self._head_dim() * (heads + (self.num_key_value_heads or heads))
@@ -116,7 +120,7 @@ class ImageTextConfig(RotaryConfig):
             TowerShape(patch, merge, vision.num_hidden_layers, width, vision.intermediate_size, token_cost, bool(rope)),
             embedding=lambda own: PatchEmbedding(own / name / "embeddings", width, patch, vision.image_size // patch),
             block=lambda own, index: SiglipBlock(vision, own / name / "encoder.layers" / index, rope),
-            head=lambda own: [vision.norm(own / name, "post_layernorm"), *norms(own)],
+            head=lambda own: [vision._norm(own / name, "post_layernorm"), *norms(own)],
             connector=connector,
         )
 

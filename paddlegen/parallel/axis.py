@@ -13,7 +13,7 @@ class Axis:
 
     rank = 0
     size = 1
-    channel: Any = None  # if the native kernels can exchange with all its ranks through shared memory
+    channel: Any = None  # the shared memory through which compiled programs reach all its ranks, if there is one
 
     def share(self, count: int, rank: int | None = None) -> range:
         """A rank's part of `count` items. Parts differ by at most one item, and rank 0 has one of the largest."""

@@ -57,7 +57,10 @@ class _Link:
         return wire.decode(read_exactly(self.connection, length))
 
     def is_cut(self) -> bool:
-        """Keep-alive probes stop while data is unacknowledged. TCP_USER_TIMEOUT would also end a slow reader's link."""
+        """Whether the peer's host has stopped acknowledging data.
+
+        Keep-alive probes stop while data is unacknowledged, and TCP_USER_TIMEOUT would also end a slow reader's link.
+        """
         if not self.remote:
             return False
         retries, silence = _TCP_INFO.unpack(
@@ -77,9 +80,8 @@ class Links:
         self.rank, self.sent_bytes = connections.rank, 0
         # How many seconds a failed rank waits for the others, which may be stuck in a collective. None means no limit.
         self.patience: float | None = None
-        self.after_call: list[
-            Callable[[int], None]
-        ] = []  # run with the next call's number, once all have left this one
+        # These are called with the next call's number, once all ranks have left this one.
+        self.after_call: list[Callable[[int], None]] = []
         self._links = {peer: _Link(connection) for peer, connection in connections.sockets.items()}
         self._peers = {link.connection.fileno(): peer for peer, link in self._links.items()}
         self._poll = select.poll()
@@ -110,7 +112,7 @@ class Links:
             return bool(self._mail.get((self._call, peer, topic)))
 
     def watch(self, peers: Iterable[int]) -> None:
-        """For a wait elsewhere that has timed out. Raises if a peer had ended or left the call before that wait began.
+        """Raises if a peer had ended or left the call before a wait on shared memory began, which has timed out.
 
         News that comes in now counts only next time: the peer may have done its part just after the wait gave up.
         """

@@ -12,7 +12,7 @@ from paddlegen.parallel.axis import Axis
 from paddlegen.parallel.links import Links
 from paddlegen.parallel.sharding import AllToAll, Ring, ShardingStrategy, SplitGather
 
-_SEQUENCE_MODES = {"split_gather": SplitGather, "ring": Ring, "all_to_all": AllToAll}
+SEQUENCE_MODES = {"split_gather": SplitGather, "ring": Ring, "all_to_all": AllToAll}
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -53,7 +53,7 @@ class Mesh:
     def sharding(self, prompt_tokens: int = 0) -> ShardingStrategy:
         """The sharding strategy for a pass. Sequence parallelism is only for prefills with a token for each rank."""
         if self.sequence_mode and prompt_tokens >= (self.sequence.size if self.sequence.size > 1 else self.tensor.size):
-            return _SEQUENCE_MODES[self.sequence_mode](self.tensor, self.sequence)
+            return SEQUENCE_MODES[self.sequence_mode](self.tensor, self.sequence)
         return ShardingStrategy(self.tensor, self.sequence)
 
     @contextlib.contextmanager

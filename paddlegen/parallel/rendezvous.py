@@ -24,7 +24,7 @@ _GREETING = struct.Struct("<32sI")
 _PATIENCE = 600  # seconds for all ranks to start
 
 
-class Address(NamedTuple):
+class RankAddress(NamedTuple):
     host: str  # the same for ranks that can share memory
     secret: bytes  # which a peer must show
     tcp: tuple[str, int] | None = None
@@ -43,7 +43,7 @@ class Connections(NamedTuple):
 
 def on_one_host(rank: int, ranks: int, token: str, bytes_a_rank: int) -> Connections:
     """For a job whose ranks were all given one secret token."""
-    addresses = [Address("", hashlib.sha256(f"{token} {each}".encode()).digest()) for each in range(ranks)]
+    addresses = [RankAddress("", hashlib.sha256(f"{token} {each}".encode()).digest()) for each in range(ranks)]
     with _listening(addresses[rank].unix) as server:
         return _connect(rank, addresses, [server], bytes_a_rank)
 
@@ -51,7 +51,7 @@ def on_one_host(rank: int, ranks: int, token: str, bytes_a_rank: int) -> Connect
 def through(exchange: Callable[[Any], list[Any]], rank: int, ip: str, bytes_a_rank: int) -> Connections:
     """For a job that can all-gather a value with `exchange`. `ip` is where other hosts reach this rank."""
     boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
-    own = Address(f"{boot} {os.stat('/proc/self/ns/net').st_ino}", secrets.token_bytes(32))
+    own = RankAddress(f"{boot} {os.stat('/proc/self/ns/net').st_ino}", secrets.token_bytes(32))
     with contextlib.ExitStack() as stack:
         servers = [stack.enter_context(_listening(own.unix))]
         if len(set(exchange(own.host))) > 1:
@@ -64,11 +64,11 @@ def _listening(name: str) -> socket.socket:
     return socket.create_server(name, family=socket.AF_UNIX, backlog=1024)
 
 
-def _connect(rank: int, addresses: list[Address], servers: list[socket.socket], bytes_a_rank: int) -> Connections:
-    """Each rank calls those before it. The servers close once all later ones have shown the secret."""
+def _connect(rank: int, addresses: list[RankAddress], servers: list[socket.socket], bytes_a_rank: int) -> Connections:
+    """Each rank connects to the ranks before it, and accepts the later ones that show its secret."""
     own, deadline, sockets = addresses[rank], time.monotonic() + _PATIENCE, {}
     for peer, address in enumerate(addresses[:rank]):
-        sockets[peer] = _call(address, address.host == own.host, deadline)
+        sockets[peer] = _connect_to(address, address.host == own.host, deadline)
         sockets[peer].sendall(_GREETING.pack(address.secret, rank))
     while len(sockets) < len(addresses) - 1:
         ready = select.select(servers, [], [], max(deadline - time.monotonic(), 0))[0]
@@ -92,7 +92,7 @@ def _connect(rank: int, addresses: list[Address], servers: list[socket.socket], 
     return Connections(rank, sockets, [address.host for address in addresses], memory)
 
 
-def _call(address: Address, local: bool, deadline: float) -> socket.socket:
+def _connect_to(address: RankAddress, local: bool, deadline: float) -> socket.socket:
     if not local:
         assert address.tcp is not None
         return socket.create_connection(address.tcp, timeout=60)

@@ -19,7 +19,7 @@ from paddlegen.backends.program import TOKENS, AllGather, AllReduce, Collective
 # The row kind of a buffer that holds only this rank's slice of the tokens.
 _OWN_TOKENS = "own tokens"
 Batch = ForwardBatch | None  # None while a program is traced
-Partial = Callable[[Any, Any], Any]
+Unsummed = Callable[[Any, Any], Any]  # from the input and the residual to this rank's term of the output
 
 
 class HeadColumns(NamedTuple):
@@ -60,14 +60,14 @@ class ShardingStrategy:
         """Row-parallel linear: sums the ranks' partial outputs, and adds the residual if there is one."""
         return self._finish(linear, x, residual, batch, isinstance(linear, GatheredLinear))
 
-    def sliced(self, function: Partial, x: Any, residual: Any, batch: Batch, gathered: bool) -> Any:
-        """A whole layer. `function(x, residual)` gives this rank's partial output or, if `gathered`, the whole."""
+    def sharded_layer(self, function: Unsummed, x: Any, residual: Any, batch: Batch, gathered: bool) -> Any:
+        """Runs a layer that is sharded inside, and sums the ranks' outputs unless they are `gathered` already."""
         return self._finish(function, x, residual, batch, gathered)
 
-    def _finish(self, function: Partial, x: Any, residual: Any, batch: Batch, gathered: bool) -> Any:
+    def _finish(self, function: Unsummed, x: Any, residual: Any, batch: Batch, gathered: bool) -> Any:
         return function(x, residual) if gathered else self._sum(function, x, residual)
 
-    def _sum(self, function: Partial, x: Any, residual: Any) -> Any:
+    def _sum(self, function: Unsummed, x: Any, residual: Any) -> Any:
         # Only rank 0 adds the residual, so it counts once.
         partial = function(x, None if self.tensor.rank else residual)
         return partial if self.tensor.size == 1 else AllReduce(self.tensor)(partial)
@@ -108,17 +108,17 @@ class SplitGather(_SplitTokens):
     def column_parallel(self, linear: FusedLinear, x: Any, batch: Batch) -> Any:
         return linear(self.gather_tokens(x, batch))
 
-    def sliced(self, function: Partial, x: Any, residual: Any, batch: Batch, gathered: bool) -> Any:
+    def sharded_layer(self, function: Unsummed, x: Any, residual: Any, batch: Batch, gathered: bool) -> Any:
         return self._finish(function, self.gather_tokens(x, batch), residual, batch, gathered)
 
-    def _finish(self, function: Partial, x: Any, residual: Any, batch: Batch, gathered: bool) -> Any:
+    def _finish(self, function: Unsummed, x: Any, residual: Any, batch: Batch, gathered: bool) -> Any:
         if not gathered:
             return self._sum(function, x, residual)
         return self.scatter_tokens(
             function(x, None if residual is None else self.gather_tokens(residual, batch)), batch
         )
 
-    def _sum(self, function: Partial, x: Any, residual: Any) -> Any:
+    def _sum(self, function: Unsummed, x: Any, residual: Any) -> Any:
         total = Collective(lambda _, x: self.tensor.reduce_scatter(x), rows=_OWN_TOKENS)(function(x, None))
         return total if residual is None else total + residual
 

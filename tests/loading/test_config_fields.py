@@ -7,6 +7,7 @@ import pytest
 
 from paddlegen import AutoConfig, LlamaConfig
 from paddlegen.errors import CheckpointError, UnknownOptionError
+from paddlegen.loading.auto import families
 from tests.loading.folders import assert_is_tiny, assert_names, assert_refused
 from tests.support.references import Reference, padded
 from tests.support.tiny import TINY, edit_json
@@ -127,6 +128,12 @@ def test_refused_configs(load, tiny, omit, fields, cause):
 )
 def test_arithmetic_that_we_lack_is_refused(load, tiny, name, field, value):
     assert_refused(load, tiny(name, **{field: value}), "config.json", field, seq2seq=name == "bart")
+
+
+def test_every_family_has_a_config_of_defaults():
+    for family in families():
+        config = family.config_class()
+        assert family.config_class.from_dict(config.to_dict()) == config
 
 
 LONGROPE = TINY["phi3-longrope"]["rope_scaling"]

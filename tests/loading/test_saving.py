@@ -6,6 +6,7 @@ import os
 import resource
 
 import numpy as np
+import paddle
 import pytest
 
 from paddlegen import Qwen2Config
@@ -89,6 +90,14 @@ def test_set_state_dict_takes_arrays_and_copies_them(load_scrambled):
     for array in weights.values():
         array.fill(0)
     assert_is_tiny(model, "llama")
+
+
+def test_dtype_follows_the_weights_that_are_set(load_tiny):
+    model = load_tiny("llama")
+    assert model.dtype == paddle.float32
+    model.set_state_dict({name: array.astype(np.float16) for name, array in tiny_weights("llama").items()})
+    assert model.dtype == paddle.float16
+    assert model.to(model.dtype) is model
 
 
 def test_set_state_dict_refuses_a_misshapen_tensor(load_tiny, backend):

@@ -8,6 +8,7 @@ import pytest
 
 import paddlegen
 from paddlegen.errors import OptionError
+from paddlegen.layers import Network
 from paddlegen.loading import auto
 from tests.loading.folders import assert_is_tiny, assert_refused
 from tests.support import slow
@@ -55,6 +56,22 @@ def test_without_rope_positions_do_not_matter(load, smollm3, backend):
 @pytest.mark.parametrize("value", [[1], "all"])
 def test_the_family_checks_its_config(load, smollm3, value):
     assert_refused(load, smollm3(value), "config.json", "no_rope_layers")
+
+
+def test_a_family_derived_from_phi3_reads_its_fused_projections(tiny):
+    class Config(paddlegen.Phi3Config):
+        model_type = "derived"
+
+    class Derived(paddlegen.Phi3ForCausalLM):
+        config_class = Config
+
+    edit_json((folder := tiny("phi3")) / "config.json", model_type="derived")
+    assert_is_tiny(Derived.from_pretrained(folder), "phi3")
+
+
+def test_a_network_unpacks_into_its_decoder_and_its_encoder():
+    decoder, encoder = Network("decoder", "encoder")
+    assert (decoder, encoder) == ("decoder", "encoder")
 
 
 def test_only_a_family_can_be_registered():

@@ -147,9 +147,11 @@ def test_paddleocr_vls_published_names_and_config_load(load):
     entries = {name: Entry("published", name, shape, "bfloat16", None) for name, shape in shapes.items()}
     source = StoredSource("published", _renamed(entries, config), "model.")
     # Without a backend, a build checks each name and shape and reads nothing.
-    paddlegen.PaddleOCRVLForConditionalGeneration.build(config, weights := Weights(source))
+    family, weights = paddlegen.PaddleOCRVLForConditionalGeneration, Weights(source)
+    family.build(config, weights)
+    family._build_tower(config, weights)
     source.check_all_used()
-    assert sum(np.prod(entry.shape) for entry in weights.held.values()) == 905_601_648
+    assert sum(np.prod(entry.shape) for entry in weights.inventory.held.values()) == 905_601_648
 
 
 @each_family

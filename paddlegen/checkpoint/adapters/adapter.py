@@ -32,7 +32,7 @@ class Adapter(NamedTuple):
         )
 
 
-class Settings:
+class AdapterSettings:
     """An adapter's config. `known` are the fields that its reader applies, or that leave the arithmetic alone."""
 
     def __init__(self, fields: dict[str, Any], file: str, known: Collection[str]) -> None:

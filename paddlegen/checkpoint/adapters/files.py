@@ -48,11 +48,6 @@ class AdaptedFiles(ModelFiles):
     def vocab_size(self) -> int | None:
         return read_vocab_size(self.adapter)
 
-    def __getattr__(self, name: str) -> Any:
-        if name.startswith("__"):  # copy and pickle ask an instance that has no fields yet
-            raise AttributeError(name)
-        return getattr(self.base, name)
-
     def _home(self, filename: str) -> ModelFiles:
         # A tokenizer's files go together: one of the base's could override the adapter's.
         if self._has_tokenizer and filename in (*_VOCABULARIES, "merges.txt", *_TOKEN_SETTINGS, *_TEMPLATES):
@@ -92,7 +87,7 @@ def config_name(files: ModelFiles) -> str | None:
 
 
 def with_adapter(files: ModelFiles, adapter: str | os.PathLike[str] | None, options: dict[str, Any]) -> ModelFiles:
-    """The model that `files` stand for, with `adapter` or else with their own. `options` opened `files`."""
+    """`files` with `adapter` applied, or else with the adapter that they hold, if any. `options` opened `files`."""
     access = {name: options[name] for name in _ACCESS if name in options}
     # PaddleNLP saves a config.json with an adapter, so only weights show that the base is here too.
     is_adapter_alone = config_name(files) and not _has_base(files)
@@ -132,11 +127,3 @@ def _named_base(adapter: ModelFiles, access: dict[str, Any]) -> ModelFiles:
     if config_name(base):
         raise CheckpointError(f"{file} names the base model {name}, which holds an adapter too. {advice}")
     return base
-
-
-def refuse_saving_beside(save_directory: str | os.PathLike[str]) -> None:
-    for path in filter(Path.is_file, (Path(save_directory).expanduser() / name for name in CONFIGS)):
-        raise OptionError(
-            f"{save_directory} holds an adapter ({path.name}), which the next load would merge into the saved weights. "
-            "Save to another folder."
-        )

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from paddlegen.checkpoint.adapters.adapter import Adapter, Settings, ordered, product
+from paddlegen.checkpoint.adapters.adapter import Adapter, AdapterSettings, ordered, product
 from paddlegen.checkpoint.paddle_forms import translate_entries
 from paddlegen.checkpoint.source import Entry
 
@@ -23,11 +23,11 @@ _KNOWN = {
 _GPT_PROJECTION = re.compile(r"(gpt\..*\.)[qkv]_proj\.weight")
 
 
-def read_settings(fields: dict[str, Any], file: str) -> Settings:
-    return Settings(fields, file, _KNOWN)
+def read_settings(fields: dict[str, Any], file: str) -> AdapterSettings:
+    return AdapterSettings(fields, file, _KNOWN)
 
 
-def read(settings: Settings, file: str, entries: dict[str, Entry], heads: int, kv_heads: int) -> Adapter:
+def read(settings: AdapterSettings, file: str, entries: dict[str, Entry], heads: int, kv_heads: int) -> Adapter:
     rank = settings.get("r", 8)
     scale = settings.scale(rank, settings.get("lora_alpha", 8, float), settings.get("rslora", False))
     names = ["lora_A", "lora_AB", "lora_B"] if settings.get("lora_use_mixer", False) else ["lora_A", "lora_B"]

@@ -1,6 +1,5 @@
 """Brings an adapter and its base to the same matrices, where one of them stacks or fuses what the other has apart."""
 
-import itertools
 from collections.abc import Collection, Iterator, Mapping
 
 from paddlegen.checkpoint.source import Entry
@@ -13,7 +12,7 @@ _FUSED = (
     ("gate_up_proj", ("w1", "w3")),
     ("down_proj", ("w2",)),
 )
-# The name of a base's stack within its block, and each expert's layers in it.
+# The name of a base's stacked tensor within its block, and each expert's layers in it.
 _STACKS = {
     "mlp.experts.gate_up_proj": ("gate_proj", "up_proj"),
     "mlp.experts.down_proj": ("down_proj",),
@@ -47,11 +46,6 @@ def unfused(tensors: Mapping[str, Entry], outputs: Mapping[str, int]) -> Iterato
         for fused, layers in _FUSED:
             names = [name.replace(f".{fused}.", f".{layer}.") for layer in layers]
             rows = [outputs.get(each, 0) for each in names]
-            if name not in outputs and all(rows) and sum(rows) == entry.shape[0]:
-                bounds = itertools.pairwise(itertools.accumulate(rows, initial=0))
-                parts = {each: _rows(entry, *pair) for each, pair in zip(names, bounds, strict=True)}
+            if name not in outputs and len(entry.shape) < 3 and all(rows) and sum(rows) == entry.shape[0]:
+                parts = Stacked(name, entry.shape, dict(zip(names, rows, strict=True))).split(entry)
         yield from parts.items()
-
-
-def _rows(entry: Entry, start: int, stop: int) -> Entry:
-    return entry._replace(shape=(stop - start, *entry.shape[1:]), read=lambda: entry.read()[start:stop])

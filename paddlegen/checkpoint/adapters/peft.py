@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from paddlegen.checkpoint.adapters.adapter import Adapter, Settings, floats, ordered, product
+from paddlegen.checkpoint.adapters.adapter import Adapter, AdapterSettings, floats, ordered, product
 from paddlegen.checkpoint.source import Entry
 from paddlegen.errors import CheckpointError
 
@@ -33,7 +33,7 @@ _STACKS_SINCE = (0, 19, 1)  # earlier versions take a stack's outputs for its in
 _WRAPPER = re.compile(r"\.(base_layer|original_module|modules_to_save)(?=\.)")
 
 
-def read_settings(fields: dict[str, Any], file: str) -> Settings:
+def read_settings(fields: dict[str, Any], file: str) -> AdapterSettings:
     if (kind := fields.get("peft_type", "LORA")) != "LORA":
         raise CheckpointError(f"{file} has the peft_type {kind!r:.60}. Only LORA is supported.")
     if (init := fields.get("init_lora_weights", True)) not in _PLAIN_INITS:
@@ -41,10 +41,10 @@ def read_settings(fields: dict[str, Any], file: str) -> Settings:
             f"{file} sets init_lora_weights to {init!r:.60}, which is not supported, since the base weights may have "
             "been changed for it. Merge the adapter with peft, or have peft convert it to plain LoRA."
         )
-    return Settings(fields, file, _KNOWN)
+    return AdapterSettings(fields, file, _KNOWN)
 
 
-def read(settings: Settings, file: str, entries: dict[str, Entry]) -> Adapter:
+def read(settings: AdapterSettings, file: str, entries: dict[str, Entry]) -> Adapter:
     is_copied, is_adapted = _selects(settings, "modules_to_save"), _selects(settings, "target_modules")
     narrowed = settings.get("exclude_modules", [], str) or settings.get("layers_to_transform", [], int) != []
     adapter = Adapter(file, {}, {}, {}, {}, (), lambda name: is_copied(name) or (is_adapted(name) and not narrowed))
@@ -77,7 +77,9 @@ def read(settings: Settings, file: str, entries: dict[str, Entry]) -> Adapter:
     return adapter
 
 
-def _add_stack(adapter: Adapter, settings: Settings, name: str, parts: dict[str, Entry], rank: Any, alpha: Any) -> None:
+def _add_stack(
+    adapter: Adapter, settings: AdapterSettings, name: str, parts: dict[str, Entry], rank: Any, alpha: Any
+) -> None:
     """A delta for each expert. An expert's rows of A lie together, and its columns of B alternate with the others'."""
     version = settings.get("peft_version", "")
     if tuple(map(int, re.findall(r"\d{1,9}", version)[:3])) < _STACKS_SINCE:
@@ -101,7 +103,7 @@ def _taken(entry: Entry, shape: tuple[int, int], index: Any) -> Entry:
 
 
 def _add_module(
-    adapter: Adapter, settings: Settings, module: str, parts: dict[str, Entry], rank: Any, alpha: Any
+    adapter: Adapter, settings: AdapterSettings, module: str, parts: dict[str, Entry], rank: Any, alpha: Any
 ) -> None:
     scale = settings.scale(rank, alpha, settings.get("use_rslora", False))
     stem = "lora_embedding" if "lora_embedding_A" in parts else "lora"
@@ -114,14 +116,14 @@ def _add_module(
         adapter.deltas[f"{module}.bias"] = bias._replace(read=lambda: floats(bias) * np.float32(scale))
 
 
-def _by_module(settings: Settings, name: str, exceptions: str) -> Callable[[str], Any]:
+def _by_module(settings: AdapterSettings, name: str, exceptions: str) -> Callable[[str], Any]:
     """A module's value of a field: that of the first pattern which matches the end of its name, if any does."""
     default, values = settings.get(name, 8, float), settings.get(exceptions, {})
     patterns = [(_compiled(settings, exceptions, rf"(.*\.)?({key})"), value) for key, value in values.items()]
     return lambda module: next((value for pattern, value in patterns if pattern.fullmatch(module)), default)
 
 
-def _selects(settings: Settings, name: str) -> Callable[[str], bool]:
+def _selects(settings: AdapterSettings, name: str) -> Callable[[str], bool]:
     """Whether a field selects a module. It is a list of the names' endings, or a pattern for the whole name."""
     value = settings.get(name, [], str)
     if isinstance(value, str):
@@ -130,7 +132,7 @@ def _selects(settings: Settings, name: str) -> Callable[[str], bool]:
     return lambda module: any(f".{module}".endswith(f".{ending}") for ending in value)
 
 
-def _compiled(settings: Settings, name: str, pattern: str) -> re.Pattern[str]:
+def _compiled(settings: AdapterSettings, name: str, pattern: str) -> re.Pattern[str]:
     try:
         return re.compile(pattern)
     except (re.error, OverflowError) as error:

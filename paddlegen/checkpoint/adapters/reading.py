@@ -5,7 +5,7 @@ from typing import Any
 from paddlegen._warnings import warn
 from paddlegen.checkpoint import folder
 from paddlegen.checkpoint.adapters import paddlenlp, peft
-from paddlegen.checkpoint.adapters.adapter import Adapter, Settings, check_floats
+from paddlegen.checkpoint.adapters.adapter import Adapter, AdapterSettings, check_floats
 from paddlegen.checkpoint.adapters.merging import TOKEN_TABLES
 from paddlegen.checkpoint.paddle_forms import translate_config
 from paddlegen.errors import CheckpointError
@@ -53,13 +53,13 @@ def check_trained_on(files: ModelFiles, config: Any) -> None:
             warn(f"{file} has another {name} than the base model, whose value is used. To change it, pass config=.")
 
 
-def _read_files(files: ModelFiles) -> tuple[Settings, folder.StoredWeights]:
+def _read_files(files: ModelFiles) -> tuple[AdapterSettings, folder.StoredWeights]:
     library: Any = peft if files.has(peft.CONFIG) else paddlenlp
     settings = library.read_settings(files.read_json(library.CONFIG), str(files.path(library.CONFIG)))
     form = next(filter(files.has, library.WEIGHTS), None)
     if form is None:
         raise _no_weights(files, library.WEIGHTS[-1])
-    stored = folder._read_shards(files, form) if form.endswith(".json") else folder._read_file(files.path(form))
+    stored = folder.read_form(files, form)
     if not stored.entries:
         raise CheckpointError(f"{stored.name} holds no tensors.")
     for entry in stored.entries.values():

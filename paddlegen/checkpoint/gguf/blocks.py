@@ -84,27 +84,27 @@ def _q6_k(blocks: np.ndarray) -> _Arrays:
     return {"words": words, "scales": _half(blocks, 208), "scale_factors": blocks[:, 192:208].view(np.int8)}
 
 
-class _Layout(NamedTuple):
+class _BlockType(NamedTuple):
     group: int
     span: int  # the weights in a block
     read: Callable[[np.ndarray], _Arrays]
 
 
-LAYOUTS = {
-    "Q8_0": _Layout(32, 32, _q8_0),
-    "Q4_0": _Layout(32, 32, functools.partial(_plain, bits=4, offset=False)),
-    "Q4_1": _Layout(32, 32, functools.partial(_plain, bits=4, offset=True)),
-    "Q5_0": _Layout(32, 32, functools.partial(_plain, bits=5, offset=False)),
-    "Q5_1": _Layout(32, 32, functools.partial(_plain, bits=5, offset=True)),
-    "Q4_K": _Layout(32, 256, functools.partial(_k_with_offsets, bits=4)),
-    "Q5_K": _Layout(32, 256, functools.partial(_k_with_offsets, bits=5)),
-    "Q6_K": _Layout(16, 256, _q6_k),
+BLOCK_TYPES = {
+    "Q8_0": _BlockType(32, 32, _q8_0),
+    "Q4_0": _BlockType(32, 32, functools.partial(_plain, bits=4, offset=False)),
+    "Q4_1": _BlockType(32, 32, functools.partial(_plain, bits=4, offset=True)),
+    "Q5_0": _BlockType(32, 32, functools.partial(_plain, bits=5, offset=False)),
+    "Q5_1": _BlockType(32, 32, functools.partial(_plain, bits=5, offset=True)),
+    "Q4_K": _BlockType(32, 256, functools.partial(_k_with_offsets, bits=4)),
+    "Q5_K": _BlockType(32, 256, functools.partial(_k_with_offsets, bits=5)),
+    "Q6_K": _BlockType(16, 256, _q6_k),
 }
 
 
 def repack(data: np.ndarray, kind: str, inputs: int) -> GroupedWeight:
-    """The matrix whose rows are the bytes `data`, of one of the types in `LAYOUTS`."""
-    group, span, read = LAYOUTS[kind]
+    """The matrix whose rows are the bytes `data`, of one of the types in `BLOCK_TYPES`."""
+    group, span, read = BLOCK_TYPES[kind]
     blocks, step = data.reshape(len(data) * inputs // span, -1), _CHUNK // span
     arrays = {name: np.empty((len(blocks), one.shape[1]), one.dtype) for name, one in read(blocks[:1]).items()}
     for start in range(0, len(blocks), step):

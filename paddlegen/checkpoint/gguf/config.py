@@ -4,7 +4,7 @@ import functools
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from paddlegen.checkpoint.gguf.header import Header, Tensor
+from paddlegen.checkpoint.gguf.header import GGUFTensor, Header
 from paddlegen.checkpoint.gguf.keys import Keys
 from paddlegen.checkpoint.gguf.rope import partial_rotary, rope_scaling
 from paddlegen.errors import CheckpointError
@@ -14,7 +14,7 @@ _RMS_EPSILON, _LAYER_EPSILON = "attention.layer_norm_rms_epsilon", "attention.la
 _SIGMOID = 2  # as a value of expert_gating_func
 
 
-def model_config(header: Header, tensors: Mapping[str, Tensor]) -> _Fields:
+def model_config(header: Header, tensors: Mapping[str, GGUFTensor]) -> _Fields:
     if (content := header.get("general.type", str, "model")) != "model":
         raise CheckpointError(f"{header.path} holds no model: its general.type is {content!r:.60}.")
     if (architecture := header.get("general.architecture", str)) not in _ARCHITECTURES:
@@ -54,19 +54,19 @@ def _decoder(key: Keys, model_type: str) -> _Fields:
     key.skip(_RMS_EPSILON, _LAYER_EPSILON)
     field, epsilon = ("layer_norm_eps", _LAYER_EPSILON) if "cohere" in model_type else ("rms_norm_eps", _RMS_EPSILON)
     # The last blocks may be for multi-token prediction, which is not used.
-    drafts = key("nextn_predict_layers", int, 0)
+    ahead = key("nextn_predict_layers", int, 0)
     inner = key("expert_feed_forward_length" if model_type == "qwen3_5_moe_text" else "feed_forward_length")
     return {
         "model_type": model_type,
         "hidden_size": key("embedding_length"),
         "intermediate_size": inner,
-        "num_hidden_layers": key("block_count") - drafts,
+        "num_hidden_layers": key("block_count") - ahead,
         "num_attention_heads": key("attention.head_count"),
         "max_position_embeddings": key("context_length"),
         field: key(epsilon, float),
         "rope_theta": key("rope.freq_base", float, 10000.0),
         "rope_scaling": rope_scaling(key, latent=model_type == "deepseek_v3"),
-    } | ({"num_nextn_predict_layers": drafts} if drafts else {})
+    } | ({"num_nextn_predict_layers": ahead} if ahead else {})
 
 
 def _rotary(key: Keys, model_type: str, bias: str | None = "attention_bias", partial: bool = False) -> _Fields:
@@ -84,7 +84,7 @@ def _rotary(key: Keys, model_type: str, bias: str | None = "attention_bias", par
 
 
 def _has(key: Keys, tensor: str) -> bool:
-    """Whether any block has it."""
+    """Whether any block has a tensor of this name."""
     return any(name.endswith(f".{tensor}") for name in key.tensors)
 
 

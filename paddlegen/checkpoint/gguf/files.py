@@ -9,7 +9,7 @@ from typing import Any
 
 from paddlegen.checkpoint.gguf import vocabulary
 from paddlegen.checkpoint.gguf.config import model_config
-from paddlegen.checkpoint.gguf.header import MAGIC, Header, Tensor, package, read_header
+from paddlegen.checkpoint.gguf.header import MAGIC, GGUFTensor, Header, package, read_header
 from paddlegen.checkpoint.gguf.layouts import read_entries
 from paddlegen.checkpoint.source import Entry
 from paddlegen.errors import CheckpointError
@@ -33,7 +33,6 @@ class GGUFFiles(ModelFiles):
 
     def __init__(self, folder: ModelFiles, filename: str, name: str | None = None) -> None:
         package()  # before any download
-        vars(self).update(vars(folder))
         self.name, self._source, self._parts = name or f"{folder.name}/{filename}", folder, [filename]
         if not folder.has(filename):
             raise folder.missing(f"file {filename!r}")
@@ -74,8 +73,8 @@ class GGUFFiles(ModelFiles):
         return read_entries(self._tensors.values(), model_config(self._header, self._tensors), self.name)
 
     @functools.cached_property
-    def _tensors(self) -> dict[str, Tensor]:
-        tensors: dict[str, Tensor] = {}
+    def _tensors(self) -> dict[str, GGUFTensor]:
+        tensors: dict[str, GGUFTensor] = {}
         headers = [self._header, *(read_header(self._source.path(part)) for part in self._parts[1:])]
         for place, header in enumerate(headers):
             stated = header.get("split.no", int, 0) + 1, header.get("split.count", int, 1) or 1

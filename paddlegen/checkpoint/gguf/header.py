@@ -32,7 +32,7 @@ def package() -> Any:
         ) from None
 
 
-class Tensor(NamedTuple):
+class GGUFTensor(NamedTuple):
     path: Path
     name: str
     shape: tuple[int, ...]  # in NumPy's order
@@ -48,7 +48,7 @@ class Tensor(NamedTuple):
 class Header(NamedTuple):
     path: Path
     metadata: dict[str, Any]
-    tensors: list[Tensor]
+    tensors: list[GGUFTensor]
 
     def get(self, key: str, kind: type, default: Any = REQUIRED) -> Any:
         """A value of the metadata, checked to be of this type."""
@@ -123,7 +123,7 @@ class _Parser:
         dtype = np.dtype(_NUMBERS[kind])
         return np.frombuffer(self._bytes(count * dtype.itemsize), dtype).tolist()
 
-    def _tensor(self) -> Tensor:
+    def _tensor(self) -> GGUFTensor:
         (name,), gguf = self._texts(1), package()
         if not name.isprintable() or not 1 <= (axes := self._integer(4)) <= 4:
             raise self._damaged(f"its table of tensors is unreadable at {name!r:.60}")
@@ -136,10 +136,10 @@ class _Parser:
         kind, (block, block_size) = gguf.GGMLQuantizationType(number), gguf.GGML_QUANT_SIZES[number]
         if 0 in shape or shape[-1] % block:
             raise self._damaged(f"{name} has the shape {list(shape)}, which does not fit its type {kind.name}")
-        return Tensor(self._path, name, shape, kind, start, math.prod(shape) // block * block_size)
+        return GGUFTensor(self._path, name, shape, kind, start, math.prod(shape) // block * block_size)
 
-    def _placed(self, tensors: list[Tensor], header: Header) -> list[Tensor]:
-        """Counts each start from the file's own. The tensors must fill the file, or a shape or a type is wrong."""
+    def _placed(self, tensors: list[GGUFTensor], header: Header) -> list[GGUFTensor]:
+        """Makes each tensor's start an offset in the file. They must fill the file, or a shape or a type is wrong."""
         alignment = header.get("general.alignment", int, 32)
         if alignment < 1 or alignment.bit_count() != 1:
             raise self._damaged(f"general.alignment is {alignment}, not a power of two")

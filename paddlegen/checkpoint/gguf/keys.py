@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from paddlegen.checkpoint.gguf.header import REQUIRED, Header, Tensor
+from paddlegen.checkpoint.gguf.header import REQUIRED, GGUFTensor, Header
 from paddlegen.errors import CheckpointError
 
 # Keys that leave the arithmetic as it is.
@@ -13,7 +13,7 @@ _IDLE = ("tensor_data_layout", "rope.scaling.finetuned", "pooling_type")
 class Keys:
     """The keys under the architecture's name. Each must be read, or be refused."""
 
-    def __init__(self, header: Header, architecture: str, tensors: Mapping[str, Tensor]) -> None:
+    def __init__(self, header: Header, architecture: str, tensors: Mapping[str, GGUFTensor]) -> None:
         self._header, self._prefix, self._read = header, f"{architecture}.", set(_IDLE)
         self.tensors = tensors
 

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from paddlegen.backends.dtypes import convert
-from paddlegen.checkpoint.gguf.header import Tensor
+from paddlegen.checkpoint.gguf.header import GGUFTensor
 from paddlegen.checkpoint.gguf.names import names_for, translated
 from paddlegen.checkpoint.gguf.tensors import ROPE_FACTORS, cut, entry_of, misfit, warn_of_dequantizing
 from paddlegen.checkpoint.source import Entry
@@ -23,11 +23,11 @@ _PAIRED = ("llama", "mistral", "mixtral", "granite", "granitemoe", "smollm3")
 _OFFSET_NORMS = ("gemma", "qwen3_5")
 
 
-def read_entries(tensors: Collection[Tensor], config: _Config, where: str) -> dict[str, Entry]:
+def read_entries(tensors: Collection[GGUFTensor], config: _Config, where: str) -> dict[str, Entry]:
     """`config` is the file's own. A tensor with an unknown name keeps it, and is reported as unexpected."""
     names = names_for(config["model_type"])
     entries: dict[str, Entry] = {}
-    used = [tensor for tensor in tensors if tensor.name not in ROPE_FACTORS and not _drafts(tensor, config)]
+    used = [tensor for tensor in tensors if tensor.name not in ROPE_FACTORS and not _predicts_ahead(tensor, config)]
     for tensor in (part for stored in used for each in _experts(stored) for part in _unfused(each, config)):
         name = translated(tensor.name, names)
         entry = _restored(tensor, config) if name else entry_of(tensor)
@@ -40,18 +40,18 @@ def read_entries(tensors: Collection[Tensor], config: _Config, where: str) -> di
     return entries
 
 
-def _layer(tensor: Tensor) -> str:
-    """Its name within a block, such as "attn_q"."""
+def _layer(tensor: GGUFTensor) -> str:
+    """The tensor's name within its block, such as "attn_q"."""
     return found[2] if (found := _IN_BLOCK.match(tensor.name)) else ""
 
 
-def _drafts(tensor: Tensor, config: _Config) -> bool:
-    """Whether it is in a block for multi-token prediction."""
+def _predicts_ahead(tensor: GGUFTensor, config: _Config) -> bool:
+    """Whether the tensor is in a block for multi-token prediction, which is not used."""
     found, count = _IN_BLOCK.match(tensor.name), config.get("num_nextn_predict_layers", 0)
     return bool(found and count and 0 <= int(found[1]) - config["num_hidden_layers"] < count)
 
 
-def _experts(tensor: Tensor) -> Iterator[Tensor]:
+def _experts(tensor: GGUFTensor) -> Iterator[GGUFTensor]:
     """A matrix for each expert in a stack, named as in early files: ffn_up_exps gives ffn_up.0, ffn_up.1 and so on."""
     if "_exps." not in tensor.name or len(tensor.shape) != 3:
         yield tensor
@@ -60,7 +60,7 @@ def _experts(tensor: Tensor) -> Iterator[Tensor]:
         yield expert._replace(shape=expert.shape[1:])
 
 
-def _unfused(tensor: Tensor, config: _Config) -> Iterator[Tensor]:
+def _unfused(tensor: GGUFTensor, config: _Config) -> Iterator[GGUFTensor]:
     """The projections in a fused tensor. Any other tensor stays whole."""
     family, layer, shares = config["model_type"], _layer(tensor), None
     if layer == "ffn_gate_up" or (layer == "ffn_up" and family == "phi3"):
@@ -79,7 +79,7 @@ def _unfused(tensor: Tensor, config: _Config) -> Iterator[Tensor]:
     return cut(tensor, {tensor.name.replace(layer, part): share for part, share in shares.items()})
 
 
-def _restored(tensor: Tensor, config: _Config) -> Entry:
+def _restored(tensor: GGUFTensor, config: _Config) -> Entry:
     family, layer = config["model_type"], _layer(tensor)
     if family in _PAIRED and layer in ("attn_q", "attn_k"):
         heads = config["num_attention_heads" if layer == "attn_q" else "num_key_value_heads"]
@@ -99,7 +99,7 @@ def _restored(tensor: Tensor, config: _Config) -> Entry:
     return entry
 
 
-def _is_linear(tensor: Tensor, config: _Config) -> bool:
+def _is_linear(tensor: GGUFTensor, config: _Config) -> bool:
     found = _IN_BLOCK.match(tensor.name)
     return bool(found and config.get("layer_types", [])[int(found[1]) :][:1] == ["linear_attention"])
 
@@ -108,8 +108,8 @@ def _linear_widths(config: _Config) -> list[int]:
     return [config[f"linear_num_{part}_heads"] * config[f"linear_{part}_head_dim"] for part in ("key", "value")]
 
 
-def _linear_attention(tensor: Tensor, layer: str, config: _Config) -> Entry:
-    """llama.cpp deals the value heads out to the key heads in turn. In transformers, a key head's lie side by side."""
+def _linear_attention(tensor: GGUFTensor, layer: str, config: _Config) -> Entry:
+    """llama.cpp deals the value heads out to the key heads in turn. transformers keeps each key head's together."""
     if layer == "ssm_norm":
         return entry_of(tensor)
     (keys, values), heads = _linear_widths(config), config["linear_num_value_heads"]

@@ -7,7 +7,7 @@ import numpy as np
 
 from paddlegen.backends.grouped import GroupedWeight
 from paddlegen.checkpoint.quantized.fp8 import grid, warn_of_memory, widened
-from paddlegen.checkpoint.quantized.settings import Settings
+from paddlegen.checkpoint.quantized.settings import QuantizationSettings
 from paddlegen.checkpoint.quantized.stored import (
     FLOATS,
     FP8,
@@ -28,12 +28,12 @@ _EMBEDDING = re.compile(r"\b(embed_\w+|\w*embeddings?|wte|wpe|shared)$")
 
 
 def read_compressed_tensors(entries: dict[str, Entry], fields: dict[str, Any], where: str) -> dict[str, Entry]:
-    settings = Settings(fields["quantization_config"], where)
+    settings = QuantizationSettings(fields["quantization_config"], where)
     settings.within("sparsity_config").choice("format", ("dense", None))  # "dense" stores the zeros like any weight
     settings.within("transform_config").refuse("config_groups")
     settings.refuse("moe_sparsity_config")
     groups = settings.within("config_groups")
-    schemes: dict[str, Settings] = {}  # by target
+    schemes: dict[str, QuantizationSettings] = {}  # by target
     for group in map(groups.within, groups.fields):
         if "weights" in group.fields:
             for each in (settings, group):
@@ -54,14 +54,14 @@ def read_compressed_tensors(entries: dict[str, Entry], fields: dict[str, Any], w
     return found
 
 
-def _best_target(settings: Settings, targets: list[str], layer: str) -> str | None:
-    """A layer's own name outranks a pattern, and a pattern outranks the layer's class."""
+def _best_target(settings: QuantizationSettings, targets: list[str], layer: str) -> str | None:
+    """A layer's own name wins over a pattern, and a pattern wins over the layer's class."""
     patterns = [each for each in sorted(targets) if each.startswith("re:") and settings.matches(each[3:], layer)]
     kind = "Embedding" if _EMBEDDING.search(layer) else "Linear"
     return next((each for each in (layer, *patterns, kind) if each in targets), None)
 
 
-def _read_layer(layer: StoredLayer, scheme: Settings) -> Entry:
+def _read_layer(layer: StoredLayer, scheme: QuantizationSettings) -> Entry:
     scheme.refuse("dynamic")
     floats = scheme.choice("type", ("int", "float"), "int") == "float"
     bits = scheme.choice("num_bits", (8,) if floats else range(2, 9), 8)
@@ -118,7 +118,7 @@ def _weight(layer: StoredLayer, bits: int, floats: bool) -> tuple[Entry, tuple[i
     return words, (outputs, inputs)
 
 
-def _block(scheme: Settings, outputs: int, inputs: int) -> tuple[tuple[int, int], str]:
+def _block(scheme: QuantizationSettings, outputs: int, inputs: int) -> tuple[tuple[int, int], str]:
     """The rows and columns that share a scale, and the fields that say so."""
     group = scheme.group_size(-1)
     implied = "group" if group else "channel" if "group_size" in scheme.fields else "tensor"

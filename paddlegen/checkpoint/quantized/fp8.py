@@ -9,7 +9,7 @@ import numpy as np
 
 from paddlegen._warnings import warn
 from paddlegen.backends.dtypes import DTYPES
-from paddlegen.checkpoint.quantized.settings import Settings
+from paddlegen.checkpoint.quantized.settings import QuantizationSettings
 from paddlegen.checkpoint.quantized.stored import (
     EXPONENTS,
     FLOATS,
@@ -26,7 +26,7 @@ _ROWS = 64  # widened at a time, so that the temporary arrays stay small
 
 
 def read_fp8(entries: dict[str, Entry], fields: dict[str, Any], where: str) -> dict[str, Entry]:
-    settings = Settings(fields["quantization_config"], where)
+    settings = QuantizationSettings(fields["quantization_config"], where)
     settings.refuse("weight_scale_semantics")  # GPTQModel's own form, whose scales divide
     stated = settings.block("weight_block_size") if "weight_block_size" in settings.fields else None
 

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from paddlegen.backends.grouped import GroupedWeight
-from paddlegen.checkpoint.quantized.settings import Settings
+from paddlegen.checkpoint.quantized.settings import QuantizationSettings
 from paddlegen.checkpoint.quantized.stored import (
     FLOATS,
     StoredLayer,
@@ -27,7 +27,7 @@ _CONV1D = re.compile(r"\.c_(attn|proj|fc)$")
 
 
 def read_gptq(entries: dict[str, Entry], fields: dict[str, Any], where: str) -> dict[str, Entry]:
-    settings = Settings(fields["quantization_config"], where)
+    settings = QuantizationSettings(fields["quantization_config"], where)
     settings.refuse("is_marlin_format")
     stated = settings.choice("format", ("gptq", "gptq_v2", None))
     version = settings.choice("checkpoint_format", ("gptq", "gptq_v2"), stated or "gptq")
@@ -37,7 +37,7 @@ def read_gptq(entries: dict[str, Entry], fields: dict[str, Any], where: str) -> 
 
 
 def read_awq(entries: dict[str, Entry], fields: dict[str, Any], where: str) -> dict[str, Entry]:
-    settings = Settings(fields["quantization_config"], where)
+    settings = QuantizationSettings(fields["quantization_config"], where)
     for name in ("version", "format", "checkpoint_format"):
         settings.choice(name, ("gemm", None))
     if settings.fields.get("backend") == "llm-awq":
@@ -46,7 +46,10 @@ def read_awq(entries: dict[str, Entry], fields: dict[str, Any], where: str) -> d
 
 
 def _read(
-    entries: dict[str, Entry], fields: dict[str, Any], settings: Settings, read: Callable[[StoredLayer], Entry]
+    entries: dict[str, Entry],
+    fields: dict[str, Any],
+    settings: QuantizationSettings,
+    read: Callable[[StoredLayer], Entry],
 ) -> dict[str, Entry]:
     settings.refuse("rotation", "adapter")
     settings.choice("pack_dtype", ("int32", None))
@@ -58,7 +61,7 @@ def _read(
     return read_layers(entries, "qweight", weight, settings.where)
 
 
-def _gptq_layer(layer: StoredLayer, settings: Settings, version: str) -> Entry:
+def _gptq_layer(layer: StoredLayer, settings: QuantizationSettings, version: str) -> Entry:
     words = layer.matrix("qweight", _WORDS)
     g_idx = layer.take("g_idx", ("I32", "I64")) if layer.has("g_idx") else None
     outputs = words.shape[1]
@@ -94,7 +97,7 @@ def _gptq_zero_points(words: np.ndarray, bits: int, outputs: int, version: str) 
     return unpack_rows(words.view(np.uint32) + np.uint32(0xFFFFFFFF // (2**bits - 1)), bits, outputs).T
 
 
-def _awq_layer(layer: StoredLayer, settings: Settings) -> Entry:
+def _awq_layer(layer: StoredLayer, settings: QuantizationSettings) -> Entry:
     words = layer.matrix("qweight", _WORDS)
     inputs, outputs = words.shape[0], words.shape[1] * 8
     _, bits, group, zeros, scales = _scheme(layer, settings, (4,), outputs, lambda bits: inputs)
@@ -125,8 +128,12 @@ def _grouped(
 
 
 def _scheme(
-    layer: StoredLayer, settings: Settings, widths: tuple[int, ...], outputs: int, inputs_for: Callable[[int], int]
-) -> tuple[Settings, int, int, Entry, Entry]:
+    layer: StoredLayer,
+    settings: QuantizationSettings,
+    widths: tuple[int, ...],
+    outputs: int,
+    inputs_for: Callable[[int], int],
+) -> tuple[QuantizationSettings, int, int, Entry, Entry]:
     """A layer's own settings, its bits and group size, and its `qzeros` and `scales`, checked against those."""
     zeros, scales = layer.take("qzeros", _WORDS), layer.take("scales", FLOATS)
     dynamic = settings.within("dynamic")
@@ -137,7 +144,7 @@ def _scheme(
     ]
     schemes = []
     for override in overrides or [{}]:
-        own = Settings(settings.fields | override, settings.where)
+        own = QuantizationSettings(settings.fields | override, settings.where)
         bits = own.choice("bits", widths, 4)
         group = own.group_size(128) or inputs_for(bits)
         shape = ceiling(inputs_for(bits), group), ceiling(outputs * bits, 32)

@@ -43,14 +43,17 @@ def stored_form(entries: Mapping[str, Entry], transposed: Collection[str]) -> di
 def read(entries: dict[str, Entry], fields: dict[str, Any], where: str) -> dict[str, Entry]:
     version, dtype = fields["quantization_config"].get("version"), fields.get("dtype")
     if version != SETTINGS["version"]:
-        raise CheckpointError(f"{where} is in version {version!r:.40} of paddlegen's format, which needs a newer one.")
+        raise CheckpointError(
+            f"{where} is in version {version!r:.40} of paddlegen's format, but this paddlegen reads only version "
+            f"{SETTINGS['version']}. If a newer one saved it, upgrade."
+        )
     if not isinstance(dtype, str) or dtype not in DTYPES:
         raise CheckpointError(f"{where}: dtype must be one of {', '.join(DTYPES)}, not {dtype!r:.40}.")
     found = dict(entries)
     for name in [key.removesuffix(_LAYOUT) for key in entries if key.endswith(_LAYOUT)]:
-        layer, _, last = name.rpartition(".")
+        layer, _, parameter = name.rpartition(".")
         stored = StoredLayer(found, layer, entries[name + _LAYOUT].file, dtype, where)
-        weight = _StoredMatrix(stored, last).entry()
+        weight = _StoredMatrix(stored, parameter).entry()
         for taken in stored.taken:
             del found[taken]
         found[name] = weight
@@ -58,10 +61,11 @@ def read(entries: dict[str, Entry], fields: dict[str, Any], where: str) -> dict[
 
 
 class _StoredMatrix:
-    """The tensors of a layer's matrix `last`. It checks all that the kernels rely on to stay within bounds."""
+    """The tensors of one matrix, such as a layer's "weight". It checks all that the kernels' bounds rely on."""
 
-    def __init__(self, layer: StoredLayer, last: str) -> None:
-        self._layer, self._last, self._name, self._file = layer, last, f"{layer.name}.{last}", layer.file
+    def __init__(self, layer: StoredLayer, parameter: str) -> None:
+        self._layer, self._parameter = layer, parameter
+        self._name, self._file = f"{layer.name}.{parameter}", layer.file
         self._arrays: dict[str, Entry] = {}
 
     def entry(self) -> Entry:
@@ -69,7 +73,7 @@ class _StoredMatrix:
         inputs, group, span, transposed = self._arrays.pop("layout").read().tolist()
         if inputs < 1 or not 0 < group <= span < 2**31 or span % group or (group != 16 and group % WORD):
             raise self._error(f"has an impossible layout: {inputs} inputs, groups of {group}, and spans of {span}")
-        shape = self._layer.take(self._last, ("U8", "U32")).shape
+        shape = self._layer.take(self._parameter, ("U8", "U32")).shape
         if len(shape) not in (2, 3):
             raise self._error("has a layout, but its integers are misshapen")
         make = self._rotated(shape[0], inputs) if len(shape) == 2 else self._grouped(shape, inputs, group, span)
@@ -108,7 +112,7 @@ class _StoredMatrix:
         return functools.partial(GroupedWeight, inputs, group, span)
 
     def _take(self, field: str, shape: tuple[int, ...], *dtypes: str, needed: bool = True) -> bool:
-        part = _key(self._last, field)
+        part = _key(self._parameter, field)
         if needed or self._layer.has(part):
             self._arrays[field] = self._layer.shaped(self._layer.take(part, dtypes), shape, "its layout")
         return field in self._arrays

@@ -7,7 +7,7 @@ from typing import Any
 from paddlegen.errors import CheckpointError
 
 
-class Settings:
+class QuantizationSettings:
     """An object in the config file `where`, at the dotted `path`. A field that is null counts as missing."""
 
     def __init__(self, fields: Any, where: str, path: str = "quantization_config") -> None:
@@ -19,9 +19,9 @@ class Settings:
     def refusal(self, name: str, advice: str) -> CheckpointError:
         return CheckpointError(f"{self.where} has {self.fields.get(name)!r:.80} as its {self._path}.{name}, {advice}.")
 
-    def within(self, name: str) -> "Settings":
+    def within(self, name: str) -> "QuantizationSettings":
         """The object in a field, which is empty if the field is missing."""
-        return Settings(self.fields.get(name, {}), self.where, f"{self._path}.{repr(name)[1:-1]}")
+        return QuantizationSettings(self.fields.get(name, {}), self.where, f"{self._path}.{repr(name)[1:-1]}")
 
     def choice(self, name: str, allowed: Sequence[Any], default: Any = None) -> Any:
         value = self.fields.get(name, default)

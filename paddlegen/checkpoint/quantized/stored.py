@@ -101,7 +101,7 @@ def ceiling(count: int, size: int) -> int:
 
 
 def read_scales(entry: Entry) -> np.ndarray:
-    """In float32."""
+    """The scales in float32, checked to be finite."""
     stored = entry.read()
     if entry.dtype in EXPONENTS:
         scales = np.where(stored, stored.astype(np.uint32) << 23, np.uint32(1 << 22)).view(np.float32)

@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import Any, Generic, TypeVar
 
 from paddlegen._advice import advice
-from paddlegen.checkpoint.folder import staged
 from paddlegen.checkpoint.opening import FILE_OPTIONS, open_checkpoint
+from paddlegen.checkpoint.saving import staged
 from paddlegen.decoding.config import checks, stored
 from paddlegen.errors import CheckpointError, OptionError, UnknownOptionError
 from paddlegen.hub import ModelFiles
