@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 
-from paddlegen._names import meant
+from paddlegen import _names
 
 
 class PaddlegenError(Exception):
@@ -51,5 +51,5 @@ class PaddlegenWarning(UserWarning):
 
 def suggestion(name: str, known: Iterable[str]) -> str:
     """A sentence that offers the known name that was probably meant, or nothing where there is none."""
-    found = meant(name, known)
+    found = _names.meant(name, known)
     return f" Did you mean {found!r}?" if found else ""

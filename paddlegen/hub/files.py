@@ -9,9 +9,12 @@ from typing import Any
 from paddlegen.errors import CheckpointError, ModelNotFoundError, OptionError
 from paddlegen.hub.exports import MANIFESTS, export_advice, names_export
 from paddlegen.hub.reading import read_json
-from paddlegen.hub.repository import Repository
+from paddlegen.hub.repository import Repository, local_kind
 
 _HUB_NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
+# Other ways to write a hub name: as a page's address, or with a quantization type as llama.cpp and Ollama take it.
+_ADDRESS = re.compile(r"(?:https?://)?(?:huggingface|hf)\.co/([\w.-]+/[\w.-]+).*")
+_WITH_TYPE = re.compile(r"([\w.-]+/[\w.-]+):\w+")
 GGUF_SPLIT = re.compile(r"-\d{5}-of-(?P<count>\d{5})\.gguf$")
 
 
@@ -19,7 +22,7 @@ class ModelFiles:
     """The files of one model. A folder is only read; files on the hub are downloaded when first asked for.
 
     Readers use only `name`, `names`, `has`, `path`, `read_json` and `missing`. A subclass that presents something else
-    as such a folder, as a GGUF file or an adapter, replaces all of those.
+    as a folder, such as a GGUF file or an adapter, replaces all of those.
     """
 
     def __init__(
@@ -53,7 +56,7 @@ class ModelFiles:
             self._repository = Repository(given, revision or "main", cache_dir, local_files_only, token)
             self._names = self._repository.names_in(self._prefix, depth=0)
         else:
-            raise ModelNotFoundError(f"There is no {'file' if given.endswith('.gguf') else 'folder'} {given}.")
+            raise ModelNotFoundError(f"There is no {local_kind(given)} {given}.{_name_advice(given)}")
         if subfolder and not self._names:
             raise ModelNotFoundError(f"{given} has no files in a subfolder {subfolder!r}.")
 
@@ -103,6 +106,15 @@ class ModelFiles:
         """A sentence that lists the GGUF models, or nothing where there are none."""
         models = self.gguf_models()
         return f" Choose a GGUF file with gguf_file= or --gguf-file: {', '.join(models)}." if models else ""
+
+
+def _name_advice(given: str) -> str:
+    """A sentence for a hub name in a form that other tools take, or nothing for any other text."""
+    if not (found := _ADDRESS.fullmatch(given) or _WITH_TYPE.fullmatch(given)):
+        return ""
+    picks_file = re.search(r":\w+$|\.gguf\b", given)
+    file = ", and choose its file with gguf_file= or --gguf-file" if picks_file else ""
+    return f" For a model on the hub, give only its name, {found[1]}{file}."
 
 
 def _files_in(folder: Path) -> list[str]:

@@ -45,7 +45,9 @@ class Repository:
         self.names = _files_under(self._cached) if self._cached else set()
         if not self.names:
             at = "" if revision == "main" else f" at revision {revision!r}"
-            raise ModelNotFoundError(f"{name} is not a folder, it is not in the cache{at}, and {self.why_cached}.")
+            raise ModelNotFoundError(
+                f"{name} is not a {local_kind(name)}, it is not in the cache{at}, and {self.why_cached}."
+            )
 
     def names_in(self, prefix: str, depth: int) -> list[str]:
         """The files that lie `depth` folders below `prefix`, sorted and without the prefix."""
@@ -68,6 +70,11 @@ class Repository:
             with contextlib.suppress(Exception):
                 self._download(filename, revision=self._revision)
         return Path(path)
+
+
+def local_kind(name: str) -> str:
+    """What a model of this name would be on disk, for an error that says that it is not there."""
+    return "file" if name.endswith(".gguf") else "folder"
 
 
 def cached_snapshot(name: str, revision: str, cache_dir: str | os.PathLike[str] | None) -> Path | None:

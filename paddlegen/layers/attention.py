@@ -45,11 +45,8 @@ def _projections(
     """This rank's query, key and value parts, from three stored weights or from one fused [q | k | v] weight."""
     query_dim = 2 * head_dim if gated else head_dim
     sizes = [heads * query_dim, kv_heads * head_dim, kv_heads * head_dim]
-    runs = [
-        columns_of(share.heads, query_dim),
-        columns_of(share.kv_heads, head_dim),
-        columns_of(share.kv_heads, head_dim),
-    ]
+    kv_run = columns_of(share.kv_heads, head_dim)
+    runs = [columns_of(share.heads, query_dim), kv_run, kv_run]
     if len(names) == 3:
         return [Part(name, size, [run]) for name, size, run in zip(names, sizes, runs, strict=True)]
     starts = [0, sizes[0], sizes[0] + sizes[1]]

@@ -84,9 +84,8 @@ def _routed(
         raise OptionError(f"{len(names)} experts cannot be dealt to {axis.size} ranks. Leave out expert_parallel.")
     own = axis.share(len(names)) if expert_parallel else range(len(names))
     hidden = range(inner) if expert_parallel else axis.share(inner)
-    outputs, columns = (
-        (axis.share(width), range(inner)) if weights.gathers and not expert_parallel else (range(width), hidden)
-    )
+    splits_outputs = weights.gathers and not expert_parallel  # of `down`, whose inputs are split otherwise
+    outputs, columns = (axis.share(width), range(inner)) if splits_outputs else (range(width), hidden)
     ups, downs = [], []
     for gate, up, down in names[own.start : own.stop]:
         ups.append(weights.matrix([Part(gate, inner, [hidden]), Part(up, inner, [hidden])], width, gated=True))
@@ -96,10 +95,8 @@ def _routed(
 
     # As in GatheredLinear, no sum is split between ranks.
     first = ExpertLinear(weights.backend, ups, activation, top_k, own.start)
-    second, combine = (
-        ExpertLinear(weights.backend, downs, "identity", top_k, own.start),
-        Combine(weights.backend, top_k),
-    )
+    second = ExpertLinear(weights.backend, downs, "identity", top_k, own.start)
+    combine = Combine(weights.backend, top_k)
 
     def whole_experts(x: Tensor, routes: Tensor, residual: Tensor | None) -> Tensor:
         # Only the rank that has an expert gives a term for it, so this sum rounds nothing.

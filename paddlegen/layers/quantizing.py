@@ -15,14 +15,14 @@ class Quantizer(NamedTuple):
     """The default leaves the weights as they are. A backend that gets whole matrices rounds them to int8 by itself."""
 
     to_int4: bool = False
-    backend: Backend | None = None  # if it will get only shards, or nothing: its own `quantize` is then applied here
+    backend: Backend | None = None  # one whose int8 rounding is applied here, since it will not get whole matrices
 
     @property
     def is_on(self) -> bool:
         return self.to_int4 or bool(self.backend and self.backend.quantize)
 
     def apply(self, parts: Sequence[Weight], dtypes: Sequence[str], bits: int, gated: bool) -> Sequence[Weight]:
-        """The whole parts of one matrix. `bits` is how many of them `quantize="int4"` spends on this matrix."""
+        """The whole parts of one matrix. `bits` is what `quantize="int4"` spends on each of its weights."""
         if self.to_int4:
             return int4.quantize(parts, bits)
         if self.backend and self.backend.quantize:
