@@ -184,6 +184,22 @@ def test_the_token_goes_with_every_request(hub):
 
 
 @pytest.mark.parametrize(
+    ("given", "advice"),
+    [
+        (f"https://huggingface.co/{NAME}", f"only its name, {NAME}\\.$"),
+        (f"https://huggingface.co/{NAME}/blob/main/a.gguf", f"only its name, {NAME}, and .* gguf_file="),
+        (f"{NAME}:Q4_K_M", f"only its name, {NAME}, and .* gguf_file="),
+        (f"hf.co/{NAME}:Q4_K_M", f"only its name, {NAME}, and .* gguf_file="),
+        ("models/absent.gguf", "absent.gguf is not a file, "),
+        ("some/deep/folder", "There is no folder some/deep/folder\\.$"),
+    ],
+)
+def test_a_name_in_another_tools_form_gets_advice(hub, given, advice):
+    with pytest.raises(ModelNotFoundError, match=advice):
+        ModelFiles(given)
+
+
+@pytest.mark.parametrize(
     ("name", "revision", "failure", "message"),
     [
         ("team/other", None, None, "team/other is not a folder, .* the hub has no such model"),
@@ -260,19 +276,3 @@ def test_chat_and_serve_keep_a_cached_models_name(hub, tmp_path, monkeypatch):
     (tmp_path / f"{NAME}.manifest.json").write_text("{}")
     monkeypatch.chdir(tmp_path)
     assert export_or_name(NAME, {}, {}) == NAME
-
-
-@pytest.mark.parametrize(
-    ("given", "advice"),
-    [
-        (f"https://huggingface.co/{NAME}", f"only its name, {NAME}\\.$"),
-        (f"https://huggingface.co/{NAME}/blob/main/a.gguf", f"only its name, {NAME}, and .* gguf_file="),
-        (f"{NAME}:Q4_K_M", f"only its name, {NAME}, and .* gguf_file="),
-        (f"hf.co/{NAME}:Q4_K_M", f"only its name, {NAME}, and .* gguf_file="),
-        ("models/absent.gguf", "absent.gguf is not a file, "),
-        ("some/deep/folder", "There is no folder some/deep/folder\\.$"),
-    ],
-)
-def test_a_name_in_another_tools_form_gets_advice(hub, given, advice):
-    with pytest.raises(ModelNotFoundError, match=advice):
-        ModelFiles(given)

@@ -13,28 +13,20 @@ class DryBackend:
 
     def __init__(self) -> None:
         # Saving asks for one matrix's parts in turn, so only the latest matrix's are kept.
-        self._latest: dict[UnreadMatrix, Sequence[Weight]] = {}
+        self.latest: dict[UnreadMatrix, Sequence[Weight]] = {}
 
     def linear(self, *arguments: Any, **keywords: Any) -> "DryBackend":
         return self
 
     matrix = norm = route = experts = for_own_caches = linear_attention = linear
 
-    def unread(self, read: Callable[[], Sequence[Weight]], quantized: Sequence[bool]) -> "UnreadMatrix":
-        """A matrix whose parts `read` gives. `quantized` says which of them come as integers."""
-        return UnreadMatrix(read, quantized, self._latest)
-
 
 class UnreadMatrix:
-    """Stands for a `Matrix`, and reads its parts only when they are asked for."""
+    """Stands for a `Matrix`, whose parts `read` gives only when asked. `quantized` says which come as integers."""
 
-    def __init__(self, read: Callable[[], Sequence[Weight]], quantized: Sequence[bool], latest: dict[Any, Any]) -> None:
-        self._read, self.is_quantized, self._latest = read, quantized.__getitem__, latest
-
-    def linear(self, *arguments: Any, **keywords: Any) -> "UnreadMatrix":
-        return self
-
-    embedding = linear
+    def __init__(self, backend: DryBackend, read: Callable[[], Sequence[Weight]], quantized: Sequence[bool]) -> None:
+        self._read, self.is_quantized, self._latest = read, quantized.__getitem__, backend.latest
+        self.linear = self.embedding = backend.linear
 
     def held_part(self, index: int) -> Weight:
         if self not in self._latest:

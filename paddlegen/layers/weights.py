@@ -16,7 +16,7 @@ from paddlegen.backends.parts import Weight
 from paddlegen.checkpoint.source import Entry, Kind, Source
 from paddlegen.checkpoint.stacked import Stacked
 from paddlegen.errors import OptionError
-from paddlegen.layers.dry_run import DryBackend
+from paddlegen.layers.dry_run import DryBackend, UnreadMatrix
 from paddlegen.layers.inventory import Inventory
 from paddlegen.layers.quantizing import NO_QUANTIZER, Quantizer, narrowed
 from paddlegen.parallel.mesh import SINGLE, Mesh
@@ -165,9 +165,10 @@ class Weights:
         dtypes = [entry.dtype if exact else self._dtype or entry.dtype for entry in entries]
         bits = self._bits if kind == "linear" else int4.TABLE_BITS
         read_wholes = functools.partial(self._whole_parts, entries, dtypes, bits, gated, exact)
+        matrix: Any
         if self.is_dry_run:
             integers = [not exact and (self._quantizer.is_on or bool(each.quantized)) for each in entries]
-            matrix = self.backend.unread(read_wholes, integers)
+            matrix = UnreadMatrix(self.backend, read_wholes, integers)
         else:
             wholes = read_wholes()
             for index, (whole, entry) in enumerate(zip(wholes, entries, strict=True)):
