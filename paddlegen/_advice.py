@@ -49,6 +49,8 @@ _INSTEAD = {
         "tp_plan",
     ),
     "Choose the device with paddle.set_device, or pass parallel= to use several.": ("device", "device_map"),
+    "To stream text, call LLM.stream, or pass streamer= to a model's generate.": ("stream",),
+    "To bound the memory of an LLM, pass cache_bytes.": ("max_model_len", "gpu_memory_utilization"),
     "Pass quantize='int8' or 'int4'.": ("quantization_config", "load_in_8bit", "load_in_4bit"),
 }
 

@@ -328,12 +328,13 @@ def test_another_librarys_option_is_refused_with_what_to_do(one_llama, tiny, loa
         ("inputs", " Pass the prompt as the first argument, which for a model is input_ids."),
         ("encoder_repetition_penalty", " paddlegen has nothing of that kind."),
         ("top_h", " paddlegen has nothing of that kind."),
+        ("stream", " To stream text, call LLM.stream, or pass streamer= to a model's generate."),
+        ("max_model_len", " To bound the memory of an LLM, pass cache_bytes."),
         # Each of these looks like an option, but means something else.
         ("top_a", ""),
         ("min_time", ""),
         ("repetition_penalty_range", ""),
         ("best_of", ""),
-        ("stream", ""),
     ],
 )
 def test_a_hint_names_what_was_meant_or_nothing(one_llama, name, hint):
