@@ -11,6 +11,8 @@ import re
 import shutil
 import subprocess
 import sys
+import tempfile
+from pathlib import Path
 
 import paddlegen
 
@@ -43,9 +45,10 @@ def method(cls, name):
     return {"needs_instance": bound, "parameters": parameters(function)[bound:]}
 
 
-def load(folder, **options):
-    seq2seq = paddlegen.AutoConfig.from_pretrained(folder).is_encoder_decoder
-    auto = paddlegen.AutoModelForSeq2SeqLM if seq2seq else paddlegen.AutoModelForCausalLM
+def load(folder, hf=False, **options):
+    config, module = paddlegen.AutoConfig.from_pretrained(folder), paddlegen.hf if hf else paddlegen
+    kind = "ImageTextToText" if hasattr(config, "vision_config") else "CausalLM"
+    auto = getattr(module, "AutoModelFor" + ("Seq2SeqLM" if config.is_encoder_decoder else kind))
     return auto.from_pretrained(folder, **options)
 
 
@@ -69,16 +72,58 @@ def generate(model, call, stored):
     if "assistant_model" in options:
         options["assistant_model"] = load(stored / options["assistant_model"], backend=model.backend)
     if "llm" in call:
-        tokenizer = paddlegen.AutoTokenizer.from_pretrained(stored / call["model"])
-        with contextlib.closing(paddlegen.LLM(model, tokenizer=tokenizer)) as llm:
-            results = getattr(llm, call["llm"])(call["prompts"], **options)
-        texts = {name: [getattr(each, name) for each in results] for name in ("text", "token_ids", "finish_reason")}
-        return texts, [each.score for each in results]
+        auto = paddlegen.AutoProcessor if "picture" in call else paddlegen.AutoTokenizer
+        with contextlib.closing(paddlegen.LLM(model, tokenizer=auto.from_pretrained(stored / call["model"]))) as llm:
+            return _scored(llm, call) if call["llm"] == "score" else _written(llm, call, stored)
+    if "hf" in call:
+        return _as_in_transformers(model, call, paddlegen.hf.AutoTokenizer.from_pretrained(stored / call["model"]))
     output = model.generate(call["prompts"], **options, return_dict_in_generate=True)
     tokens = {"sequences": output.sequences.tolist(), "finish_reasons": output.finish_reasons}
     if "thoughts" in options:
         tokens["thoughts"] = output.thoughts.tolist()
     return tokens, output.sequence_scores.flatten().tolist()
+
+
+def _written(llm, call, stored):
+    prompts = call["prompts"]
+    if "picture" in call:
+        image = {"type": "image", "image": str(stored / call["picture"])}
+        prompts = [[turn | {"content": [image, {"type": "text", "text": turn["content"]}]}] for (turn,) in prompts]
+    results = getattr(llm, call["llm"])(prompts, **call["options"])
+    texts = {name: [getattr(each, name) for each in results] for name in ("text", "token_ids", "finish_reason")}
+    if call.get("parts"):
+        texts |= {name: [getattr(each, name) for each in results] for name in ("content", "reasoning")}
+        texts["tool_calls"] = [[[made.name, made.arguments] for made in each.tool_calls] for each in results]
+    return texts, [each.score for each in results]
+
+
+def _scored(llm, call):
+    results = llm.score(call["prompts"][0], call["continuations"])
+    tokens = {name: [getattr(each, name) for each in results] for name in ("token_ids", "is_greedy")}
+    return tokens, [number for each in results for number in (each.logprob, *each.token_logprobs)]
+
+
+def _as_in_transformers(model, call, tokenizer):
+    if call["hf"] == "pipeline":
+        results = paddlegen.hf.pipeline("text-generation", model, tokenizer=tokenizer)(
+            call["prompts"], **call["options"]
+        )
+        return {"text": [each["generated_text"] for (each,) in results]}, []
+    batch = tokenizer(call["prompts"], padding=True, padding_side="left", return_tensors="pd")
+    output = model.generate(**batch, **call["options"], return_dict_in_generate=True, output_scores=True)
+    return {"sequences": output.sequences.tolist()}, output.sequences_scores.tolist()
+
+
+def resume(folder, run):
+    """The text of a results file after `paddlegen generate --resume`."""
+    with tempfile.TemporaryDirectory() as scratch:
+        prompts, results = (Path(scratch, f"{name}.{run['ending']}") for name in ("prompts", "results"))
+        for path in (prompts, results):
+            path.write_bytes(run[path.stem].encode())
+        command = [*COMMAND, "generate", folder, "--input", prompts, "--output", results, "--resume", *run["flags"]]
+        process = subprocess.run(command, capture_output=True, text=True, timeout=120)
+        assert process.returncode == 0, process.stderr
+        return results.read_bytes().decode()
 
 
 def returned(stored):
@@ -89,8 +134,15 @@ def returned(stored):
     options = {"max_new_tokens": 2, "return_dict_in_generate": True}
     seq2seq = load(stored / "t5")
     with contextlib.closing(paddlegen.LLM(stored / "llama")) as llm:
-        completion = llm.generate("a", max_new_tokens=1)
+        completion, score = llm.generate("a", max_new_tokens=1), llm.score("a", "b")
+    hf = load(stored / "llama", hf=True)
+    with_pictures = stored / "paddleocr_vl"  # which the first release's record lacks
     return {
+        **({"processor": paddlegen.AutoProcessor.from_pretrained(with_pictures)} if with_pictures.exists() else {}),
+        "score": score,
+        "hf generate": hf.generate(ids, output_scores=True, output_logits=True, **traces, **options),
+        "hf beams": hf.generate(ids, num_beams=2, output_scores=True, **options),
+        "pipeline": paddlegen.hf.pipeline("text-generation", hf, tokenizer=llm.tokenizer),
         "forward": forward,
         "seq2seq forward": seq2seq(ids, labels=ids, use_cache=True, **traces),
         "encoder": seq2seq.get_encoder()(ids),

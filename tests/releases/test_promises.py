@@ -1,19 +1,23 @@
 """Programs written against a release keep working, and what it stored opens whole.
 
-Each folder here is a release, as tools/record_release.py found it. To mend a failure, change paddlegen, not the record.
+Each folder here is a release, as tools/record_release found it. To mend a failure, change paddlegen, not the record.
 """
 
+import functools
+import itertools
 import json
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
+from numpy.testing import assert_allclose
 
 import paddlegen
 from tests.releases import probes
 
 RELEASES = sorted(path.parent for path in Path(__file__).parent.glob("*/api.json"))
+FIRST = "d471085"  # named by its commit; the others have their versions
 POSITIONAL = ("POSITIONAL_ONLY", "POSITIONAL_OR_KEYWORD")
 VARIADIC = ("VAR_POSITIONAL", "VAR_KEYWORD")
 # A family stays registered for good, so the example gets a process of its own.
@@ -28,17 +32,27 @@ assert all(type(model) is family for model in models)
 print(json.dumps([probes.generate(model, call, release / "stored") for model in models]))
 """
 
-each_release = pytest.mark.parametrize("release", RELEASES, ids=lambda release: release.name)
 
-
+@functools.cache
 def read(release, part):
     return json.loads((release / f"{part}.json").read_text())
 
 
-def each_entry(part):
+def _marks(release, costly):
+    """Of the tests that start a process or open an export, the quick tier has only the first release's."""
+    return [pytest.mark.slow] * (costly and release.name != FIRST)
+
+
+def each_release(costly=False):
+    cases = [pytest.param(release, id=release.name, marks=_marks(release, costly)) for release in RELEASES]
+    return pytest.mark.parametrize("release", cases)
+
+
+def each_entry(part, costly=False, since_first=True):
     cases = [
-        pytest.param(release / "stored", name, entry, id=f"{release.name}-{name}")
+        pytest.param(release / "stored", name, entry, id=f"{release.name}-{name}", marks=_marks(release, costly))
         for release in RELEASES
+        if since_first or release.name != FIRST
         for name, entry in read(release, part).items()
     ]
     return pytest.mark.parametrize(("stored", "name", "recorded"), cases)
@@ -76,18 +90,21 @@ def broken_members(value, cls, recorded):
 
 
 def assert_fields(config, recorded):
-    # JSON has no tuples.
-    assert json.loads(json.dumps({name: getattr(config, name) for name in recorded})) == recorded
+    for name, old in recorded.items():
+        if isinstance(new := getattr(config, name), paddlegen.ModelConfig):
+            assert_fields(new, old)
+        else:
+            assert json.loads(json.dumps(new)) == old, name  # JSON has no tuples
 
 
 def assert_same_result(result, recorded):
     tokens, scores = result
     assert tokens == recorded["tokens"]
-    assert scores == pytest.approx(recorded["scores"], abs=probes.SCORE_BOUND)
+    assert scores == pytest.approx(recorded["scores"], abs=recorded.get("bound", probes.SCORE_BOUND))
 
 
-def test_the_first_release_is_among_the_records():
-    assert "d471085" in [release.name for release in RELEASES]
+def test_the_releases_are_among_the_records():
+    assert {FIRST, "0.2.0"} <= {release.name for release in RELEASES}
 
 
 @pytest.mark.parametrize(
@@ -116,15 +133,17 @@ def test_a_public_name_is_kept(stored, name, recorded):
     assert short in getattr(probes.find(module), "__all__", [short])
     if "parameters" in recorded:
         assert list(broken_parameters(recorded["parameters"], probes.parameters(value))) == []
+    if isinstance(recorded.get("methods"), str):  # the name of a class that had the same
+        recorded = recorded | {"methods": read(stored.parent, "api")[recorded["methods"]]["methods"]}
     if "bases" in recorded:
         assert [base for base in recorded["bases"] if not issubclass(value, probes.find(base))] == []
         assert list(broken_members(value, value, recorded)) == []
     if "defaults" in recorded:
-        assert_fields(value(), recorded["defaults"])
+        assert_fields(value(**recorded.get("needs", {})), recorded["defaults"])
         assert_fields(value(**recorded["defaults"]), recorded["defaults"])
 
 
-@each_release
+@each_release()
 def test_returned_objects_keep_their_fields_and_methods(release):
     found = probes.returned(release / "stored")
     for name, recorded in read(release, "returned").items():
@@ -135,7 +154,7 @@ def test_returned_objects_keep_their_fields_and_methods(release):
             assert list(value.keys())[: len(recorded["keys"])] == recorded["keys"], name
 
 
-@each_entry("commands")
+@each_entry("commands", costly=True)
 def test_a_command_keeps_its_arguments_and_flags(stored, name, recorded):
     found, count = probes.command_line(name), len(recorded["arguments"])
     assert len(found["arguments"]) >= count
@@ -151,31 +170,33 @@ def test_a_command_keeps_its_arguments_and_flags(stored, name, recorded):
         assert "required" not in new["notes"] or "required" in recorded["flags"][flag]["notes"], flag
 
 
-@each_release
+@each_release(costly=True)
 def test_the_server_keeps_its_routes_fields_and_metrics(release):
-    with probes.serving(release / "stored/llama") as port:
-        for recorded in read(release, "server"):
-            status, names = probes.ask(port, recorded["route"], recorded["body"])
-            assert status == recorded["status"], (recorded["route"], recorded["body"])
-            assert set(recorded["names"]) <= set(names), recorded["route"]
+    for model, exchanges in itertools.groupby(read(release, "server"), lambda each: each.get("model", "llama")):
+        with probes.serving(release / "stored" / model) as port:
+            for recorded in exchanges:
+                status, names = probes.ask(port, recorded["route"], recorded["body"])
+                assert status == recorded["status"], (recorded["route"], recorded["body"])
+                assert set(recorded["names"]) <= set(names), recorded["route"]
 
 
+@pytest.mark.filterwarnings("ignore:This processor has no bfloat16 products")
 @each_entry("calls")
 def test_a_seeded_call_gives_the_same_tokens(stored, name, recorded, backend):
     if recorded["load"].get("backend", backend) != backend:
         pytest.skip("recorded for the other backend")
-    model = probes.load(stored / recorded["model"], **recorded["load"] | {"backend": backend})
+    model = probes.load(stored / recorded["model"], "hf" in recorded, **recorded["load"] | {"backend": backend})
     assert_same_result(probes.generate(model, recorded, stored), recorded)
 
 
-@each_release
+@each_release()
 def test_the_mixin_example_runs_unchanged(release):
     names = {}
     exec((release / "mixin_example.txt").read_text(), names)
     assert (names["ids"].shape, names["scores"].shape) == ([2, 8], [2, 1])
 
 
-@each_release
+@each_release(costly=True)
 def test_the_family_example_runs_unchanged(release):
     recorded = read(release, "family_example")
     command = [sys.executable, "-c", RUN_FAMILY, str(release), json.dumps(recorded)]
@@ -194,6 +215,20 @@ def test_a_saved_model_opens_whole(stored, name, recorded):
     assert_fields(model.generation_config, recorded["options"])
 
 
+@each_entry("quantized", since_first=False)
+def test_a_quantized_folder_opens_whole(stored, name, recorded, backend):
+    # Dequantizing int8 takes a matrix product, whose last bits depend on the processor, so no checksum will do.
+    found, expected = (probes.load(stored / each, backend=backend).state_dict() for each in (name, recorded))
+    assert found.keys() == expected.keys()
+    for key, tensor in expected.items():
+        assert_allclose(found[key].numpy(), tensor.numpy(), rtol=0, atol=1e-5, err_msg=key)
+
+
+@each_entry("resumed", costly=True, since_first=False)
+def test_an_interrupted_run_is_resumed(stored, name, recorded):
+    assert probes.resume(stored / "llama", recorded) == recorded["finished"]
+
+
 @each_entry("generation_configs")
 def test_a_saved_generation_config_opens_whole(stored, name, recorded):
     config = paddlegen.GenerationConfig.from_pretrained(stored / f"options-{name}")
@@ -202,8 +237,13 @@ def test_a_saved_generation_config_opens_whole(stored, name, recorded):
     assert sorted(config.to_dict()) == recorded["set"]
 
 
-@each_entry("exports")
-def test_an_export_opens_and_gives_the_same_tokens(stored, name, recorded, tmp_path):
+@each_entry("exports", costly=True)
+def test_an_export_opens_and_gives_the_same_tokens(stored, name, recorded, tmp_path, request):
+    if name.startswith("native"):
+        request.getfixturevalue("on_a_cpu")
     exported = probes.open_export(stored / f"export-{name}.zip", tmp_path)
     assert_same_result(probes.generate(exported, recorded, stored), recorded)
-    assert exported.tokenizer.get_vocab() == paddlegen.AutoTokenizer.from_pretrained(stored / "llama").get_vocab()
+    if "stepped" in recorded:
+        assert_same_result(probes.generate(exported, recorded["stepped"], stored), recorded["stepped"])
+    if recorded["model"] == "llama":
+        assert exported.tokenizer.get_vocab() == paddlegen.AutoTokenizer.from_pretrained(stored / "llama").get_vocab()
