@@ -87,6 +87,10 @@ class Hooks:
             for name, value in model_kwargs.items()
             if name in names and name not in (*CACHE_KEYS, "use_cache")
         }
+        positions = inspect.signature(self.forward).parameters.get("position_ids")  # type: ignore[attr-defined]
+        if positions is not None and positions.default is positions.empty and "position_ids" not in inputs:
+            # Only a padded batch comes with positions, but this `forward` cannot do without them.
+            inputs["position_ids"] = paddle.ones_like(input_ids).cumsum(1) - 1
         if "encoder_output" in inputs and "decoder_input_ids" in names:
             return {names[0]: None, **inputs, "decoder_input_ids": input_ids}
         return {
