@@ -1,8 +1,5 @@
-"""The rows and columns of docs/features.md. Run under the launcher, it tries one of the sharded columns."""
+"""The options in the first table of docs/features.md, and how to try one on a model."""
 
-import json
-import sys
-from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
@@ -18,7 +15,6 @@ from tests.support.tiny_vision import IMAGE_TOKEN
 
 PROMPTS = [[1, 310, 402, 310, 402, 355, 310], [1, 470], [1, 333, 512, 290]]
 SPEED_ONLY = ("use_cache", "prompt_lookup_num_tokens", "assistant_model", "streamer", "inputs_embeds")
-SHARDED = {"tensor": {"tensor": 2}, "pipeline": {"pipeline": 2}, "sequence": {"sequence": 2}}
 
 
 def lower_odd_tokens(input_ids, logits):
@@ -57,7 +53,7 @@ def features(folder):
         "`use_cache` off": {"use_cache": False},
         "`prompt_lookup_num_tokens`": {"prompt_lookup_num_tokens": 3},
         "`assistant_model`": {"assistant_model": load_model(folder)},
-        "`thoughts`": {"thoughts": paddlegen.ThoughtConfig(), "seed": 3},
+        "`thoughts`": {"thoughts": paddlegen.ThoughtConfig(n_ahead=5), "seed": 3},
     }
 
 
@@ -140,13 +136,3 @@ def attempt(run, *arguments):
         return run(*arguments)
     except PaddlegenError as error:
         return str(error)
-
-
-if __name__ == "__main__":
-    way, place, results = sys.argv[1:]
-    mesh = paddlegen.init_parallel(**SHARDED[way])
-    sharded = load(place, parallel=mesh)
-    cells = {
-        name: attempt(generate, sharded, PROMPTS, options | common(place)) for name, options in features(place).items()
-    }
-    Path(results, f"{mesh.rank}.json").write_text(json.dumps(cells))
