@@ -1,4 +1,4 @@
-"""Pad rows of token ids, and return them as lists, NumPy arrays or Paddle tensors."""
+"""Rows of token ids as a tokenizer takes and returns them: lists, NumPy arrays or Paddle tensors."""
 
 import re
 from collections.abc import Mapping
@@ -24,11 +24,6 @@ class BatchEncoding(dict[str, Any]):
         place = re.sub("^cuda", "gpu", device) if isinstance(device, str) else device
         self.update({name: x.to(place) for name, x in self.items() if hasattr(x, "place")})
         return self
-
-
-def padded(rows: list[list[int]], width: int, filler: int, side: str) -> list[list[int]]:
-    fillers = [[filler] * (width - len(row)) for row in rows]
-    return [fill + row if side == "left" else row + fill for row, fill in zip(rows, fillers, strict=True)]
 
 
 def read_fields(encoded: Any) -> tuple[dict[str, Any], bool, str | None]:

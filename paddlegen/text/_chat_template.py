@@ -1,4 +1,4 @@
-"""Find a checkpoint's chat template, and render conversations with it in Jinja's sandbox."""
+"""Choose a chat template, and render conversations with it in Jinja's sandbox."""
 
 import dataclasses
 import datetime
@@ -15,68 +15,15 @@ import jinja2.sandbox
 
 from paddlegen._warnings import warn
 from paddlegen.errors import CheckpointError, InputError, OptionError, PaddlegenError, suggestion
-from paddlegen.hub import ModelFiles
-from paddlegen.text._files import read_text
 
 Message = Mapping[str, Any]
 Templates = str | dict[str, str] | None
 
-FILES = ("chat_template.jinja", "chat_template.json")
 TOOL_ROLES = ("tool", "ipython", "function")
 _THOUGHT_FIELDS = ("reasoning_content", "thinking", "reasoning")
 _ANSWER_FIELDS = {"content", *_THOUGHT_FIELDS}
-_PADDLENLP_PARTS = {"system", "conversation", "query"}
 # Marks where the last message ends, for continue_final_message. No template treats a private-use character specially.
 _END_MARK = "\U000f7a31"
-
-
-def read_chat_template(files: ModelFiles, in_config: Any) -> Templates:
-    """The chat template, or several by name. A template file overrides `in_config`, tokenizer_config.json's field."""
-    if files.has("chat_template.jinja"):
-        default = read_text(files.path("chat_template.jinja"), CheckpointError)
-        for_tools = "additional_chat_templates/tool_use.jinja"
-        if files.has(for_tools):
-            return {"default": default, "tool_use": read_text(files.path(for_tools), CheckpointError)}
-        return default
-    filename, value = "tokenizer_config.json", in_config
-    if files.has("chat_template.json"):
-        filename, value = "chat_template.json", files.read_json("chat_template.json")
-        value = value.get("chat_template", value)
-    try:
-        return _as_templates(value)
-    except (AttributeError, LookupError, TypeError) as error:
-        raise CheckpointError(
-            f"{files.path(filename)}: a chat template must be text, or a list of objects with a name and a template."
-        ) from error
-
-
-def _as_templates(value: Any) -> Templates:
-    if not value or isinstance(value, str):
-        return value or None
-    if isinstance(value, dict) and value.keys() <= _PADDLENLP_PARTS:
-        return _from_paddlenlp(value)
-    named = value if isinstance(value, dict) else {entry["name"]: entry["template"] for entry in value}
-    if not all(isinstance(template, str) for template in named.values()):
-        raise TypeError("a template that is not text")
-    return named
-
-
-def _from_paddlenlp(parts: dict[str, Any]) -> str:
-    """Joins PaddleNLP's legacy templates into one: `system`, `conversation` (a past round) and `query` (the last)."""
-    past = "".join(parts.get("conversation") or ["{{ raise_exception('it has no form for past rounds') }}"])
-    # The empty expressions keep Jinja from trimming the parts' spaces and line breaks next to our own tags.
-    system, past, query = (
-        "{{ '' }}" + part + "{{ '' }}"
-        for part in (parts.get("system") or "", past, parts.get("query") or "{{ query }}")
-    )
-    return (
-        "{% set is_training = false %}" + system + "{% for round in messages | batch(2) %}"
-        "{% if round | map(attribute='role') | list not in (['user'], ['user', 'assistant']) %}"
-        "{{ raise_exception('it takes only user and assistant messages, in turns') }}{% endif %}"
-        "{% set index, length, is_first, is_last = loop.index0, loop.length, loop.first, false %}"
-        "{% if round | length == 2 %}{% set user, bot = round[0].content, round[1].content %}" + past + "{% else %}"
-        "{% set query = round[0].content %}" + query + "{% endif %}{% endfor %}"
-    )
 
 
 def choose(templates: Templates, wanted: str | None, has_tools: bool, source: str) -> str:
@@ -98,6 +45,11 @@ def check_variables(template: str, variables: Mapping[str, Any]) -> None:
         if name not in template:
             hint = suggestion(name, ["add_generation_prompt", "continue_final_message", "return_tensors", "tokenize"])
             warn(f"The chat template does not use {name!r}.{hint}")
+
+
+def is_batch(conversation: Any) -> bool:
+    """Whether this is a list of conversations, and not of messages."""
+    return isinstance(conversation, list | tuple) and bool(conversation) and isinstance(conversation[0], list | tuple)
 
 
 def check_messages(messages: Any) -> list[dict[str, Any]]:
@@ -153,6 +105,15 @@ def render(template: str, messages: Sequence[Message], continue_final_message: b
     if not mark:
         raise InputError("The chat template leaves out the last message, so it cannot be continued.")
     return before if after.startswith(" ") else before.rstrip()
+
+
+def render_sample(template: str, messages: Sequence[Message], tools: list[Any] | None = None) -> str:
+    """Renders a made-up conversation, to learn what the template can show. If it fails, the text is empty."""
+    variables = {"bos_token": "", "eos_token": "", "tools": tools, "documents": None, "add_generation_prompt": False}
+    try:
+        return render(template, messages, False, variables)
+    except PaddlegenError:
+        return ""
 
 
 def _render(template: str, messages: Sequence[Message], variables: dict[str, Any]) -> str:

@@ -41,7 +41,7 @@ _NORMAL, _UNKNOWN, _CONTROL, _USER_DEFINED = 1, 2, 3, 4
 _UNIGRAM, _BPE = 1, 2
 
 
-class _Piece(NamedTuple):
+class _SentencePiece(NamedTuple):
     text: str
     score: float
     kind: int
@@ -55,7 +55,7 @@ def from_sentencepiece(path: Path, appended: list[str], add_prefix_space: bool |
     """
     pieces, trainer, rules = _read(path)
     known = {piece.text for piece in pieces}
-    pieces += [_Piece(text, 0.0, _CONTROL) for text in appended if text not in known]
+    pieces += [_SentencePiece(text, 0.0, _CONTROL) for text in appended if text not in known]
     if trainer.model_type not in (_UNIGRAM, _BPE) or trainer.treat_whitespace_as_suffix:
         raise CheckpointError(f"{path} is a word, character or suffix model. Only unigram and BPE ones are supported.")
     prefixed = rules.add_dummy_prefix and add_prefix_space is not False
@@ -100,7 +100,7 @@ def _replace(pattern: str, content: str, kind: str = "Regex") -> Spec:
     return {"type": "Replace", "pattern": {kind: pattern}, "content": content}
 
 
-def _model(pieces: list[_Piece], trainer: Any, has_symbols: bool) -> Spec:
+def _model(pieces: list[_SentencePiece], trainer: Any, has_symbols: bool) -> Spec:
     unknown = [piece.kind for piece in pieces].index(_UNKNOWN)
     if trainer.model_type == _UNIGRAM:
         vocab = [[piece.text, piece.score] for piece in pieces]
@@ -117,12 +117,12 @@ def _model(pieces: list[_Piece], trainer: Any, has_symbols: bool) -> Spec:
     }
 
 
-def _read(path: Path) -> tuple[list[_Piece], Any, Any]:
+def _read(path: Path) -> tuple[list[_SentencePiece], Any, Any]:
     """The model's pieces, its TrainerSpec and its NormalizerSpec."""
     data = read_bytes(path)
     try:
         model = _message_classes()["ModelProto"].FromString(data)
-        pieces = [_Piece(entry.piece.decode(), entry.score, entry.type) for entry in model.pieces]
+        pieces = [_SentencePiece(entry.piece.decode(), entry.score, entry.type) for entry in model.pieces]
         # A file that is cut off between two pieces still parses, but lacks the two specs, which come last.
         if not (model.HasField("trainer_spec") and model.HasField("normalizer_spec")):
             raise DecodeError("no trainer or normalizer spec")

@@ -10,13 +10,13 @@ from paddlegen.checkpoint.opening import open_checkpoint
 from paddlegen.errors import CheckpointError, PaddlegenError, PaddlegenWarning
 from paddlegen.hub import ModelFiles
 from paddlegen.text import _byte_level
-from paddlegen.text._chat_template import read_chat_template
 from paddlegen.text._families import FAMILIES, family_name
 from paddlegen.text._gguf import from_gguf
 from paddlegen.text._sentencepiece import from_sentencepiece
 from paddlegen.text._settings import check_overrides, read_settings
 from paddlegen.text._spec import Spec
 from paddlegen.text._special_tokens import add_tokens, frame_texts, sentinels_of
+from paddlegen.text._template_files import read_chat_template
 from paddlegen.text.tokenizer import Tokenizer
 
 _MODEL_FILES = ("tokenizer.model", "spiece.model", "sentencepiece.bpe.model")

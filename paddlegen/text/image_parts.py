@@ -27,7 +27,7 @@ def take_images(messages: Any) -> tuple[list[dict[str, Any]], list[Any]]:
         if not isinstance(parts, list) or (message["role"] in TOOL_ROLES and not any(map(_is_image, parts))):
             continue
         for part in parts:
-            if not _is_image(part) and not _is_text(part):
+            if not _is_image(part) and not is_text_part(part):
                 raise InputError(
                     f'Each part of message {number} must be {{"type": "text", "text": ...}} or '
                     f'{{"type": "image", "image": ...}}, not {part!r:.60}.'
@@ -61,7 +61,7 @@ def _is_image(part: Any) -> bool:
     return isinstance(part, Mapping) and part.get("type") in ("image", "image_url")
 
 
-def _is_text(part: Any) -> bool:
+def is_text_part(part: Any) -> bool:
     return isinstance(part, Mapping) and part.get("type") == "text" and isinstance(part.get("text"), str)
 
 

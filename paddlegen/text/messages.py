@@ -5,9 +5,9 @@ import json
 from collections.abc import Mapping
 from typing import Any
 
-from paddlegen.errors import InputError, PaddlegenError
+from paddlegen.errors import InputError
 from paddlegen.text import _chat_template
-from paddlegen.text.image_parts import IMAGE_MARK, parts_of
+from paddlegen.text.image_parts import IMAGE_MARK, is_text_part, parts_of
 
 _PROBE = "probe7351"
 _SPEAKERS = ("system", "user", "assistant")
@@ -39,7 +39,7 @@ def normalize(messages: Any, template: str | None = None) -> list[dict[str, Any]
 
 
 def for_template(messages: list[dict[str, Any]], template: str) -> list[dict[str, Any]]:
-    """Makes parts of each text that marks images, and of all texts if the template would drop them, as some do."""
+    """Turns a text into a list of parts where it marks images, or where the template renders only parts."""
     dropped = {role for role in _SPEAKERS if not _shows(template, role, "text") and _shows(template, role, "parts")}
     return [
         message | {"content": parts_of(text)}
@@ -50,10 +50,7 @@ def for_template(messages: list[dict[str, Any]], template: str) -> list[dict[str
 
 
 def is_text_parts(content: Any) -> bool:
-    return isinstance(content, list) and all(
-        isinstance(part, Mapping) and part.get("type") == "text" and isinstance(part.get("text"), str)
-        for part in content
-    )
+    return isinstance(content, list) and all(map(is_text_part, content))
 
 
 def _content(content: Any, role: str, template: str | None, number: int) -> Any:
@@ -101,10 +98,6 @@ def _shows(template: str, role: str, form: str) -> bool:
         call = {"id": "call00001", "type": "function", "function": {"name": "f", "arguments": {}}}
         message |= {"name": "f", "tool_call_id": call["id"]}
         conversation.insert(1, {"role": "assistant", "content": "", "tool_calls": [call]})
-    variables = {"bos_token": "", "eos_token": "", "tools": None, "documents": None, "add_generation_prompt": False}
-    try:
-        text = _chat_template.render(template, conversation, False, variables)
-    except PaddlegenError:
-        return False
+    text = _chat_template.render_sample(template, conversation)
     # A template that expects text prints the list of parts itself, quotes and all.
     return _PROBE in text and not (form == "parts" and (f"'{_PROBE}'" in text or f': "{_PROBE}"}}' in text))

@@ -8,13 +8,13 @@ from typing import Any
 import numpy as np
 
 from paddlegen import _paddle
-from paddlegen.checkpoint.folder import staged
 from paddlegen.checkpoint.opening import FILE_OPTIONS, open_checkpoint
 from paddlegen.errors import InputError, OptionError
 from paddlegen.images.auto import image_processor_of, save_image_processor
 from paddlegen.images.processing import ImageProcessor
 from paddlegen.text._batch import BatchEncoding
-from paddlegen.text._chat_template import choose
+from paddlegen.text._chat_template import choose, is_batch
+from paddlegen.text._saving import save_files, tokenizer_files
 from paddlegen.text._settings import check_overrides
 from paddlegen.text.auto import tokenizer_of
 from paddlegen.text.image_parts import take_images
@@ -63,7 +63,7 @@ class Processor:
 
         With `tokenize` it reads the images of the messages' parts, and with `return_dict` gives all the model's inputs.
         """
-        several = isinstance(conversation, list | tuple) and conversation and isinstance(conversation[0], list | tuple)
+        several = is_batch(conversation)
         tokenizing = {name: options.pop(name) for name in _TOKENIZING if name in options}
         tokenizing |= options.pop("processor_kwargs", None) or {}
         tokenizer, has_tools = self.tokenizer, options.get("tools") is not None
@@ -79,10 +79,10 @@ class Processor:
 
     def save_pretrained(self, folder: str | os.PathLike[str]) -> None:
         """Writes files that transformers loads too. Its processors want the image token, and the template by itself."""
-        self.tokenizer._save(folder, {"image_token": self.image_token})
+        texts = tokenizer_files(self.tokenizer, image_token=self.image_token)
         if isinstance(self.tokenizer.chat_template, str):
-            with staged(folder) as stage:
-                (stage / "chat_template.jinja").write_text(self.tokenizer.chat_template, encoding="utf-8")
+            texts["chat_template.jinja"] = self.tokenizer.chat_template
+        save_files(texts, folder)
         save_image_processor(self.image_processor, folder)
 
 

@@ -18,9 +18,9 @@ _OWN_ROLES = ("system", "developer", "assistant")  # whose text the program or t
 class PromptKind(enum.Enum):
     """What a prompt is, which decides how the tokens after it are read."""
 
-    TEXT = enum.auto()  # they continue it
-    CHAT = enum.auto()  # they are a new message
-    CONTINUED_CHAT = enum.auto()  # they continue its last message
+    TEXT = enum.auto()  # the new tokens continue it
+    CHAT = enum.auto()  # the new tokens are a new message
+    CONTINUED_CHAT = enum.auto()  # the new tokens continue its last message
 
     @classmethod
     def of(cls, chat: bool, continued: bool = False) -> "PromptKind":
@@ -80,7 +80,7 @@ def _check_roles(messages: list[dict[str, Any]], template: str) -> None:
             raise InputError(f"The chat template knows no role {role!r:.60}.{suggestion(role.lower(), _ROLES)}")
         for message in messages:
             if message["role"] == role:
-                message["role"] = "system"  # for which it is OpenAI's newer name
+                message["role"] = "system"  # "developer" is OpenAI's newer name for it
 
 
 def _not_empty(ids: list[int]) -> list[int]:

@@ -14,7 +14,7 @@ class Marks(NamedTuple):
     close: str
 
 
-# The first of each that a tokenizer or its chat template knows is the model's.
+# In each table, the model's marks are the first that its chat template or its tokenizer knows.
 THOUGHTS = (
     Marks("<think>", "</think>"),  # Qwen, DeepSeek, ERNIE, Granite 3.3, SmolLM3
     Marks("[THINK]", "[/THINK]"),  # Mistral
@@ -25,7 +25,7 @@ RESPONSES = (
     Marks("<response>", "</response>"),  # ERNIE, Granite 3.3
     Marks("<|START_RESPONSE|>", "<|END_RESPONSE|>"),  # Command-R
 )
-_TAIL_TOKENS = 16  # hold a mark and the white space after it
+_TAIL_TOKENS = 16  # enough for a mark and the white space after it
 
 
 class Phase(enum.Enum):

@@ -1,4 +1,4 @@
-"""The text of new tokens, up to the first stop string. The stop check, streamers and `LLM` all read tokens so."""
+"""The text of new tokens, up to the first stop string. The stop check, streamers and `LLM` all use it."""
 
 import itertools
 from collections.abc import Collection, Iterable, Sequence

@@ -1,15 +1,15 @@
 """The tokenizer: text to token ids and back, with the API of transformers and PaddleNLP."""
 
-import json
 import operator
 import os
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 
 from paddlegen.errors import InputError, OptionError
 from paddlegen.text import _chat_template
-from paddlegen.text._batch import BatchEncoding, batch_of, padded, read_fields
+from paddlegen.text._batch import BatchEncoding, batch_of, read_fields
+from paddlegen.text._padding import Padding, truncates
+from paddlegen.text._saving import save_files, tokenizer_files
 from paddlegen.text._settings import check_overrides
 from paddlegen.text._spec import Spec, compile_spec, encode, spec_json
 from paddlegen.text.function_schema import tool_schemas
@@ -17,8 +17,6 @@ from paddlegen.text.function_schema import tool_schemas
 # What transformers writes as model_max_length where there is no limit.
 _UNLIMITED = int(1e30)
 _LOOSE_SPACES = (" .", " ?", " !", " ,", " ' ", " n't", " 'm", " 's", " 've", " 're")
-_PADDING = {False: None, None: None, "do_not_pad": None, True: "longest", "longest": "longest", "max_length": "fixed"}
-_TRUNCATION = {False: False, "do_not_truncate": False, True: True, "longest_first": True, "only_first": True}
 
 
 class _SpecialToken:
@@ -131,15 +129,9 @@ class Tokenizer:
         if not isinstance(texts, list | tuple) or not texts:
             raise InputError(f"The tokenizer takes a text or a list of texts, not {text!r:.60}.")
         check_overrides({"truncation_side": self.truncation_side})
-        pads = self._padding(padding, max_length, pad_to_multiple_of, padding_side)
-        if truncation is None:
-            truncation = max_length is not None and not pads
-        truncates = _strategy("truncation", truncation, _TRUNCATION)
-        if max_length is not None and not truncates and pads != "fixed":
-            raise OptionError('max_length needs truncation=True or padding="max_length".')
-        limit = (max_length or self.model_max_length) if truncates else _UNLIMITED
-        rows = [self._encode(one, add_special_tokens, limit) for one in texts]
-        fields = self._padded({"input_ids": rows}, pads, max_length, pad_to_multiple_of, padding_side)
+        pads = Padding(self, padding, max_length, pad_to_multiple_of, padding_side)
+        limit = (max_length or self.model_max_length) if truncates(truncation, max_length, pads) else _UNLIMITED
+        fields = pads.apply({"input_ids": [self._encode(one, add_special_tokens, limit) for one in texts]})
         return batch_of(fields, isinstance(text, str), return_attention_mask, return_tensors)
 
     def pad(
@@ -153,10 +145,9 @@ class Tokenizer:
         return_tensors: str | None = None,
     ) -> BatchEncoding:
         """Pads what is encoded already: a dict with `input_ids`, or a list of such dicts. It truncates nothing."""
-        pads = self._padding(padding, max_length, pad_to_multiple_of, padding_side)
+        pads = Padding(self, padding, max_length, pad_to_multiple_of, padding_side)
         fields, single, given_as = read_fields(encoded_inputs)
-        fields = self._padded(fields, pads, max_length, pad_to_multiple_of, padding_side)
-        return batch_of(fields, single, return_attention_mask is not False, return_tensors or given_as)
+        return batch_of(pads.apply(fields), single, return_attention_mask is not False, return_tensors or given_as)
 
     def encode(self, text: str, add_special_tokens: bool = True, **options: Any) -> Any:
         """The `input_ids` of `tokenizer(text, **options)`."""
@@ -222,8 +213,7 @@ class Tokenizer:
         def render(messages: Any) -> str:
             return _chat_template.render(template, messages, continue_final_message, variables)
 
-        several = isinstance(conversation, list | tuple) and conversation and isinstance(conversation[0], list | tuple)
-        text = [render(messages) for messages in conversation] if several else render(conversation)
+        text = list(map(render, conversation)) if _chat_template.is_batch(conversation) else render(conversation)
         if not tokenize:
             return text
         # The template writes its own special tokens, including BOS, so none are added here.
@@ -240,31 +230,7 @@ class Tokenizer:
 
     def save_pretrained(self, folder: str | os.PathLike[str]) -> None:
         """Writes tokenizer.json and tokenizer_config.json, which transformers loads too."""
-        self._save(folder, {})
-
-    def _save(self, folder: str | os.PathLike[str], further_settings: dict[str, Any]) -> None:
-        templates: Any = self.chat_template
-        if isinstance(templates, dict):
-            templates = [{"name": name, "template": template} for name, template in templates.items()]
-        kept = ["model_max_length", "padding_side", "truncation_side", "clean_up_tokenization_spaces"]
-        config = {
-            "tokenizer_class": "PreTrainedTokenizerFast",
-            "added_tokens_decoder": {},
-            "additional_special_tokens": self.additional_special_tokens,
-            "chat_template": templates,
-            **self._special_tokens,
-            **{name: getattr(self, name) for name in kept},
-            **further_settings,
-        }
-        texts = {"tokenizer.json": self._spec_json, "tokenizer_config.json": json.dumps(config, indent=2)}
-        Path(folder).mkdir(parents=True, exist_ok=True)
-        for name, text in texts.items():
-            # Write, then rename: writing in place could leave a partial file, or follow a symlink into the hub cache.
-            draft = Path(folder, f"{name}.partial")
-            draft.write_text(text, encoding="utf-8")
-            draft.replace(Path(folder, name))
-        for overriding in _chat_template.FILES:
-            Path(folder, overriding).unlink(missing_ok=True)
+        save_files(tokenizer_files(self), folder)
 
     def _encode(self, text: Any, add_special_tokens: bool, limit: int) -> list[int]:
         if not isinstance(text, str):
@@ -283,48 +249,6 @@ class Tokenizer:
         whole, body = self.encode(text), self.encode(text, add_special_tokens=False)
         start = next(start for start in range(len(whole) + 1) if whole[start : start + len(body)] == body)
         return whole[:start], body, whole[start + len(body) :]
-
-    def _padding(self, padding: Any, max_length: Any, multiple: Any, side: str | None) -> str | None:
-        """Checks the options of padding, and returns "longest", "fixed" or None."""
-        check_overrides({"padding_side": side or self.padding_side})
-        for name, count in [("max_length", max_length), ("pad_to_multiple_of", multiple)]:
-            if count is not None and (not hasattr(count, "__index__") or count < 1):
-                raise OptionError(f"{name} must be a whole number above 0, not {count!r}.")
-        pads = _strategy("padding", padding, _PADDING)
-        if multiple and not pads:
-            raise OptionError("pad_to_multiple_of needs padding=True.")
-        if pads == "fixed" and (max_length or self.model_max_length) >= 2**31:
-            raise OptionError(f'padding="max_length" needs max_length, because {self.name_or_path} states none.')
-        return pads
-
-    def _padded(
-        self, fields: dict[str, Any], pads: str | None, max_length: int | None, multiple: int | None, side: str | None
-    ) -> dict[str, Any]:
-        rows = fields["input_ids"]
-        fields = fields | {"attention_mask": fields.get("attention_mask") or [[1] * len(row) for row in rows]}
-        if not pads:
-            return fields
-        width = (max_length or self.model_max_length) if pads == "fixed" else max(map(len, rows))
-        width += -width % (multiple or 1)
-        fillers = {"input_ids": self._filler(), "attention_mask": 0, "token_type_ids": 0, "special_tokens_mask": 1}
-        return {
-            name: padded(values, width, fillers[name], side or self.padding_side) if name in fillers else values
-            for name, values in fields.items()
-        }
-
-    def _filler(self) -> int:
-        # The attention mask hides padding, so a tokenizer without a pad token (GPT-2's) can pad with EOS.
-        for index in (self.pad_token_id, self.eos_token_id):
-            if index is not None:
-                return index
-        raise OptionError(f"{self.name_or_path} has no token to pad with. Set tokenizer.pad_token.")
-
-
-def _strategy(name: str, value: Any, known: dict[Any, Any]) -> Any:
-    if not isinstance(value, bool | str | None) or value not in known:
-        words = ", ".join(repr(word) for word in known if isinstance(word, str))
-        raise OptionError(f"{name} must be True, False or one of {words}, not {value!r}.")
-    return known[value]
 
 
 def _plain(value: Any) -> Any:

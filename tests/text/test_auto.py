@@ -57,6 +57,14 @@ def test_padding_and_truncation_stored_in_tokenizer_json_do_not_apply(llama_fold
     assert AutoTokenizer.from_pretrained(tmp_path)(cases.TEXTS) == original(cases.TEXTS)
 
 
+def test_a_tokenizer_is_saved_under_the_home_folder_as_a_model_is(llama_folder, tmp_path, monkeypatch):
+    tokenizer = AutoTokenizer.from_pretrained(llama_folder())
+    monkeypatch.setenv("HOME", str(tmp_path / "home"))
+    monkeypatch.chdir(tmp_path)
+    tokenizer.save_pretrained("~/saved")
+    assert AutoTokenizer.from_pretrained(tmp_path / "home" / "saved")(cases.TEXTS) == tokenizer(cases.TEXTS)
+
+
 def test_added_tokens_that_leave_a_gap_are_refused(llama_folder, tmp_path):
     AutoTokenizer.from_pretrained(llama_folder()).save_pretrained(tmp_path)
     spec = json.loads((tmp_path / "tokenizer.json").read_text())

@@ -5,11 +5,10 @@ import json
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
+from paddlegen.text._chat_template import Message
 from paddlegen.text.tools.definitions import Tool
 from paddlegen.text.tools.formats import XML_END, XML_KEY, XML_VALUE_END, ToolFormat
 from paddlegen.text.tools.patterns import fill
-
-Message = Mapping[str, Any]
 
 
 def with_description(

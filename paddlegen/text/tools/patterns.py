@@ -23,7 +23,7 @@ _WORD = re.compile(r'"[^"]*"|\s+|[{}\[\],:«»]|[^\s"{}\[\],:«»]+')
 
 
 @dataclass(frozen=True)
-class Layout:
+class FormatLayout:
     """A format's words, cut where the parser and the grammar change state."""
 
     triggers: tuple[Words, ...]
@@ -34,9 +34,9 @@ class Layout:
 
 
 @functools.cache
-def layout_of(form: ToolFormat) -> Layout:
+def layout_of(form: ToolFormat) -> FormatLayout:
     head, tail = form.call.split("$arguments")
-    return Layout(
+    return FormatLayout(
         triggers=tuple(_trimmed(split(trigger, form.marks)) for trigger in form.triggers),
         first_head=split(form.opening + head, form.marks),
         next_head=None if form.separator is None else split(form.separator + head, form.marks),

@@ -1,12 +1,9 @@
 """Finds out what a chat template can do with tools, by rendering a sample conversation."""
 
 import functools
-from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
-from paddlegen.errors import InputError
-from paddlegen.text import _chat_template
+from paddlegen.text._chat_template import render_sample
 from paddlegen.text.tools.calls import ToolCall
 from paddlegen.text.tools.definitions import check_tools
 from paddlegen.text.tools.formats import FORMATS, ToolFormat
@@ -39,13 +36,7 @@ class Abilities:
 
 @functools.lru_cache(maxsize=32)
 def abilities_of(template: str, with_tools: bool = True) -> Abilities:
-    def render(messages: Sequence[dict[str, Any]]) -> str:
-        variables = {"tools": [_TOOL] if with_tools else None, "documents": None, "bos_token": "", "eos_token": ""}
-        try:
-            return _chat_template.render(template, messages, False, {**variables, "add_generation_prompt": False})
-        except InputError:
-            return ""
-
+    render = functools.partial(render_sample, template, tools=[_TOOL] if with_tools else None)
     call = render([_QUESTION, _CALLING])
     calls, tools = "sample_value" in call, _CALL.name in render([_QUESTION])
     form = _format_of(template, call if calls else None)

@@ -7,12 +7,12 @@ from typing import Any
 
 from paddlegen._warnings import warn
 from paddlegen.errors import OptionError
-from paddlegen.text import _chat_template
+from paddlegen.text._chat_template import Message, choose
 from paddlegen.text.messages import normalize
 from paddlegen.text.tools.definitions import check_choice, check_tools
 from paddlegen.text.tools.formats import HERMES, format_named
 from paddlegen.text.tools.grammar import CallGrammar, SpecialId
-from paddlegen.text.tools.messages import Message, with_calls_as_text, with_description, with_results_as_text
+from paddlegen.text.tools.messages import with_calls_as_text, with_description, with_results_as_text
 from paddlegen.text.tools.parser import CallParser
 from paddlegen.text.tools.schemas import enforceable, problem_with
 from paddlegen.text.tools.templates import Abilities, abilities_of
@@ -38,7 +38,7 @@ class ToolUse:
         if not isinstance(parallel_tool_calls, bool | None):
             raise OptionError(f"parallel_tool_calls must be True or False, not {parallel_tool_calls!r:.60}.")
         self._answer = json_schema if self._mode == "auto" else None
-        template = _chat_template.choose(tokenizer.chat_template, chat_template, self.active, tokenizer.name_or_path)
+        template = choose(tokenizer.chat_template, chat_template, self.active, tokenizer.name_or_path)
         can = abilities_of(template, self.active)
         if self.active and can.calls and not can.format and tool_format is None:
             warn(
