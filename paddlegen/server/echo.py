@@ -1,4 +1,4 @@
-"""The prompt in front of a completion, with its tokens' log-probabilities. Evaluation harnesses score texts so."""
+"""`echo`: the prompt and its log-probabilities in front of a completion, which evaluation harnesses ask for."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -15,7 +15,7 @@ _SLACK = 8  # characters that tokenizing may have dropped before a token
 class Echo:
     """`scoring` has a request for each prompt of two tokens or more, or none if no log-probabilities are wanted.
 
-    They run before the completions, which then find their prompts in the prefix cache.
+    Those requests run before the completions, which then find their prompts in the prefix cache.
     """
 
     def __init__(
@@ -30,7 +30,7 @@ class Echo:
         self._scored[self._scored_places[index]] = done.results[0].tokens
 
     def deltas(self, place: int) -> Iterator[Delta]:
-        """One for each token. A token without a log-probability, such as the first, has NaN."""
+        """A delta for each token of a prompt. A token without a log-probability, such as the first, has NaN."""
         ids, given, scored = self._prompts[place], self._given[place], self._scored.pop(place, [])
         decoder, offset = IncrementalDecoder(self._tokenizer, skip_special_tokens=False), 0
         for at, token in enumerate(ids):

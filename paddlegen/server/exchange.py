@@ -55,7 +55,7 @@ def stream_event(value: Any) -> str:
 
 
 class Exchange:
-    """Is made and used by the task that handles the request.
+    """One request and its response. Only the task that handles the request may make and use it.
 
     All exchanges share `turns`, so that the event loop runs one slice of one long response between its other work,
     however many of them there are.

@@ -33,10 +33,12 @@ class Metrics(Collector):
 
     def collect(self) -> Iterator[Metric]:
         load = self._loop.load
-        yield GaugeMetricFamily("paddlegen_prompts_running", "Prompts that take turns in the batch.", load.running)
-        yield GaugeMetricFamily("paddlegen_prompts_waiting", "Prompts that wait for room.", load.waiting)
+        yield GaugeMetricFamily("paddlegen_prompts_running", "Prompts that are running.", load.running)
+        yield GaugeMetricFamily(
+            "paddlegen_prompts_waiting", "Prompts that wait for room in the batch or cache.", load.waiting
+        )
         yield GaugeMetricFamily("paddlegen_cache_blocks", "Blocks that the cache may have.", load.blocks)
-        yield GaugeMetricFamily("paddlegen_cache_blocks_used", "Blocks of prompts and of prefixes.", load.blocks_used)
+        yield GaugeMetricFamily("paddlegen_cache_blocks_used", "Blocks held by prompts or prefixes.", load.blocks_used)
         yield GaugeMetricFamily("paddlegen_cache_blocks_kept", "Blocks kept as prefixes.", load.blocks_cached)
         yield GaugeMetricFamily("paddlegen_cache_bytes", "Bytes that the cache may take.", load.bytes)
         yield GaugeMetricFamily("paddlegen_cache_bytes_used", "Bytes of the blocks in use.", load.bytes_used)

@@ -1,4 +1,4 @@
-"""Makes engine requests of a body, or only its tokens. All of it may take long, and runs outside the event loop."""
+"""Turns a request's body into engine requests, or only into tokens. That is slow, so it runs in worker threads."""
 
 from typing import Any
 
@@ -12,8 +12,9 @@ from paddlegen.llm import LLM
 from paddlegen.server.echo import Echo
 from paddlegen.server.errors import Refusal
 from paddlegen.server.exchange import LongObject
-from paddlegen.server.fields import Body, ChatBody, Detokenize, TextBody, TokenizeChat, TokenizeText, read_json
+from paddlegen.server.fields import Body, ChatBody, Detokenize, TextBody, TokenizeChat, TokenizeText
 from paddlegen.server.template import Template
+from paddlegen.server.validation import read_json
 from paddlegen.text.incremental import IncrementalDecoder
 from paddlegen.text.reasoning import Style
 

@@ -13,10 +13,11 @@ from typing import Any
 from paddlegen.decoding.logits.constraints import token_bytes
 from paddlegen.decoding.results import Done, Progress, Token
 from paddlegen.engine.request import EngineRequest
+from paddlegen.generation.text_requests import TextOptions
 from paddlegen.generation.transcript import Delta, Transcript
 from paddlegen.server.echo import Echo
 from paddlegen.server.exchange import LongObject, json_pieces, stream_event
-from paddlegen.server.fields import Body
+from paddlegen.server.fields import Body, ChatBody
 from paddlegen.text.tools import ToolCallDelta
 
 _REASONS = {"eos": "stop", "stop": "stop", "length": "length", "time": "length"}
@@ -40,16 +41,18 @@ class Reply:
         self._ends_with_usage = bool(body.stream_options and body.stream_options.include_usage)
         self._transcripts = [Transcript(request, tokenizer) for request in requests]
         self._samples = body.n or 1
+        is_chat, call = isinstance(body, ChatBody), requests[0].call
+        assert isinstance(call, TextOptions)
         logprobs = None if body.top_count is None else _Logprobs(tokenizer, body.top_count)
-        # Where the content cannot hold the thought, the thought is given apart rather than lost.
-        split_reasoning |= self._transcripts[0].hides_thought or getattr(requests[0].call, "offers_tools", False)
+        # Under a constraint or with tools, `content` leaves the thought out, so it goes into `reasoning_content`.
+        split_reasoning |= self._transcripts[0].hides_thought or call.offers_tools
         self._choices = [
-            _ChatChoice(index, logprobs, split_reasoning) if body.is_chat else _TextChoice(index, logprobs)
+            _ChatChoice(index, logprobs, split_reasoning) if is_chat else _TextChoice(index, logprobs)
             for index in range(len(requests) * self._samples)
         ]
-        prefix, kind = ("chatcmpl", "chat.completion") if body.is_chat else ("cmpl", "text_completion")
+        prefix, kind = ("chatcmpl", "chat.completion") if is_chat else ("cmpl", "text_completion")
         self._head = {"id": f"{prefix}-{uuid.uuid4().hex}", "created": int(time.time()), "model": model}
-        self._head["object"] = f"{kind}.chunk" if body.is_chat and self.streamed else kind
+        self._head["object"] = f"{kind}.chunk" if is_chat and self.streamed else kind
 
     def opening(self) -> Iterator[str]:
         for choice in self._choices:
@@ -100,7 +103,7 @@ class Reply:
 
 
 def _token_by_token(event: Progress | Done, choices: Sequence["_Choice"]) -> Iterator[Progress | Done]:
-    """Puts an event before `Done` for each token that was not streamed, since decoding them all at once takes long."""
+    """Before `Done`, yields a `Progress` for each token that was not streamed, since decoding all at once is slow."""
     for sample, result in enumerate(event.results if isinstance(event, Done) else ()):
         for token in result.tokens[choices[sample].tokens :]:
             yield Progress(sample, token)
@@ -120,7 +123,7 @@ class _Logprobs:
         return self._spelt(token.id, token.logprob) | {"top_logprobs": [self._spelt(*top) for top in self._top(token)]}
 
     def by_text(self, token: Token) -> dict[str, float] | None:
-        """A position's likeliest tokens and its chosen one. Of those with one text, the others go by their ids."""
+        """A position's likeliest tokens and its chosen one, by text. If a text is taken, the token goes by its id."""
         if math.isnan(token.logprob):
             return None
         owners, logprobs = {self.text(token.id): token.id}, {}

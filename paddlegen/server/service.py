@@ -18,11 +18,12 @@ from paddlegen.errors import OptionError
 from paddlegen.llm import LLM
 from paddlegen.server.errors import Refusal
 from paddlegen.server.exchange import Exchange, json_pieces
-from paddlegen.server.fields import Body, read_json
+from paddlegen.server.fields import Body
 from paddlegen.server.inbox import Inbox
 from paddlegen.server.metrics import Metrics
 from paddlegen.server.prompts import Prompts
 from paddlegen.server.replies import Reply
+from paddlegen.server.validation import read_json
 
 _LARGE_BODY = 256 << 10
 # An A4 page in colour at 300 dpi, as an uncompressed TIFF in base64, has 35 MB.

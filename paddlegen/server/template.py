@@ -6,8 +6,9 @@ import re
 from typing import Any
 
 from paddlegen.errors import PaddlegenError
+from paddlegen.server.conversation import Conversation
 from paddlegen.server.errors import Refusal
-from paddlegen.server.fields import Conversation, one_of
+from paddlegen.server.validation import one_of
 from paddlegen.text.reasoning import Style
 
 _THINKING_SWITCHES = ("enable_thinking", "thinking")  # Qwen's name, and DeepSeek's and Granite's

@@ -8,8 +8,8 @@ from click.testing import CliRunner
 
 from paddlegen import AutoTokenizer
 from paddlegen.cli._serve import serve as command
+from paddlegen.server.conversation import Conversation
 from paddlegen.server.errors import Refusal
-from paddlegen.server.fields import Conversation
 from paddlegen.server.template import Template
 from tests.engine.models import user, write_chat_model
 from tests.server.conftest import serving
