@@ -6,7 +6,6 @@ from typing import Any
 import numpy as np
 
 from paddlegen.errors import GenerationError
-from paddlegen.export.manifest import Manifest
 from paddlegen.export.runner import ExportedModel
 from paddlegen.export.settings import ExportSettings
 
@@ -22,7 +21,8 @@ def probes(vocabulary: int | None, context: int | None, attempt: int = 0) -> dic
     return {"input_ids": ids, "attention_mask": [[1] * len(row) for row in ids]}
 
 
-def check(model: Any, exported: ExportedModel, manifest: Manifest, settings: ExportSettings, dtype: str) -> None:
+def check(model: Any, exported: ExportedModel, settings: ExportSettings, dtype: str) -> None:
+    manifest = exported._manifest
     for attempt in range(_ATTEMPTS):
         prompts = probes(manifest.vocab_size, manifest.context_length, attempt)
         difference = next(_differences(model, exported, prompts, settings, dtype), None)

@@ -9,9 +9,10 @@ from pathlib import Path
 from paddlegen.errors import OptionError
 
 PROGRAM, WEIGHTS, MANIFEST = "json", "pdiparams", "manifest.json"
-STEPS, LIBRARY = "steps.json", "operators.so"  # the program that can be resumed; a native export's operators
+STEPS_PROGRAM = "steps.json"  # the program that can be resumed
+LIBRARY = "operators.so"  # a native export's operators
 TOKENIZER = ("tokenizer.json", "tokenizer_config.json")
-_ALL = (PROGRAM, STEPS, WEIGHTS, LIBRARY, *TOKENIZER, MANIFEST)
+_ALL = (PROGRAM, STEPS_PROGRAM, WEIGHTS, LIBRARY, *TOKENIZER, MANIFEST)
 
 
 def read_prefix(path: str | os.PathLike[str]) -> Path:

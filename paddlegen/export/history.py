@@ -21,7 +21,7 @@ class StepTensors(NamedTuple):
     parents: Tensor | None  # the row that each one continues; None for itself
     tokens: Tensor
     reasons: Tensor  # a FinishReason or FAILED once the row has ended, and 0 before
-    logits: Tensor  # what it chose from, for a caller that chooses by itself
+    logits: Tensor  # [rows, vocabulary], for the engine, which chooses its own tokens from them
 
 
 class History(NamedTuple):

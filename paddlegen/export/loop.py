@@ -13,7 +13,7 @@ from paddlegen.backends.static_graph import growing, loop, repeat_rows, size
 from paddlegen.decoding.results import FinishReason
 from paddlegen.export.beam import GraphBeamSearch
 from paddlegen.export.history import FAILED, NO_TOKEN, History, coded
-from paddlegen.export.sampling import GraphSampler, GraphSampling
+from paddlegen.export.sampling import GraphSampler, GraphSamplingSearch
 from paddlegen.export.state import ALL_STEPS, begun_or_resumed, named
 
 
@@ -63,7 +63,7 @@ class _LoopState(NamedTuple):
 
 class GraphLoop(NamedTuple):
     decoder: GraphDecoder
-    search: GraphSampling | GraphBeamSearch
+    search: GraphSamplingSearch | GraphBeamSearch
     context: int | None
     start: int | None  # an encoder-decoder's first token
     pad: int

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from paddlegen.decoding.config import checks
 from paddlegen.decoding.config.generation_config import GenerationConfig
 from paddlegen.errors import CheckpointError, OptionError
-from paddlegen.export.files import MANIFEST, PROGRAM, STEPS, WEIGHTS, file_of
+from paddlegen.export.files import MANIFEST, PROGRAM, STEPS_PROGRAM, WEIGHTS, file_of
 from paddlegen.export.native.packing import LAYOUT
 from paddlegen.hub import read_json
 
@@ -85,7 +85,7 @@ class Manifest(NamedTuple):
 
     def check_files(self, prefix: Path) -> None:
         """Verifies the checksums: the predictor would silently run another export's weights, or crash on bad ones."""
-        for ending in (PROGRAM, WEIGHTS, *self.crc32.keys() & {STEPS}):
+        for ending in (PROGRAM, WEIGHTS, *self.crc32.keys() & {STEPS_PROGRAM}):
             if _crc32(file_of(prefix, ending)) != self.crc32.get(ending):
                 raise CheckpointError(
                     f"{file_of(prefix, ending)} is damaged, or does not belong with {file_of(prefix, MANIFEST)}."
@@ -93,7 +93,8 @@ class Manifest(NamedTuple):
 
 
 def checksums(prefix: Path) -> dict[str, str]:
-    return {ending: _crc32(path) for ending in (PROGRAM, STEPS, WEIGHTS) if (path := file_of(prefix, ending)).exists()}
+    paths = {ending: file_of(prefix, ending) for ending in (PROGRAM, STEPS_PROGRAM, WEIGHTS)}
+    return {ending: _crc32(path) for ending, path in paths.items() if path.exists()}
 
 
 def _crc32(path: Path) -> str:

@@ -44,7 +44,7 @@ class NetworkDecoder(GraphDecoder):
         # Under dynamic rope scaling, a key depends on when it was computed, so it has to be kept.
         self._use_cache |= network.dynamic_after is not None
         self._form = ProgramForm(network.mesh.sharding())
-        # The cache's tensors are the decoder's keys and values, any recurrent states, and then what the encoder left.
+        # The cache's tensors are the decoder's keys and values, any recurrent states, and then `_encode`'s result.
         shapes = [shape for spec, shape in network.caches.items() if spec.role == "decoder"]
         self._keys_and_values = sum(shape.layers * (1 if shape.latent else 2) for shape in shapes)
         self._encoded_count = 0
@@ -60,7 +60,7 @@ class NetworkDecoder(GraphDecoder):
     ) -> tuple[Tensor, list[Tensor]]:
         own = len(cache) - self._encoded_count
         cache, encoded = cache[:own], cache[own:]
-        # What the encoder left is the same for all of a prompt's rows.
+        # The encoder's tensors need no reordering, since they are the same for all of a prompt's rows.
         if parents is not None:
             cache = [paddle.gather(x, parents) for x in cache]
         if cache and self._keys_and_values:
@@ -136,10 +136,8 @@ class NetworkDecoder(GraphDecoder):
         batches: _Batches = {}
         for spec, shape in network.caches.items():
             if spec.role == role:
-                excess, own = (
-                    self._excess(keys) if excess is None else excess,
-                    past(shape.layers, 1 if shape.latent else 2),
-                )
+                excess = self._excess(keys) if excess is None else excess
+                own = past(shape.layers, 1 if shape.latent else 2)
                 batches[spec] = DenseBatch(self._positions(queries), queries, keys, network.backend.dtype, own, excess)
         if role == "decoder":
             batches |= {spec: DenseStates(queries, past(shape.layers, 2)) for spec, shape in network.states.items()}

@@ -18,7 +18,7 @@ from paddlegen.export import files
 from paddlegen.export.beam import GraphBeamSearch
 from paddlegen.export.hooked import HookedDecoder
 from paddlegen.export.loop import GraphDecoder, GraphLoop
-from paddlegen.export.sampling import GraphSampling
+from paddlegen.export.sampling import GraphSamplingSearch
 from paddlegen.export.state import GIVEN, run_whole
 
 _INPUTS = {
@@ -59,7 +59,7 @@ def _weights_as_operands() -> Iterator[None]:
 
 @contextlib.contextmanager
 def _short_stacks() -> Iterator[None]:
-    """Shortens the Python stack that Paddle records for each operator. It takes half the tracing time, unused."""
+    """Shortens the Python stack that Paddle records for each operator, which takes half the tracing time."""
     before = getattr(sys, "tracebacklimit", None)
     try:
         sys.tracebacklimit = 2
@@ -89,18 +89,19 @@ def _silence_one_time_warning() -> None:
 def save_programs(
     prefix: Path, decoder: GraphDecoder, plan: SearchPlan, context: int | None, start: int | None, processed: bool
 ) -> None:
-    """`start` is an encoder-decoder's first token. `processed` says which logits the state has: see `GraphSampling`."""
+    """`start` is an encoder-decoder's first token. With `processed`, the state's logits have passed the processors."""
     failures: list[Exception] = []
     state_names: list[str] = []
     # A dummy weight, so that even a Layer without weights gets the weights file that the predictor needs.
     zero = paddle.zeros([1], "int64")
 
     def generate(ids: Tensor, mask: Tensor, limits: Tensor, *sampling: Tensor) -> list[Tensor]:
-        search: Any = GraphBeamSearch(plan, decoder.sampler)
-        seeds = paddle.zeros([1], "int64")
-        if sampling:
+        search: GraphBeamSearch | GraphSamplingSearch
+        if plan.beams:
+            search, seeds = GraphBeamSearch(plan, decoder.sampler), paddle.zeros([1], "int64")
+        else:
             top_k, top_p, temperature, seeds = sampling
-            search = GraphSampling(plan, decoder.sampler, [temperature, top_k, top_p], processed)
+            search = GraphSamplingSearch(plan, decoder.sampler, [temperature, top_k, top_p], processed)
         limits = limits + zero if isinstance(decoder, HookedDecoder) else limits
         ids, scores, state = GraphLoop(decoder, search, context, start, plan.pad_token_id)(ids, mask, limits, seeds)
         state_names[:] = state
@@ -144,7 +145,7 @@ def _save(prefix: Path, traced: Any, decoder: GraphDecoder, state_names: list[st
             op.set_str_attr("name", GIVEN + name)
         used = sorted(op.result(0).name for op in operators if op.name() == "builtin.parameter")
         if state_names:
-            _write_program(program, files.file_of(prefix, files.STEPS))
+            _write_program(program, files.file_of(prefix, files.STEPS_PROGRAM))
             run_whole(program, outputs=2)
         _write_program(program, files.file_of(prefix, files.PROGRAM))
     tensors = {value.name: tensor.value().get_tensor() for tensor, value in weights}

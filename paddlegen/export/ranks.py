@@ -8,7 +8,7 @@ import paddle.distributed as dist
 from paddlegen.errors import ModelNotFoundError, OptionError
 from paddlegen.export.files import MANIFEST, file_of, rank_prefix
 from paddlegen.export.manifest import Manifest
-from paddlegen.parallel.mesh import Mesh
+from paddlegen.parallel.mesh import SINGLE, Mesh
 from paddlegen.parallel.setup import init_parallel
 
 
@@ -28,14 +28,23 @@ def outdated(prefix: Path, mesh: Mesh) -> list[Path]:
     return [] if mesh.rank else [*others, *filter(_exists, [prefix] if ranks > 1 else [])]
 
 
-def join_ranks(prefix: Path) -> tuple[Path, Mesh]:
-    """This rank's prefix, and the mesh that its program needs."""
+def rank_count(prefix: Path) -> int:
+    """How many ranks the export at this prefix needs."""
+    if _exists(prefix):
+        return 1
     found = next(filter(_exists, (rank_prefix(prefix, rank) for rank in (dist.get_rank(), 0))), None)
     if found is None:
         raise ModelNotFoundError(
             f"There is no export {prefix}: {file_of(prefix, MANIFEST)} is missing. Give the path that to_static got."
         )
-    mesh = init_parallel(tensor=Manifest.read(found).tensor_ranks)
+    return Manifest.read(found).tensor_ranks
+
+
+def join_ranks(prefix: Path) -> tuple[Path, Mesh]:
+    """This rank's prefix, and the mesh that its program needs."""
+    if _exists(prefix):
+        return prefix, SINGLE
+    mesh = init_parallel(tensor=rank_count(prefix))
     return own_prefix(prefix, mesh), mesh
 
 

@@ -20,7 +20,7 @@ from paddlegen.export.stepping import SteppedExport
 from paddlegen.export.tokenizer import read_tokenizer
 from paddlegen.generation import intake
 from paddlegen.generation.outputs import assemble
-from paddlegen.parallel.mesh import SINGLE, Mesh
+from paddlegen.parallel.mesh import Mesh
 from paddlegen.text.tokenizer import Tokenizer
 
 
@@ -28,11 +28,16 @@ class ExportedModel:
     """The program that `model.to_static(path)` wrote, on Paddle Inference."""
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
-        prefix, mesh = files.read_prefix(path), SINGLE
-        if not files.file_of(prefix, files.MANIFEST).is_file():
-            prefix, mesh = join_ranks(prefix)
+        prefix, mesh = join_ranks(files.read_prefix(path))
         with mesh.together():
             self._open(prefix, mesh)
+
+    @classmethod
+    def _on_mesh(cls, prefix: Path, mesh: Mesh) -> "ExportedModel":
+        """Opens one rank's own files, for a job that has its mesh already."""
+        exported = cls.__new__(cls)
+        exported._open(prefix, mesh)
+        return exported
 
     def _open(self, prefix: Path, mesh: Mesh) -> None:
         self._prefix, self._mesh, self._manifest = prefix, mesh, Manifest.read(prefix)
@@ -46,9 +51,13 @@ class ExportedModel:
         self._manifest.check_files(prefix)
         self._config = GenerationConfig(**self._manifest.options)
         # The program that can be resumed also runs whole, so the weights are in memory once.
-        program = files.STEPS if files.STEPS in self._manifest.crc32 else files.PROGRAM
+        program = files.STEPS_PROGRAM if files.STEPS_PROGRAM in self._manifest.crc32 else files.PROGRAM
         self._predictor = Predictor(prefix, program, self._manifest.kernels == "native")
         self._stepped = SteppedExport(self._predictor, self._manifest, mesh)
+
+    @property
+    def _only_runs_whole(self) -> bool:
+        return self._stepped._obstacle is not None
 
     @functools.cached_property
     def tokenizer(self) -> Tokenizer | None:
@@ -85,7 +94,7 @@ class ExportedModel:
         def check(asked: GenerationConfig) -> None:
             settings.refuse_changes(self._config, asked)
             for name in settings.needs_steps(asked, keywords):
-                self._stepped.require_steps(name)
+                self._stepped._require_steps(name)
 
         if "tokenizer" not in given and self._manifest.tokenizer and settings.reads_text(given, generation_config):
             given["tokenizer"] = self.tokenizer
@@ -106,18 +115,21 @@ class ExportedModel:
 
 
 def for_engine(export: Any, tokenizer: Any, unfit: dict[str, Any]) -> tuple[SteppedExport, Any]:
-    """The model and the tokenizer for an `LLM`, of an `ExportedModel` or its path. `unfit` must all be None."""
+    """The model and the tokenizer for an `LLM`, from an `ExportedModel` or its path.
+
+    `unfit` has the options of `LLM` that an export cannot take. One that is not None is refused.
+    """
     for name in (name for name, value in unfit.items() if value is not None):
         raise OptionError(f"{name} does not apply to an export.")
     exported = export if isinstance(export, ExportedModel) else ExportedModel(export)
-    exported._stepped.require_steps("LLM")
+    exported._stepped._require_steps("LLM")
     if tokenizer is None and exported.tokenizer is None:
         raise OptionError("This export has no tokenizer: pass tokenizer= too.")
     return exported._stepped, exported.tokenizer if tokenizer is None else tokenizer
 
 
 def _without_steps(output: Any) -> Any:
-    """A whole run gives nothing of its single steps."""
+    """Clears the fields that describe single steps, which a whole run does not report."""
     if isinstance(output, GenerateOutput):
         output.token_logprobs = output.beam_indices = None
     return output

@@ -16,7 +16,7 @@ from paddlegen.export.history import FAILED, History, StepTensors, coded
 from paddlegen.export.processors import process
 
 
-class Samples(NamedTuple):
+class SamplingState(NamedTuple):
     history: History
     keys: Tensor  # [rows, 1]
     logprobs: Tensor  # [rows, step + 1], of which the first is 0, so that the tensor is never empty
@@ -41,23 +41,23 @@ class GraphSampler:
         return sampler.top_k(logits, k)
 
 
-class GraphSampling:
+class GraphSamplingSearch:
     """Sampling on tensors. `parameters` are the program's inputs `temperature`, `top_k` and `top_p`.
 
-    A step shows the model's logits or, with `processed`, those after the processors.
+    A step reports the model's logits or, with `processed`, those after the processors.
     """
 
     def __init__(self, plan: SearchPlan, sampler: GraphSampler, parameters: list[Tensor], processed: bool) -> None:
         self.width, self._plan, self._sampler = plan.width, plan, sampler
-        self._parameters, self._shows_processed = parameters, processed
+        self._parameters, self._reports_processed = parameters, processed
 
-    def start(self, prompts: History, seeds: Tensor) -> Samples:
+    def start(self, prompts: History, seeds: Tensor) -> SamplingState:
         history = prompts.repeat(self.width)
         streams = (paddle.arange(size(history.tokens, 0), dtype="int64") % self.width).unsqueeze(1)
         keys = noise.stream_key(repeat_rows(seeds, self.width), streams)
-        return Samples(history, keys, growing(paddle.zeros_like(streams, "float32"), 1))
+        return SamplingState(history, keys, growing(paddle.zeros_like(streams, "float32"), 1))
 
-    def step(self, state: Samples, raw: Tensor) -> tuple[Samples, StepTensors]:
+    def step(self, state: SamplingState, raw: Tensor) -> tuple[SamplingState, StepTensors]:
         logits = process(self._plan.processors.processors, state.history, raw)
         step, min_p = state.history.step, self._plan.config.min_p
         tokens, logprob = self._sampler.draw(logits, state.keys, step, self._parameters, min_p)
@@ -65,5 +65,5 @@ class GraphSampling:
         reasons = history.end_reasons(checks.as_lists(self._plan.config.eos_token_id))
         reasons = paddle.maximum(reasons, coded(history.limits <= history.step, FinishReason.LENGTH))
         reasons = paddle.maximum(reasons, coded(~paddle.isfinite(logprob), FAILED))
-        stepped = StepTensors(None, tokens, reasons, logits if self._shows_processed else raw)
-        return Samples(history, state.keys, paddle.concat([state.logprobs, logprob], 1)), stepped
+        stepped = StepTensors(None, tokens, reasons, logits if self._reports_processed else raw)
+        return SamplingState(history, state.keys, paddle.concat([state.logprobs, logprob], 1)), stepped

@@ -7,14 +7,15 @@ and the program's state is then overwritten with that choice.
 import os
 from collections import defaultdict
 from collections.abc import Callable
-from types import SimpleNamespace
-from typing import Any
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
 import numpy as np
 import paddle
 from paddle import Tensor
 
 from paddlegen.backends.arrays import integers
+from paddlegen.backends.base import Backend
 from paddlegen.backends.choice import sampling_backend
 from paddlegen.decoding.config.generation_config import GenerationConfig
 from paddlegen.decoding.logits.chain import ProcessorChain
@@ -22,6 +23,7 @@ from paddlegen.decoding.logits.processors import VocabLimitLogitsProcessor
 from paddlegen.decoding.logits.vocabulary import Vocabulary
 from paddlegen.decoding.plan import SearchPlan
 from paddlegen.decoding.sequence import Prompt, Runner, Sequence, TokenSpan
+from paddlegen.engine.network import EngineNetwork
 from paddlegen.errors import OptionError
 from paddlegen.export import settings
 from paddlegen.export.manifest import Manifest
@@ -31,34 +33,52 @@ from paddlegen.generation.mixin import GenerationMixin
 from paddlegen.parallel.mesh import Mesh
 
 
+class _ExportConfig(NamedTuple):
+    """The fields of a model's config that its export's manifest keeps."""
+
+    vocab_size: int | None
+    is_encoder_decoder: bool
+
+
+@dataclass(frozen=True)
+class _ExportNetwork:
+    """An `EngineNetwork` without pools, since the program keeps its own cache. The backend only samples."""
+
+    backend: Backend
+    mesh: Mesh
+    caches: dict[Any, Any] = field(default_factory=dict)
+    states: dict[Any, Any] = field(default_factory=dict)
+    long_after: None = None
+    tower: None = None
+
+
 class SteppedExport(GenerationMixin):
     """What `generate` and `LLM` need of a model. The export's options are its defaults."""
 
     def __init__(self, predictor: Predictor, manifest: Manifest, mesh: Mesh) -> None:
         self._predictor, self._manifest, self._mesh = predictor, manifest, mesh
-        self.config = SimpleNamespace(vocab_size=manifest.vocab_size, is_encoder_decoder=manifest.encoder_decoder)
+        self.config = _ExportConfig(manifest.vocab_size, manifest.encoder_decoder)
         self.generation_config, self.context_length = GenerationConfig(**manifest.options), manifest.context_length
-        self._exported = SearchPlan(GenerationConfig(**manifest.options))
-        # The program keeps its own cache, so the engine has no pool.
-        self._network = SimpleNamespace(
-            backend=sampling_backend(), mesh=mesh, caches={}, states={}, long_after=None, tower=None
-        )
+        self._exported_plan = SearchPlan(GenerationConfig(**manifest.options))
+        self._network: EngineNetwork = _ExportNetwork(sampling_backend(), mesh)
 
     def to_static(self, path: str | os.PathLike[str], config: Any = None, kernels: str = "paddle") -> None:
         raise OptionError("An export cannot be exported again. Export the model that it came from.")
 
     @property
-    def obstacle(self) -> str | None:
+    def _obstacle(self) -> str | None:
         """Why the engine cannot run this export, if it cannot."""
         if self._manifest.format_version < 2:
             return "is of the first format: export the model again"
         if not self._predictor.takes_state:
             return "is of a Layer that does not take both attention_mask and position_ids"
-        return "has beams and logits_processors" if self._manifest.own_processors and self._exported.beams else None
+        return (
+            "has beams and logits_processors" if self._manifest.own_processors and self._exported_plan.beams else None
+        )
 
-    def require_steps(self, wanted: str) -> None:
-        if self.obstacle:
-            raise OptionError(f"{wanted} needs an export that runs step by step, but this one {self.obstacle}.")
+    def _require_steps(self, wanted: str) -> None:
+        if self._obstacle:
+            raise OptionError(f"{wanted} needs an export that runs step by step, but this one {self._obstacle}.")
 
     def _input_keywords(self) -> list[str]:
         return ["attention_mask"]
@@ -70,11 +90,11 @@ class SteppedExport(GenerationMixin):
         own_code = [name for name in settings.PROCESSOR_KEYWORDS if keywords.get(name) is not None]
         plan = intake.read_plan(self, generation_config, keywords, inputs, check)
         settings.refuse_unavailable(plan.config)
-        if plan.beams and not self._exported.beams:
+        if plan.beams and not self._exported_plan.beams:
             raise OptionError("num_beams needs an export that was written with num_beams, which can reorder its cache.")
         if self._manifest.own_processors:
-            # The program's logits have passed its whole chain, so only what comes after that is left to do here.
-            settings.refuse_other_processors(self._exported.config, plan.config, own_code)
+            # The program has applied its processors. Only a grammar and the vocabulary limit come after those.
+            settings.refuse_other_processors(self._exported_plan.config, plan.config, own_code)
             last = [
                 x for x in plan.processors.processors if x is plan.constraint or type(x) is VocabLimitLogitsProcessor
             ]
@@ -91,12 +111,12 @@ class SteppedExport(GenerationMixin):
         if self._manifest.own_processors and any(prompt.targets for prompt in call.prompts):
             raise OptionError("An export with logits_processors cannot score, since it gives only their logits.")
         # The program has rows for the export's own beams or samples. For more, it gets a prompt several times.
-        copies = -(-call.plan.width // self._exported.width)
+        copies = -(-call.plan.width // self._exported_plan.width)
         vocabulary = Vocabulary(self._network.backend, self._mesh)
-        return _Runner(self._predictor, vocabulary, copies, copies * self._exported.width), None
+        return _ExportRunner(self._predictor, vocabulary, copies, copies * self._exported_plan.width), None
 
 
-class _Batch:
+class _ProgramBatch:
     """Prompts that began in one step, and the program's state for them. Each prompt has `rows` rows."""
 
     def __init__(self, predictor: Predictor, prompts: list[Prompt], copies: int, rows: int) -> None:
@@ -111,7 +131,7 @@ class _Batch:
         return self._state["logits"]
 
     def step(self, sequences: list[Sequence]) -> None:
-        """Each sequence has one new token. It then holds its prompt's row of its own number."""
+        """Each sequence has one new token. Afterwards a prompt's sequence number i is in that prompt's row i."""
         rows = len(self._tokens)
         parents, new, ended = np.arange(rows), np.zeros((rows, 1), np.int64), np.ones((rows, 1), np.int64)
         for sequence in sequences:
@@ -124,7 +144,7 @@ class _Batch:
         self._state = self._predictor.advance(self._inputs, state)
 
 
-class _Runner(Runner):
+class _ExportRunner(Runner):
     """A sequence's `cache` is its batch and its row there."""
 
     cache = None
@@ -139,14 +159,14 @@ class _Runner(Runner):
         sequence.cache = None  # the last one frees its batch's state
 
     def forward(self, spans: list[TokenSpan]) -> tuple[None, Tensor]:
-        members: dict[_Batch | None, list[Sequence]] = defaultdict(list)
+        members: dict[_ProgramBatch | None, list[Sequence]] = defaultdict(list)
         for sequence, _, _ in spans:
             members[sequence.cache and sequence.cache[0]].append(sequence)
         logits: list[Tensor] = []
-        first_rows: dict[_Batch, int] = {}
+        first_rows: dict[_ProgramBatch, int] = {}
         for batch, sequences in members.items():
             if batch is None:
-                batch = _Batch(self._predictor, [each.prompt for each in sequences], self._copies, self._rows)
+                batch = _ProgramBatch(self._predictor, [each.prompt for each in sequences], self._copies, self._rows)
                 for index, sequence in enumerate(sequences):
                     sequence.cache = batch, index * self._rows
             else:

@@ -49,18 +49,17 @@ def export(model: Any, path: str | os.PathLike[str], config: Any, kernels: str) 
             dtype = _dtype(model, settings.dtype)
             draft = stack.enter_context(files.draft_of(ranks.own_prefix(prefix, mesh)))
             stack.enter_context(_evaluating(model))
-            manifest = _write(model, draft, settings, dtype, native)
-            exported = ExportedModel.__new__(ExportedModel)
-            exported._open(draft, mesh)
+            _write(model, draft, settings, dtype, native)
+            exported = ExportedModel._on_mesh(draft, mesh)
         with warnings.catch_warnings():
             # Any warning here would be about the check's own calls, not the user's.
             warnings.simplefilter("ignore", PaddlegenWarning)
-            check(model, exported, manifest, settings, dtype)
+            check(model, exported, settings, dtype)
         with mesh.together():
             files.publish(draft, ranks.own_prefix(prefix, mesh), ranks.outdated(prefix, mesh))
 
 
-def _write(model: Any, draft: Path, settings: ExportSettings, dtype: str, native: bool) -> Manifest:
+def _write(model: Any, draft: Path, settings: ExportSettings, dtype: str, native: bool) -> None:
     tensor, seq2seq = model._mesh.tensor, hooks.is_encoder_decoder(model)
     vocabulary, context = intake.vocabulary_size(model), intake.context_length(model)
     plan, inputs = SearchPlan(settings.config, logits_processors=settings.processors), probes(vocabulary, None)
@@ -86,7 +85,6 @@ def _write(model: Any, draft: Path, settings: ExportSettings, dtype: str, native
         own_processors=bool(settings.processors),
     )
     manifest.write(draft)
-    return manifest
 
 
 def _is_ours(model: Any) -> bool:

@@ -23,7 +23,7 @@ _FLAGS = ("-std=c++17", "-O1", "-w", "-shared", "-fPIC", "-pthread", "-fvisibili
 
 
 def path() -> Path:
-    """The library's file in the user's cache. It is built if these kernels have not met this Paddle before."""
+    """The library's file in the user's cache. It is built once for each version of the kernels and of Paddle."""
     if runtime.kernels is None or not _ARCHIVE.is_file():
         raise MissingDependencyError(
             f"A native export needs the C++ kernels: install paddlegen again, with a C++17 compiler. {_STOCK}"
@@ -41,9 +41,8 @@ def path() -> Path:
 def _build(library: Path, flags: list[str]) -> None:
     compiler, include = shlex.split(os.environ.get("CXX") or "c++"), paddle.sysconfig.get_include()
     paths = [f"-I{include}", f"-I{include}/third_party", f"-L{paddle.sysconfig.get_lib()}"]
-    paths.append(
-        f"-fmacro-prefix-map={_WRAPPER.parent}/="
-    )  # errors name the source file, and need not say where it was
+    # The operators' errors name their source file, and should leave out its folder.
+    paths.append(f"-fmacro-prefix-map={_WRAPPER.parent}/=")
     library.parent.mkdir(parents=True, exist_ok=True)
     # Ranks may build it at the same time, so each renames a whole file into place.
     with tempfile.TemporaryDirectory(dir=library.parent) as folder:
@@ -82,5 +81,5 @@ def load() -> None:
 
 
 def checksum(address: int, size: int) -> int:
-    """That of `size` bytes, as the operators compute it."""
+    """The checksum of `size` bytes, as the operators compute it."""
     return _loaded().paddlegen_checksum(ctypes.c_void_p(address), ctypes.c_int64(size))

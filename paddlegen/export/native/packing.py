@@ -36,12 +36,12 @@ _Fill = enum.IntEnum(
     "ROTATION STATE_SOURCES SAVE_STARTS SAVES REGIONS SPIN",
     start=0,
 )
-# By the names of the frame's places. Any other is 0: it is for what an export does not do, such as attention weights.
+# What fills each named frame slot. Other slots get 0: they serve features that exports lack, such as attention weights.
 _FILLS = {
     **{name.lower(): _Fill[name] for name in ("SEQUENCES", "STARTS", "LENGTHS", "TABLE_STARTS", "POSITIONS")},
     **{"sources": _Fill.STATE_SOURCES, "save_starts": _Fill.SAVE_STARTS, "saves": _Fill.SAVES},
 }
-# The encoding has these as constants, but they belong to the job that runs it.
+# The encoded calls hold these two as constants, but an export must take them from the job that runs it.
 _OF_THE_JOB = {("exchange", "regions"): _Fill.REGIONS, ("exchange", "spin_microseconds"): _Fill.SPIN}
 
 
@@ -52,11 +52,11 @@ class PackedWeights(NamedTuple):
 
 def pack(network: LoadedNetwork, context: int | None) -> PackedWeights:
     programs = [_decoder_program(network), *([_encoder_program(network)] if network.encoder else [])]
-    for operation in (each.operation for program in programs for each in program.instructions):
+    operations = [each.operation for program in programs for each in program.instructions]
+    for operation in operations:
         if isinstance(operation, PythonLayer):
             raise OptionError(f"{operation.reason}, so it can be exported only with kernels='paddle'.")
     axis, executables = network.mesh.tensor, [NativeExecutable(program) for program in programs]
-    operations = [each.operation for program in programs for each in program.instructions]
     packer = _Packer(network, Relocator([operations, axis.channel, [each.encoding for each in executables]]))
     passes = [word for pair in zip(programs, executables, strict=True) for word in packer.add_program(*pair)]
 
