@@ -11,7 +11,7 @@ import pytest
 from huggingface_hub import HfApi, constants, file_download, hf_hub_url
 
 from paddlegen import LLM
-from paddlegen.cli._exported import export_or_name
+from paddlegen.cli._source import CheckpointSource, checkpoint_or_export
 from paddlegen.errors import CheckpointError, ModelNotFoundError, OptionError
 from paddlegen.hub import ModelFiles, read_json
 
@@ -259,4 +259,4 @@ def test_chat_and_serve_keep_a_cached_models_name(hub, tmp_path, monkeypatch):
     (tmp_path / "team").mkdir()
     (tmp_path / f"{NAME}.manifest.json").write_text("{}")
     monkeypatch.chdir(tmp_path)
-    assert export_or_name(NAME, {}, {}) == NAME
+    assert isinstance(checkpoint_or_export(NAME, {}, {}), CheckpointSource)

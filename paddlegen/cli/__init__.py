@@ -12,6 +12,7 @@ import click
 
 import paddlegen
 from paddlegen.cli import _chat, _export, _generate, _info, _perplexity, _quantize, _serve
+from paddlegen.cli._advice import usage_message
 from paddlegen.cli._console import INTERRUPTED, note
 from paddlegen.cli._options import in_flags
 from paddlegen.errors import InputError, OptionError, PaddlegenError
@@ -49,6 +50,8 @@ def main() -> NoReturn:
         sys.exit(_commands.main(prog_name="paddlegen", standalone_mode=False))
     except (click.Abort, KeyboardInterrupt):
         sys.exit(INTERRUPTED)
+    except click.UsageError as error:
+        _fail(usage_message(error, sys.argv[1:]), error.exit_code)
     except click.ClickException as error:
         _fail(error.format_message(), error.exit_code)
     except (InputError, OptionError) as error:

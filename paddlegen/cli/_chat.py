@@ -10,12 +10,11 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from paddlegen.cli import _options
+from paddlegen.cli._completer import EngineCompleter
 from paddlegen.cli._console import is_first_rank, note, show
-from paddlegen.cli._exported import export_or_name, may_be_export
-from paddlegen.cli._loading import follow, load_tokenizer, open_llm
 from paddlegen.cli._prompts import EncodedPrompt, InputPrompt
-from paddlegen.cli._ranks import spread
-from paddlegen.cli._writer import LiveWriter
+from paddlegen.cli._source import checkpoint_or_export
+from paddlegen.cli._startup import require_constraints
 from paddlegen.errors import InputError
 
 if TYPE_CHECKING:
@@ -37,33 +36,33 @@ def chat(
 
     /reset forgets the conversation, and /exit or Ctrl-D ends it. In a terminal, Ctrl-C stops an answer.
     """
-    layout = spread(parallel, fleet=may_be_export(model))
-    model = export_or_name(model, loading, layout)
+    require_constraints(generation)
+    source = checkpoint_or_export(model, loading, parallel)
     if not is_first_rank():
-        follow(model, loading, layout)
+        source.follow_llm()
         return
-    tokenizer = load_tokenizer(model, loading)
+    parses = loading.get("parse_special_tokens", False)
+
+    def encode(messages: Messages) -> EncodedPrompt:
+        return InputPrompt({"messages": messages}).encode(source.tokenizer, True, system, parses)
+
     # Fails early if there is no chat template, before the model loads and the user types.
-    InputPrompt({"prompt": "Hello"}).encode(tokenizer, True, system)
-    with open_llm(model, loading, layout, tokenizer) as llm:
-        parses = loading.get("parse_special_tokens", False)
-        _converse(
-            LiveWriter(llm, generation),
-            lambda messages: InputPrompt({"messages": messages}).encode(tokenizer, True, system, parses),
-        )
+    encode([{"role": "user", "content": "Hello"}])
+    with source.open_llm() as llm:
+        _converse(EngineCompleter(llm, generation), encode)
 
 
-def _converse(writer: LiveWriter, encode: Callable[[Messages], EncodedPrompt]) -> None:
-    longest = writer.longest_chat_prompt()  # also reports a bad flag before the user types
+def _converse(completer: EngineCompleter, encode: Callable[[Messages], EncodedPrompt]) -> None:
+    longest = completer.longest_chat_prompt()  # also reports a bad flag before the user types
 
     def answered(messages: Messages) -> Messages:
         kept = messages
-        while len((request := encode(kept)).ids) > longest and len(kept) > 1:
+        while len((prompt := encode(kept)).ids) > longest and len(kept) > 1:
             kept = kept[2:]
-        job = writer.prepare([request], streamed=True)
+        prepared = completer.prepare([prompt], streamed=True)
         if len(kept) < len(messages):
             note(f"The context is full, so the oldest {len(messages) - len(kept)} messages are forgotten.")
-        return [*kept, _as_message(writer.print(job)[0])]
+        return [*kept, _as_message(completer.print(prepared)[0])]
 
     if isinstance(sys.stdin, io.TextIOWrapper):
         sys.stdin.reconfigure(errors="surrogateescape")  # bad bytes then fail only their own message
@@ -85,7 +84,7 @@ def _converse(writer: LiveWriter, encode: Callable[[Messages], EncodedPrompt]) -
 
 
 def _as_message(answer: "Completion") -> dict[str, str]:
-    """A thought goes apart from the content, so that the chat template decides whether the model sees it again."""
+    """The answer with its thought in a field of its own, so that the chat template can keep or drop that."""
     thought = {} if answer.reasoning is None else {"reasoning_content": answer.reasoning}
     return {"role": "assistant", "content": answer.content, **thought}
 

@@ -8,37 +8,54 @@ import click
 
 from paddlegen.cli import _options
 from paddlegen.cli._batch import RESULT_FIELDS, run_batch
+from paddlegen.cli._completer import LONG_PROMPT
 from paddlegen.cli._console import is_first_rank, note, read_input
-from paddlegen.cli._exported import BATCH_SIZE, ExportWriter, follow_export, may_be_export, open_export
-from paddlegen.cli._images import image_field, with_images
+from paddlegen.cli._images import image_field, processor_options, with_images
 from paddlegen.cli._line_options import warn_of_unused_options, with_line_options
-from paddlegen.cli._loading import follow, load_image_processor, load_tokenizer, open_llm
 from paddlegen.cli._prompts import FORMATS, WORKBOOK_SUFFIXES, InputPrompt, read_prompts
-from paddlegen.cli._ranks import spread
-from paddlegen.cli._writer import LiveWriter, Writer
-
-_GENERATION = [*_options.GENERATION, _options.SEQUENCES]
+from paddlegen.cli._source import export_or_checkpoint
+from paddlegen.cli._startup import require_constraints
 
 
-@_options.with_flags(generation=_GENERATION, loading=[*_options.MODEL, *_options.ENGINE], parallel=_options.PARALLEL)
+@_options.with_flags(
+    generation=_options.GENERATION_AND_SAMPLES, loading=[*_options.MODEL, *_options.ENGINE], parallel=_options.PARALLEL
+)
 @click.command(short_help="Continue a prompt, or each prompt in a file.")
 @click.argument("model")
 @click.argument("prompt", required=False)
 @click.option("--chat", is_flag=True, help="Send each prompt as a user's message, through the chat template.")
-@click.option("--image", "images", multiple=True, metavar="FILE", help="Show this before each prompt. May be repeated.")
+@click.option("--image", "images", multiple=True, metavar="FILE", help="An image for each prompt. May be repeated.")
+@click.option(
+    "--mm-processor-kwargs",
+    metavar="JSON",
+    callback=processor_options,
+    help="""The image processor's options. '{"do_image_splitting": false}' makes SmolVLM much faster.""",
+)
 @_options.SYSTEM
-@click.option("--input", "source", metavar="FILE", help='Plain lines, or JSON Lines, CSV or TSV with "prompt".')
-@click.option("--input-format", type=click.Choice(FORMATS), help="By default the file's name and content decide.")
+@click.option(
+    "--input",
+    "input_file",
+    metavar="FILE",
+    help='Prompts, as plain lines or as JSON Lines, CSV or TSV with a "prompt" field.',
+)
+@click.option(
+    "--input-format", type=click.Choice(FORMATS), help="The format of --input. By default its name and content decide."
+)
 @click.option("--line-options", is_flag=True, help="Take a line's fields such as seed and temperature as its options.")
-@click.option("--output", metavar="FILE", help="Write JSON Lines here, or a table if it ends in .csv or .tsv.")
+@click.option(
+    "--output",
+    metavar="FILE",
+    help="Write the results here: as JSON Lines, or as a table if FILE ends in .csv or .tsv.",
+)
 @click.option("--resume", is_flag=True, help="Keep the results that --output has, and run only the other prompts.")
 def generate(
     model: str,
     prompt: str | None,
     chat: bool,
     images: tuple[str, ...],
+    mm_processor_kwargs: dict[str, Any] | None,
     system: str | None,
-    source: str | None,
+    input_file: str | None,
     input_format: str | None,
     line_options: bool,
     output: str | None,
@@ -51,37 +68,28 @@ def generate(
 
     For PROMPT or a FILE, "-" stands for stdin or stdout.
     """
-    layout = spread(parallel, fleet=may_be_export(model))
-    exported = open_export(model, loading, layout)
-    runs_whole = exported is not None and exported._stepped.obstacle is not None
-    if exported is not None:
-        model, loading = exported, {"batch_size": BATCH_SIZE} | loading
+    require_constraints(generation)
+    source = export_or_checkpoint(model, loading, parallel)
     if not is_first_rank():
-        if runs_whole:
-            follow_export(exported)
-        else:
-            follow(model, loading, layout)
+        source.follow_completer()
         return
-    _check_output(output, source or ("-" if prompt == "-" else None), resume)
-    prompts = _gather(prompt, source, input_format, line_options)
-    # An `image` field may make a line a chat too, which depends on the model.
+    _check_output(output, input_file or ("-" if prompt == "-" else None), resume)
+    prompts = _gather(prompt, input_file, input_format, line_options)
+    # An `image` field may make a line a chat too, which is known only once the model's files have been read.
     _check_system(system, chat or bool(images), [one for one in prompts if not image_field(one)])
-    with contextlib.ExitStack() as stack:
-        tokenizer = load_tokenizer(model, loading)
-        may_show = images or any(image_field(one) or "messages" in one.fields for one in prompts)
-        processor = load_image_processor(model, loading) if may_show and exported is None else None
-        prompts = with_images(prompts, processor, images, source)
-        _check_system(system, chat, prompts)
-        parses = loading.get("parse_special_tokens", False)
-        requests = [one.encode(tokenizer, chat, system, parses) for one in prompts]
-        if runs_whole:
-            writer: Writer = ExportWriter(exported, generation, loading["batch_size"])
+    tokenizer = source.tokenizer
+    may_show = images or mm_processor_kwargs or any(image_field(one) or "messages" in one.fields for one in prompts)
+    processor = source.image_processor() if may_show else None
+    prompts = with_images(prompts, processor, mm_processor_kwargs, images, input_file)
+    _check_system(system, chat, prompts)
+    encoded = [one.encode(tokenizer, chat, system, loading.get("parse_special_tokens", False)) for one in prompts]
+    with source.open_completer(generation) as completer:
+        if input_file is None and output is None:
+            if encoded[0].has_pictures and len(encoded[0].ids) >= LONG_PROMPT:
+                note("The pictures make the prompt long, so it is slow to read. --mm-processor-kwargs can shrink them.")
+            completer.print(completer.prepare(encoded, streamed=True))
         else:
-            writer = LiveWriter(stack.enter_context(open_llm(model, loading, layout, tokenizer)), generation)
-        if source is None and output is None:
-            writer.print(writer.prepare(requests, streamed=True))
-        else:
-            run_batch(writer.prepare(requests), requests, output or "-", resume)
+            run_batch(completer.prepare(encoded), encoded, output or "-", resume)
 
 
 def _check_system(system: str | None, chat: bool, prompts: list[InputPrompt]) -> None:
@@ -89,21 +97,25 @@ def _check_system(system: str | None, chat: bool, prompts: list[InputPrompt]) ->
         raise click.UsageError("--system needs --chat.")
 
 
-def _check_output(output: str | None, source: str | None, resume: bool) -> None:
+def _check_output(output: str | None, input_file: str | None, resume: bool) -> None:
     is_file = output not in (None, "-") and (os.path.isfile(output) or not os.path.exists(output))
     if resume and not is_file:
         raise click.UsageError("--resume needs a file as --output.")
     if not output or not is_file:
         return
     if output.lower().endswith(WORKBOOK_SUFFIXES):
-        note(f"{output} will hold JSON Lines, and no workbook. With a name that ends in .csv, spreadsheets open it.")
+        note(f"{output} will hold JSON Lines, not a workbook. For a spreadsheet, give a name that ends in .csv.")
+    if input_file is None:
+        return
     with contextlib.suppress(OSError):  # a file that is missing cannot be overwritten
-        if source is not None and os.path.samestat(os.stat(0 if source == "-" else source), os.stat(output)):
+        if os.path.samestat(os.stat(0 if input_file == "-" else input_file), os.stat(output)):
             raise click.UsageError(f"--output would overwrite the prompts in {output}.")
 
 
-def _gather(prompt: str | None, source: str | None, input_format: str | None, line_options: bool) -> list[InputPrompt]:
-    if source is None:
+def _gather(
+    prompt: str | None, input_file: str | None, input_format: str | None, line_options: bool
+) -> list[InputPrompt]:
+    if input_file is None:
         if prompt is None:
             raise click.UsageError("Give a PROMPT, or a file of them with --input.")
         if input_format is not None or line_options:
@@ -111,7 +123,7 @@ def _gather(prompt: str | None, source: str | None, input_format: str | None, li
         return [InputPrompt({"prompt": read_input("-")[0].removesuffix("\n") if prompt == "-" else prompt})]
     if prompt is not None:
         raise click.UsageError("Give a PROMPT or --input, not both.")
-    prompts = read_prompts(source, input_format)
+    prompts = read_prompts(input_file, input_format)
     for one in prompts:
         if taken := one.fields.keys() & RESULT_FIELDS:
             raise one.refusal(f"The result would overwrite the field {min(taken)!r}. Give it another name.")

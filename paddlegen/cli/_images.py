@@ -1,7 +1,9 @@
 """The images of `paddlegen generate`: those of --image, of a line's `image` field, and of its messages' parts."""
 
+import contextlib
 import dataclasses
 import functools
+import json
 import os
 from collections.abc import Sequence
 from typing import Any
@@ -11,19 +13,37 @@ import click
 from paddlegen.cli._prompts import InputPrompt
 
 
+def processor_options(context: click.Context, flag: click.Parameter, value: str | None) -> dict[str, Any] | None:
+    """Reads --mm-processor-kwargs."""
+    if value is None:
+        return None
+    with contextlib.suppress(ValueError, RecursionError):
+        if isinstance(options := json.loads(value), dict):
+            return options
+    raise click.BadParameter(f'{value!r:.60} is not a JSON object, such as {{"max_pixels": 500000}}.')
+
+
 def with_images(
-    prompts: list[InputPrompt], processor: Any, flagged: Sequence[str], source: str | None
+    prompts: list[InputPrompt],
+    processor: Any,
+    options: dict[str, Any] | None,
+    flagged: Sequence[str],
+    input_file: str | None,
 ) -> list[InputPrompt]:
-    """`flagged` are the files of --image. Relative paths in the file `source` start in its folder."""
+    """`options` are the processor's, and `flagged` the files of --image.
+
+    Relative paths in `input_file` start in its folder.
+    """
     if processor is None:
-        if flagged:
-            raise click.UsageError("--image needs a model that reads pictures, with its preprocessor_config.json.")
+        if flagged or options:
+            flag = "--image" if flagged else "--mm-processor-kwargs"
+            raise click.UsageError(f"{flag} needs a model that reads pictures, with its preprocessor_config.json.")
         return prompts
     from paddlegen.text.image_parts import read_images
 
-    folder = os.path.dirname(source or "")
+    folder = os.path.dirname(input_file or "")
     common = [os.path.abspath(os.path.expanduser(path)) if folder else path for path in flagged]
-    read, shown = functools.partial(read_images, processor=processor, folder=folder), []
+    read, shown = functools.partial(read_images, processor=processor.with_options(options), folder=folder), []
     for prompt in prompts:
         images = (*common, *_own_images(prompt))
         if images and "messages" in prompt.fields:

@@ -5,7 +5,7 @@ import platform
 import click
 
 import paddlegen
-from paddlegen.cli._loading import start_paddle
+from paddlegen.cli._startup import start_paddle
 
 
 @click.command(short_help="Show versions, the device, the backend and its threads.")

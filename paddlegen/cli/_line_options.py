@@ -6,17 +6,17 @@ import difflib
 import json
 import re
 import unicodedata
-import warnings
 from collections.abc import Sequence
 from typing import Any
 
 import click
 
+from paddlegen._warnings import warn
 from paddlegen.cli import _options
 from paddlegen.cli._prompts import InputPrompt
-from paddlegen.errors import OptionError, PaddlegenWarning
+from paddlegen.errors import OptionError
 
-_FLAGS = {str(flag.name): flag for flag in [*_options.GENERATION, _options.SEQUENCES]}
+_FLAGS = {str(flag.name): flag for flag in _options.GENERATION_AND_SAMPLES}
 _ALIASES = {"max_tokens": "max_new_tokens", "stop": "stop_strings", "diversity_penalty": "diversity_rate"}
 _SYSTEM = "system"
 
@@ -24,7 +24,7 @@ _SYSTEM = "system"
 def warn_of_unused_options(prompts: Sequence[InputPrompt]) -> None:
     for field in _field_names(prompts):
         if _option_name(field) in (*_FLAGS, _SYSTEM):
-            _warn(f"The field {field!r} is only copied to the results. With --line-options it is an option.")
+            warn(f"The field {field!r} is only copied to the results. With --line-options it is an option.")
 
 
 def with_line_options(prompts: Sequence[InputPrompt]) -> list[InputPrompt]:
@@ -34,7 +34,7 @@ def with_line_options(prompts: Sequence[InputPrompt]) -> list[InputPrompt]:
     names = {field: _option_name(field) for field in _field_names(prompts)}
     for field, name in names.items():
         if name not in known and (near := difflib.get_close_matches(name, [*known, *_ALIASES], 1, 0.85)):
-            _warn(f"The field {field!r} is no option, and is only copied to the results. Did you mean {near[0]!r}?")
+            warn(f"The field {field!r} is not an option, and is only copied to the results. Did you mean {near[0]!r}?")
     names = {field: name for field, name in names.items() if name in known}
     return [_with_options(prompt, names) for prompt in prompts]
 
@@ -46,10 +46,6 @@ def _field_names(prompts: Sequence[InputPrompt]) -> list[str]:
 def _option_name(field: str) -> str:
     name = re.sub("[ -]", "_", field.lower())
     return _ALIASES.get(name, name)
-
-
-def _warn(message: str) -> None:
-    warnings.warn(message, PaddlegenWarning, stacklevel=1)
 
 
 def _with_options(prompt: InputPrompt, names: dict[str, str]) -> InputPrompt:
@@ -91,7 +87,7 @@ def _whole(name: str, value: Any) -> Any:
 
 
 def _from_cell(name: str, cell: str) -> Any:
-    """The value that a cell spells for this option. What spells none stays text, which the option's check refuses."""
+    """A table cell as this option's value. A cell that cannot be read stays text, which the option's check refuses."""
     flag, word = _FLAGS.get(name), unicodedata.normalize("NFKC", cell).strip()  # full-width digits
     if flag is None:
         return cell if name == _SYSTEM else _parsed(word.lower() if word.isalpha() else word)
@@ -110,7 +106,11 @@ def _from_cell(name: str, cell: str) -> Any:
 
 
 def _integer(word: str) -> int | str:
-    """Not 1.000, which is a thousand in some locales, nor 1.23457E+11, to which a spreadsheet rounds a seed."""
+    """The integer that `word` spells, or else `word`.
+
+    1.000 is not read, since it is a thousand in some locales. Nor is 1.23457E+11, which is a seed that a spreadsheet
+    has rounded.
+    """
     if found := re.fullmatch(r"([+-]?[0-9]{1,30})([.,]00?)?", word):
         return int(found[1])
     found = re.fullmatch(r"([+-]?[0-9])[.,]?([0-9]{0,30})[eE]\+?([0-9]{1,2})", word)

@@ -37,21 +37,25 @@ MODEL = [
     _flag(
         "--backend",
         click.Choice(["auto", "native", "paddle", "triton"]),
-        "C++ (CPU), Paddle's operators, or Triton (GPU).",
+        "What computes: the native C++ kernels (CPU), Paddle's operators, or Triton kernels (GPU).",
     ),
-    _flag("--dtype", click.Choice(["float32", "bfloat16", "float16"]), "Convert the weights. By default none is lost."),
+    _flag(
+        "--dtype",
+        click.Choice(["float32", "bfloat16", "float16"]),
+        "Convert the weights to this dtype. By default they lose no precision.",
+    ),
     _flag(
         "--quantize", click.Choice(["int8", "int4"]), "Convert the weights to 8 or about 5 bits: smaller and faster."
     ),
     _flag(
         "--compute-dtype",
         click.Choice(["float32", "bfloat16", "float16"]),
-        "Round activations to this before a product. bfloat16 is faster where the processor has it.",
+        "Round activations to this dtype before each matrix product. bfloat16 is faster on processors that have it.",
     ),
     _flag(
         "--cache-dtype",
         click.Choice(["float32", "bfloat16", "float16", "int8"]),
-        "Store keys and values in this: smaller, and faster on long texts.",
+        "The dtype of the cached keys and values. A smaller one saves memory, and is faster on long texts.",
     ),
     _flag("--device", str, "cpu, gpu or gpu:N. By default Paddle chooses.", metavar="DEVICE"),
     _flag("--threads", click.IntRange(1), "Threads on a CPU. By default one for each core.", metavar="N"),
@@ -65,11 +69,15 @@ MODEL = [
 
 PARALLEL = [
     _flag("--tensor-parallel", click.IntRange(1), "Split each layer over this many ranks.", metavar="N"),
-    _flag("--expert-parallel", bool, "Deal whole experts to the ranks of --tensor-parallel, in place of slices."),
-    _flag("--pipeline-parallel", click.IntRange(1), "Share out the layers among this many ranks.", metavar="N"),
+    _flag("--expert-parallel", bool, "Give each rank of --tensor-parallel whole experts, not a slice of each."),
+    _flag("--pipeline-parallel", click.IntRange(1), "Divide the layers among this many ranks.", metavar="N"),
     _flag("--sequence-parallel", click.IntRange(1), "Split each prompt over this many ranks.", metavar="N"),
-    _flag("--sequence-mode", click.Choice(["all_to_all", "split_gather", "ring"]), "How; by default all_to_all."),
-    _flag("--data-parallel", click.IntRange(1), "Share out the prompts among this many replicas.", metavar="N"),
+    _flag(
+        "--sequence-mode",
+        click.Choice(["all_to_all", "split_gather", "ring"]),
+        "How --sequence-parallel splits a prompt. By default all_to_all.",
+    ),
+    _flag("--data-parallel", click.IntRange(1), "Divide the prompts among this many replicas.", metavar="N"),
 ]
 
 # These go to LLM.
@@ -77,27 +85,33 @@ ENGINE = [
     _flag(
         "--cache-bytes",
         Size(),
-        "The most memory for the cache: keys, values and recurrent states. By default 2G, or on a GPU a share of it.",
+        "The memory limit of the key-value cache. By default 2G, or on a GPU a share of its free memory.",
     ),
     _flag("--batch-size", click.IntRange(1), "The most sequences that run at once; 64 by default.", metavar="N"),
-    _flag("--assistant-model", str, "A smaller model that guesses ahead. The text is the same.", metavar="MODEL"),
-    _flag("--parse-special-tokens", bool, "Read <|im_end|> and its like in a user's message as control tokens."),
+    _flag(
+        "--assistant-model", str, "A draft model for speculative decoding. The text stays the same.", metavar="MODEL"
+    ),
+    _flag("--parse-special-tokens", bool, "Let text such as <|im_end|> in a user's message become a control token."),
 ]
 
 GENERATION = [
-    _flag("--max-new-tokens", int, "By default the checkpoint's limit, or else 512."),
-    _flag("--min-new-tokens", int, "No end token before this many."),
+    _flag(
+        "--max-new-tokens",
+        int,
+        "The most new tokens. By default the checkpoint's limit, or else 512, or in a chat the rest of the context.",
+    ),
+    _flag("--min-new-tokens", int, "Allow no end token before this many new tokens."),
     _flag("--max-time", float, "Stop after this many seconds."),
     _flag("--stop-strings --stop", str, "Stop before this text. May be repeated.", multiple=True),
     _flag("--eos-token-id", int, "End at this token in place of the model's own. May be repeated.", multiple=True),
     _flag(
         "--decode-strategy",
         click.Choice(["greedy_search", "sampling", "beam_search"]),
-        "By default, what the other flags imply.",
+        "The search. By default the one that the other flags imply.",
     ),
     _flag("--do-sample/--no-do-sample", bool, "Sample, or do not, whatever the checkpoint says."),
     _flag("--temperature", float, "Above 0 means sampling, and 0 greedy search."),
-    _flag("--top-k", int, "Sample among the likeliest tokens. 0 means no limit."),
+    _flag("--top-k", int, "Sample among this many of the likeliest tokens. 0 means no limit."),
     _flag("--top-p", float, "Sample among the likeliest tokens that have this probability together."),
     _flag("--min-p", float, "Sample among tokens with at least this share of the best one's probability."),
     _flag("--seed", int, "The same prompt and seed give the same text."),
@@ -112,22 +126,28 @@ GENERATION = [
     _flag("--frequency-penalty", float, "Taken off a token's logit for each time that it has appeared."),
     _flag("--no-repeat-ngram-size", int, "Never repeat a run of this many tokens."),
     _flag("--suppress-tokens", int, "Never produce this token id. May be repeated.", multiple=True),
-    _flag("--forced-bos-token-id", int, "The first new token."),
-    _flag("--forced-eos-token-id", int, "The last token, where the length limit is reached."),
+    _flag("--forced-bos-token-id", int, "Force this id as the first new token."),
+    _flag("--forced-eos-token-id", int, "Force this id as the last token, if the length limit is reached."),
     _flag("--json-schema", str, "Write JSON that fits this schema, or the one in this file.", callback=_schema),
     _flag("--regex", str, "Write a text that matches this regular expression."),
     _flag("--choices", str, "Write one of these texts. Repeat it for each.", multiple=True),
-    _flag("--prompt-lookup-num-tokens", int, "Guess this many tokens ahead from the context. The text is the same."),
+    _flag("--prompt-lookup-num-tokens", int, "Draft this many tokens by prompt lookup. The text stays the same."),
 ]
 
-SEQUENCES = _flag("--num-return-sequences", int, "Texts for each prompt, from sampling or beams.")
+GENERATION_AND_SAMPLES = [
+    *GENERATION,
+    _flag("--num-return-sequences", int, "The number of texts for each prompt, from sampling or beams."),
+]
 SYSTEM = click.option("--system", metavar="TEXT", help="A system message to open the conversation.")
 
 
 def in_flags(message: str) -> str:
     """Rewrites the option names in a library message as flags. Quoted text stays as it is."""
-    names = "|".join(str(flag.name) for flag in [*GENERATION, SEQUENCES, *PARALLEL, *ENGINE] if "_" in str(flag.name))
-    keyword = rf"(?<![\w/.-])({names}|temperature|^(?:seed|regex|choices))(=True|=|(?![\w/-]|\.\w))"
+    flags = [*GENERATION_AND_SAMPLES, *MODEL, *PARALLEL, *ENGINE]
+    names = "|".join([*(str(flag.name) for flag in flags if "_" in str(flag.name)), "tool_format", "temperature"])
+    # A name that is also a plain word counts only at the message's start, or before an equals sign.
+    words = "^(?:seed|regex|choices)|(?:backend|kernels|quantize)(?==)"
+    keyword = rf"(?<![\w/.-])({names}|{words})(=True|=|(?![\w/-]|\.\w))"
 
     def flag(found: re.Match[str]) -> str:
         return "--" + found[1].replace("_", "-") + " " * (found[2] == "=") if found[1] else found[0]

@@ -11,13 +11,13 @@ import click
 from paddlegen import _paddle
 from paddlegen.cli import _options
 from paddlegen.cli._console import is_first_rank, note_speed, progress, read_input
-from paddlegen.cli._loading import load_model, load_tokenizer
 from paddlegen.cli._long_text import encode_long
 from paddlegen.cli._ranks import spread
+from paddlegen.cli._source import CheckpointSource
 from paddlegen.errors import InputError, OptionError
 
 _WINDOW = 1024
-_IGNORED = -100
+_IGNORED = -100  # the label of a token that the loss leaves out
 
 
 @_options.with_flags(loading=_options.MODEL, parallel=_options.PARALLEL)
@@ -25,10 +25,13 @@ _IGNORED = -100
 @click.argument("model")
 @click.argument("file")
 @click.option(
-    "--window", type=click.IntRange(2), metavar="N", help=f"Tokens seen at once. By default {_WINDOW}, if they fit."
+    "--window",
+    type=click.IntRange(2),
+    metavar="N",
+    help=f"Tokens seen at once. By default {_WINDOW}, or the context if shorter.",
 )
 @click.option(
-    "--stride", type=click.IntRange(1), metavar="N", help="New tokens in each later window. By default half of it."
+    "--stride", type=click.IntRange(1), metavar="N", help="New tokens in each later window. By default half a window."
 )
 def perplexity(
     model: str, file: str, window: int | None, stride: int | None, loading: dict[str, Any], parallel: dict[str, Any]
@@ -41,14 +44,14 @@ def perplexity(
 
     if parallel.get("data_parallel", 1) > 1:
         raise click.UsageError("perplexity scores one text, so it does not go with --data-parallel.")
-    layout = spread(parallel)
-    tokenizer = load_tokenizer(model, loading)
+    source = CheckpointSource(model, loading, spread(parallel))
+    tokenizer = source.tokenizer
     ids = np.asarray(_read_ids(file, tokenizer) if is_first_rank() else [])
-    network = load_model(model, loading, layout)
-    ids = network._network.mesh.world.broadcast_object(ids)
-    if network.config.is_encoder_decoder:
+    loaded = source.load_model()
+    ids = loaded._mesh.world.broadcast_object(ids)
+    if loaded.config.is_encoder_decoder:
         raise OptionError(f"{model} is an encoder-decoder model. Perplexity needs one that continues a text.")
-    context = network.context_length or math.inf
+    context = loaded.context_length or math.inf
     window = window or int(min(_WINDOW, context))
     if window > context:
         raise OptionError(f"--window is {window}, but the model takes {context} tokens.")
@@ -63,7 +66,7 @@ def perplexity(
     with paddle.no_grad(), progress(count, "token") as bar:
         for row, scored in _windows(ids, window, stride, keeps_first):
             labels = [_IGNORED] * (len(row) - scored) + row[-scored:]
-            loss = network(paddle.to_tensor([row]), labels=paddle.to_tensor([labels]), output_logits=False).loss
+            loss = loaded(paddle.to_tensor([row]), labels=paddle.to_tensor([labels]), output_logits=False).loss
             total += float(loss) * scored
             bar.update(scored)
     if is_first_rank():

@@ -2,16 +2,16 @@
 
 import json
 import os
-import warnings
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
 import click
 
+from paddlegen._warnings import warn
 from paddlegen.cli._console import read_input
 from paddlegen.cli._tables import is_header, read_table
-from paddlegen.errors import InputError, PaddlegenWarning, suggestion
+from paddlegen.errors import InputError, suggestion
 
 FORMATS = ("text", "jsonl", "csv", "tsv")
 _KINDS = {"prompt": (str, "text"), "messages": (list, "a list")}
@@ -24,8 +24,8 @@ WORKBOOK_SUFFIXES = (".xls", ".xlsx", ".ods")
 class InputPrompt:
     # "prompt" or "messages", and any other fields of its line or row, which are copied to the results.
     fields: dict[str, Any]
-    where: str = ""
-    from_table: bool = False  # so that every field is text
+    where: str = ""  # its file and line, for error messages
+    from_table: bool = False  # in which case every field is text
     # What its fields set under --line-options.
     options: dict[str, Any] = field(default_factory=dict)
     system: str | None = None
@@ -63,7 +63,7 @@ class InputPrompt:
             raise self.refusal(error) from error
 
     def pictures(self) -> list[Any]:
-        """Reads its images again. A long file's would not all fit in memory, so `encode` keeps none."""
+        """Reads the prompt's images again. `encode` keeps none, since a long file's would not all fit in memory."""
         try:
             return self._messages()[1].pictures
         except InputError as error:
@@ -83,7 +83,7 @@ class InputPrompt:
 
 @dataclass(frozen=True)
 class EncodedPrompt:
-    prompt: InputPrompt
+    given: InputPrompt
     ids: list[int]
     is_chat: bool
     has_pictures: bool = False
@@ -111,8 +111,7 @@ def _from_lines(text: str, name: str, form: str | None, suffix: str) -> list[Inp
     if form == "jsonl" or (form is None and _is_json(suffix, list(lines.values()))):
         return [_from_json(line, where) for where, line in lines.items()]
     if form is None and is_header(next(iter(lines.values()))[:1000]):
-        message = f"{name} starts like a table, but each whole line is a prompt. Pass --input-format csv or text."
-        warnings.warn(message, PaddlegenWarning, stacklevel=1)
+        warn(f"{name} starts like a table, but each whole line is a prompt. Pass --input-format csv or text.")
     return [InputPrompt({"prompt": line}, where) for where, line in lines.items()]
 
 

@@ -7,7 +7,7 @@ import click
 
 from paddlegen.cli import _options
 from paddlegen.cli._console import note
-from paddlegen.cli._loading import load_image_processor, load_model, load_tokenizer
+from paddlegen.cli._source import CheckpointSource
 from paddlegen.errors import CheckpointError, OptionError
 
 
@@ -25,13 +25,13 @@ def quantize(model: str, out: str, loading: dict[str, Any]) -> None:
     folders = [os.path.expanduser(name) for name in (os.path.join(model, loading.get("subfolder", "")), out)]
     if all(map(os.path.exists, folders)) and os.path.samefile(*folders):
         raise OptionError(f"{out} is the model's own folder, whose weights would be lost. Name another.")
-    network = load_model(model, {"quantize": "int4", **loading}, {})
-    network.save_pretrained(out, keep_quantized=True)
+    source = CheckpointSource(model, {"quantize": "int4", **loading}, {})
+    source.load_model().save_pretrained(out, keep_quantized=True)
     try:
-        load_tokenizer(model, loading).save_pretrained(out)
+        source.tokenizer.save_pretrained(out)
     except CheckpointError as error:
         note(f"Warning: {out} has no tokenizer: {error}")
-    if (images := load_image_processor(model, loading)) is not None:
+    if (images := source.image_processor()) is not None:
         from paddlegen.images.auto import save_image_processor
 
         save_image_processor(images, out)

@@ -9,14 +9,23 @@ import click
 
 from paddlegen.parallel.launch import launch, under_launcher
 
+_AXES = ("tensor", "pipeline", "sequence", "data")
+
+
+def spread_for_export(flags: dict[str, Any]) -> dict[str, Any]:
+    """As `spread`, for a job that writes or runs an export. A sharded program's collectives need fleet's groups."""
+    if "sequence_mode" in flags or any(flags.get(f"{axis}_parallel", 1) > 1 for axis in _AXES[1:]):
+        raise click.UsageError("An export can be split only with --tensor-parallel, not by pipeline, sequence or data.")
+    return spread(flags, fleet=True)
+
 
 def spread(flags: dict[str, Any], fleet: bool = False) -> dict[str, Any]:
     """The options of `init_parallel`, or none for a single process.
 
     If several ranks are needed and no launcher has started them, this runs the whole command on them, and exits.
-    `fleet` asks for fleet's groups even on a CPU, since an export's collectives need them.
+    `fleet` asks for fleet's groups even on a CPU, and with them for Paddle's rendezvous stores.
     """
-    degrees = {axis: flags.get(f"{axis}_parallel", 1) for axis in ("tensor", "pipeline", "sequence", "data")}
+    degrees = {axis: flags.get(f"{axis}_parallel", 1) for axis in _AXES}
     mode = flags.get("sequence_mode")
     # These modes split the sequence over the tensor axis.
     over = "tensor" if mode in ("split_gather", "ring") else "sequence"

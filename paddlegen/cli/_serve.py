@@ -1,7 +1,5 @@
 """`paddlegen serve`."""
 
-import contextlib
-import importlib.util
 import ipaddress
 import re
 import socket
@@ -11,12 +9,9 @@ import click
 
 from paddlegen.cli import _options
 from paddlegen.cli._console import is_first_rank, note
-from paddlegen.cli._exported import export_or_name, may_be_export
-from paddlegen.cli._loading import follow, load_tokenizer, open_llm
-from paddlegen.cli._ranks import spread
-from paddlegen.errors import MissingDependencyError, OptionError
-
-_PACKAGES = ("fastapi", "uvicorn", "prometheus_client", "llguidance")
+from paddlegen.cli._source import checkpoint_or_export
+from paddlegen.cli._startup import require_extra
+from paddlegen.errors import OptionError
 
 
 def _origins(context: click.Context, flag: click.Parameter, values: tuple[str, ...]) -> list[str]:
@@ -32,9 +27,9 @@ def _origins(context: click.Context, flag: click.Parameter, values: tuple[str, .
 @click.command(short_help="Serve a model with OpenAI's protocol.")
 @click.argument("model")
 @click.option("--host", default="127.0.0.1", show_default=True, help="The address to listen on.")
-@click.option("--port", type=click.IntRange(0, 65535), default=8000, show_default=True, help="0 takes a free one.")
+@click.option("--port", type=click.IntRange(0, 65535), default=8000, show_default=True, help="0 takes a free port.")
 @click.option("--api-key", envvar="PADDLEGEN_API_KEY", show_envvar=True, help="Refuse requests that lack this key.")
-@click.option("--served-model-name", metavar="NAME", help="What answers call the model. By default MODEL.")
+@click.option("--served-model-name", metavar="NAME", help="The model's name in responses. By default MODEL.")
 @click.option(
     "--max-requests",
     type=click.IntRange(1),
@@ -45,17 +40,18 @@ def _origins(context: click.Context, flag: click.Parameter, values: tuple[str, .
 @click.option(
     "--max-body-bytes",
     type=_options.Size(),
-    help="The largest request. By default 4M, or 64M for a model that reads pictures. Larger ones get status 413.",
+    help="The size limit of a request's body. By default 4M, or 64M for a model that reads pictures. A larger"
+    " body gets status 413.",
 )
 @click.option(
     "--allow-origin",
     multiple=True,
     callback=_origins,
     metavar="ORIGIN",
-    help="Let a browser's pages from this origin, or from any with *, call the server. May be repeated.",
+    help="Let web pages from this origin call the server; * allows all. May be repeated.",
 )
 @click.option("--split-reasoning", is_flag=True, help="Give a model's thoughts as reasoning_content, not in content.")
-@click.option("--tool-format", metavar="NAME", help="How the model writes tool calls. By default its template tells.")
+@click.option("--tool-format", metavar="NAME", help="The format of the model's tool calls. By default, its template's.")
 def serve(
     model: str,
     host: str,
@@ -74,23 +70,19 @@ def serve(
 
     Ctrl-C or SIGTERM lets the running requests finish.
     """
-    if missing := [name for name in _PACKAGES if importlib.util.find_spec(name) is None]:
-        raise MissingDependencyError(f"The server needs {', '.join(missing)}. Install paddlegen's `serve` extra.")
+    require_extra("serve", ["fastapi", "uvicorn", "prometheus_client", "llguidance"], "The server")
     if api_key is not None and (not api_key or api_key != api_key.strip()):
         raise click.UsageError("The API key is empty, or has white space around it.")
     if max_body_bytes == 0:
         raise click.UsageError("--max-body-bytes must be more than 0.")
     if tool_format is not None:
         loading = loading | {"tool_format": tool_format}
-    layout = spread(parallel, fleet=may_be_export(model))
+    source = checkpoint_or_export(model, loading, parallel)
     if not is_first_rank():
-        follow(export_or_name(model, loading, layout), loading, layout)
+        source.follow_llm()
         return
     # The port is bound first, so that a port in use is reported before the model loads.
-    with _bound(host, port) as listener, contextlib.ExitStack() as stack:
-        source = export_or_name(model, loading, layout)
-        llm = stack.enter_context(open_llm(source, loading, layout, load_tokenizer(source, loading)))
-
+    with _bound(host, port) as listener, source.open_llm() as llm:
         from paddlegen.server import process
         from paddlegen.server.app import make_app
 

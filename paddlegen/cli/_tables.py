@@ -3,11 +3,11 @@
 import csv
 import itertools
 import re
-import warnings
 from collections.abc import Iterator
 from typing import Any
 
-from paddlegen.errors import InputError, PaddlegenWarning, suggestion
+from paddlegen._warnings import warn
+from paddlegen.errors import InputError, suggestion
 
 _PROMPT = "prompt"
 _DELIMITERS = ",;\t|"
@@ -62,8 +62,7 @@ def _find_header(lines: list[str], name: str) -> tuple[int, dict[str, Any]]:
     for index, line in itertools.islice(filled, _MOST_TITLE_LINES):
         if (dialect := _dialect_of(line)) is not None:
             if titles:
-                message = f"{name}: The header is on line {index + 1}. The text above it is left out."
-                warnings.warn(message, PaddlegenWarning, stacklevel=1)
+                warn(f"{name}: The header is on line {index + 1}. The text above it is left out.")
             return index, dialect
         titles.append(line.strip())
     if not titles:

@@ -5,7 +5,8 @@ import time
 
 import pytest
 
-from paddlegen.cli._loading import load_tokenizer
+from paddlegen.cli import _ranks
+from paddlegen.cli._source import CheckpointSource, export_or_checkpoint
 from paddlegen.errors import OptionError
 from tests.engine.models import plain_texts, user
 from tests.releases.probes import open_export
@@ -21,7 +22,23 @@ def test_an_export_writes_what_its_model_does(run, folder, python_texts, tmp_pat
     assert "--quantize does not apply" in run("generate", path, "one", "--quantize=int8", status=2)[1]
     for name in path, path.parent, f"{path}.pdiparams":
         with pytest.raises(OptionError, match=re.escape(f"`paddlegen generate {path}`, chat and serve run")):
-            load_tokenizer(str(name), {})
+            _ = CheckpointSource(str(name), {}, {}).tokenizer
+
+
+def test_a_sharded_export_asks_for_its_ranks(run, pytestconfig, tmp_path):
+    manifest = json.loads((pytestconfig.rootpath / "tests/export/format-1.manifest.json").read_text())
+    (tmp_path / "model.rank0.manifest.json").write_text(json.dumps(manifest | {"tensor_ranks": 2}))
+    assert "needs --tensor-parallel 2." in run("generate", tmp_path / "model", "one", status=2)[1]
+
+
+def test_a_json_file_beside_a_model_does_not_make_its_ranks_open_ports(tmp_path, monkeypatch):
+    launches = []
+    monkeypatch.setattr(_ranks, "launch", lambda ranks, argv, fleet: launches.append(fleet))
+    for ending in ("results.json", "rank0.manifest.json"):
+        (tmp_path / f"model.gguf.{ending}").write_text("{}")
+        with pytest.raises(SystemExit):
+            export_or_checkpoint(str(tmp_path / "model.gguf"), {}, {"tensor_parallel": 2})
+    assert launches == [False, True]
 
 
 @pytest.mark.slow

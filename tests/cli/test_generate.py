@@ -187,3 +187,10 @@ def test_results_do_not_run_into_the_progress_bar_on_a_terminal(start, folder):
     lines = [line.rpartition(b"\r")[2] for line in shown.split(b"\r\n")]
     assert [json.loads(line)["prompt"] for line in lines if b'"text"' in line] == ["one", "two"]
     assert b"2/2" in shown
+
+
+@pytest.mark.slow
+def test_a_long_prompts_time_is_given_apart(run, folder_of, tokenizer):
+    prompt = "one two " * 300
+    _, err = run("generate", folder_of("llama", max_position_embeddings=4096), prompt, "--max-new-tokens=3")
+    assert err.startswith(f"The prompt's {len(tokenizer.encode(prompt))} tokens took ")

@@ -1,5 +1,6 @@
 import signal
 import subprocess
+import sys
 
 import pytest
 
@@ -43,6 +44,10 @@ def test_info(run):
         ("generate MODEL -", 1, "The prompt is empty"),
         ("generate MODEL --input absent.txt", 1, "absent.txt cannot be read"),
         ("generate MODEL hi --max-new-token 3", 2, "--max-new-tokens"),
+        ("serve MODEL --max-model-len 2048", 2, "The context has the model's own length"),
+        ("serve MODEL -tp 2", 2, "No such option '-tp'. Use --tensor-parallel."),
+        ("generate MODEL two words", 2, "in quotes"),
+        ("generate MODEL hi --mm-processor-kwargs 3", 2, "not a JSON object"),
         ("generate MODEL hi --top-k many", 2, "--top-k"),
         ("generate MODEL hi --top-p 2", 1, "--top-p must be"),
         ("generate MODEL hi --device gpu:99", 1, "no device 'gpu:99'"),
@@ -61,6 +66,13 @@ def test_a_mistake_gets_one_line(run, folder, arguments, status, message):
     (line,) = err.splitlines()
     assert (out, line[:7]) == ("", "Error: ")
     assert message in line
+
+
+@pytest.mark.parametrize("command", [["serve", "./absent"], ["generate", "./absent", "hi", "--regex=a"]])
+def test_a_missing_extra_is_reported_before_the_model_is_opened(command):
+    script = "import sys; from paddlegen.cli import main; sys.modules['llguidance'] = None; main()"
+    done = subprocess.run([sys.executable, "-c", script, *command], capture_output=True, text=True, timeout=120)
+    assert done.stderr.endswith("extra, or `pip install llguidance`.\n")
 
 
 def test_an_unknown_model_type(run, folder_of):
@@ -108,5 +120,6 @@ def test_a_full_disk(start, folder):
 def test_messages_name_flags_but_leave_the_users_words():
     assert in_flags("num_beams=4 needs do_sample=True, or top_k.") == "--num-beams 4 needs --do-sample, or --top-k."
     assert in_flags("seed must be set") == "--seed must be set"
+    assert in_flags("cache_dtype='int8' needs kernels='native'.") == "--cache-dtype 'int8' needs --kernels 'native'."
     untouched = """The model's field 'top_k' in runs/top_p, top_k.txt and "a min_p" has no seed."""
     assert in_flags(untouched) == untouched

@@ -30,6 +30,17 @@ def test_the_image_flag(run, folder_of, files, llm):
     assert [out[:-1]] == texts(llm, [{"role": "system", "content": "Be brief."}, *ask(FIRST, SECOND, "Compare.")])
 
 
+@pytest.mark.slow
+def test_the_image_processors_options(run, folder_of, files):
+    folder, options = folder_of("idefics3"), {"do_image_splitting": False}
+    flags = "--image", files / "a.png", "--mm-processor-kwargs", json.dumps(options), "--output", "-"
+    result = json.loads(run("generate", folder, "OCR:", *flags, *SHORT)[0])
+    llm = LLM(folder)
+    small, whole = (llm.chat(ask(FIRST, "OCR:"), max_new_tokens=8, mm_processor_kwargs=each) for each in (options, {}))
+    assert result["text"] == small.text
+    assert result["prompt_tokens"] == len(small.prompt_token_ids) < len(whole.prompt_token_ids)
+
+
 def test_json_lines_name_images_beside_their_file(run, folder_of, files, llm):
     lines = [{"prompt": "OCR:", "image": "a.png"}, {"prompt": "", "image": ["b c.tiff", "a.png"]}, {"prompt": "Why?"}]
     parts = [{"type": "text", "text": "This:"}, {"type": "image", "path": "b c.tiff"}]

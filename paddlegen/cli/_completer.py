@@ -1,4 +1,4 @@
-"""Run a model on prompts, and show the text."""
+"""Completes the prompts of `paddlegen generate` and `chat`."""
 
 import contextlib
 import itertools
@@ -18,83 +18,76 @@ if TYPE_CHECKING:
     from paddlegen.engine.request import EngineRequest
     from paddlegen.llm import LLM, Completion
 
-_BATCHES_AHEAD = 2
+LONG_PROMPT = 512  # tokens, from which on the time to read a prompt is worth a note
+_BATCHES_AHEAD = 2  # how many batches of prompts the engine is given at a time
 _PICTURE_BATCH = 16  # prompts whose images are read at once, each of which may take 10 MB
-
-
-class ResultRecord(NamedTuple):
-    """One generated text. Its fields are those of a line that --output writes."""
-
-    text: str
-    finish_reason: str
-    prompt_tokens: int
-    new_tokens: int
-
-    @classmethod
-    def of(cls, made: "Completion") -> "ResultRecord":
-        return cls(made.text, made.finish_reason, len(made.prompt_token_ids), len(made.token_ids))
-
 
 # Each item is a prompt's index, the new text of its first sequence, and its completions once it has finished.
 Outputs = Iterator[tuple[int, str, list["Completion"]]]
 
 
-class Job(NamedTuple):
+class PreparedRun(NamedTuple):
     """Prompts that have been validated."""
 
     samples: list[int]  # how many texts each prompt gets
     run: Callable[[int], Outputs]  # runs the prompts from this index on, as the iterator is consumed
 
 
-class Writer(ABC):
+class Completer(ABC):
     """Generates text for prompts, from an `LLM` or from an export, with the generation flags of one run."""
 
     def __init__(self, flags: dict[str, Any]) -> None:
         self._flags = flags
 
     @abstractmethod
-    def prepare(self, requests: list[EncodedPrompt], streamed: bool = False) -> Job:
+    def prepare(self, prompts: list[EncodedPrompt], streamed: bool = False) -> PreparedRun:
         """Validates all the prompts, each with its own options."""
 
-    def print(self, job: Job) -> list["Completion"]:
+    def print(self, prepared: PreparedRun) -> list["Completion"]:
         """Prints one prompt's text on stdout, streamed if the search allows that, and its speed on stderr."""
-        started, results = time.perf_counter(), []
-        for _, text, finished in job.run(0):
+        started, results, waited = time.perf_counter(), [], None
+        for _, text, finished in prepared.run(0):
+            if waited is None and not finished:
+                waited = time.perf_counter() - started
             show(text)
             results += finished
         show("".join(f"\n\n{result.text}" for result in results[1:]) + "\n")
+        if waited is not None and (read := len(results[0].prompt_token_ids)) >= LONG_PROMPT:
+            note(f"The prompt's {read} tokens took {waited:.2f} s, which the next line includes.")
         note_speed(sum(len(result.token_ids) for result in results), time.perf_counter() - started)
         if "max_new_tokens" not in self._flags and any(result.finish_reason == "length" for result in results):
             note("The text was cut off at the length limit. --max-new-tokens sets another.")
         return results
 
-    def _keywords(self, requests: list[EncodedPrompt]) -> dict[str, Any]:
+    def _keywords(self, prompts: list[EncodedPrompt]) -> dict[str, Any]:
         """The options of one call: the flags, and over them those of its lines."""
-        seeds = [request.prompt.options["seed"] for request in requests if "seed" in request.prompt.options]
-        return self._flags | requests[0].prompt.options | ({"seed": seeds} if seeds else {})
+        seeds = [prompt.given.options["seed"] for prompt in prompts if "seed" in prompt.given.options]
+        return self._flags | prompts[0].given.options | ({"seed": seeds} if seeds else {})
 
 
-def calls_of(requests: list[EncodedPrompt], first: int = 0) -> list[list[int]]:
+def calls_of(prompts: list[EncodedPrompt], first: int = 0) -> list[list[int]]:
     """The indices from `first` on, in groups that one call can run: their options differ only in the seed's value."""
     calls: dict[tuple[bool, str], list[int]] = {}
-    for index, request in enumerate(requests[first:], first):
-        options = sorted((name, name == "seed" or value) for name, value in request.prompt.options.items())
-        calls.setdefault((request.is_chat, json.dumps(options)), []).append(index)
+    for index, prompt in enumerate(prompts[first:], first):
+        options = sorted((name, name == "seed" or value) for name, value in prompt.given.options.items())
+        calls.setdefault((prompt.is_chat, json.dumps(options)), []).append(index)
     return list(calls.values())
 
 
 @contextlib.contextmanager
-def blaming(request: EncodedPrompt) -> Iterator[None]:
+def blaming(prompt: EncodedPrompt) -> Iterator[None]:
     """Names the line in an error about options, if that line has options of its own."""
     try:
         yield
     except OptionError as error:
-        if not request.prompt.options:
+        if not prompt.given.options:
             raise
-        raise request.prompt.option_refusal(error) from error
+        raise prompt.given.option_refusal(error) from error
 
 
-class LiveWriter(Writer):
+class EngineCompleter(Completer):
+    """Runs the prompts on an `LLM`'s engine."""
+
     def __init__(self, llm: "LLM", flags: dict[str, Any]) -> None:
         super().__init__(flags)
         self._llm = llm
@@ -107,23 +100,23 @@ class LiveWriter(Writer):
         limit = self._llm._intake.options(self._flags, True).plan.config.max_new_tokens
         return context - min(limit, self._flags.get("max_new_tokens", LONGEST_BY_DEFAULT), context / 4)
 
-    def prepare(self, requests: list[EncodedPrompt], streamed: bool = False) -> Job:
+    def prepare(self, prompts: list[EncodedPrompt], streamed: bool = False) -> PreparedRun:
         intake = self._llm._intake
         by_index: dict[int, EngineRequest] = {}
-        for indices in calls_of(requests):
-            own = [requests[index] for index in indices]
+        for indices in calls_of(prompts):
+            own = [prompts[index] for index in indices]
             with blaming(own[0]):
                 options = intake.options(self._keywords(own), own[0].is_chat)
-                made = intake.requests(options, [each.ids for each in own], streamed, [x.prompt.where for x in own])
+                made = intake.requests(options, [each.ids for each in own], streamed, [x.given.where for x in own])
             by_index |= dict(zip(indices, made, strict=True))
-        ordered = [by_index[index] for index in range(len(requests))]
-        samples = [each.plan.config.num_return_sequences for each in ordered]
-        return Job(samples, lambda first: self._run(ordered, requests, first))
+        requests = [by_index[index] for index in range(len(prompts))]
+        samples = [each.plan.config.num_return_sequences for each in requests]
+        return PreparedRun(samples, lambda first: self._run(requests, prompts, first))
 
-    def _run(self, requests: list["EngineRequest"], lines: list[EncodedPrompt], first: int) -> Outputs:
+    def _run(self, requests: list["EngineRequest"], prompts: list[EncodedPrompt], first: int) -> Outputs:
         """Feeds the engine in input order, and only a little ahead.
 
-        The scheduler takes turns among calls. Given all the lines at once, it would finish late ones early, whose
+        The scheduler takes turns among calls. Given all the prompts at once, it would finish late ones early, whose
         results an interrupted run then loses.
         """
         from paddlegen.generation.transcript import Transcript
@@ -132,15 +125,15 @@ class LiveWriter(Writer):
         transcripts: dict[int, Transcript] = {}  # of the requests in the engine
         events: queue.SimpleQueue[tuple[int, Any]] = queue.SimpleQueue()
         size = llm._engine.scheduler.batch_size
-        size = (min(size, _PICTURE_BATCH) if any(line.has_pictures for line in lines) else size) * llm._mesh.data.size
+        size = (min(size, _PICTURE_BATCH) if any(each.has_pictures for each in prompts) else size) * llm._mesh.data.size
         try:
             while transcripts or first < len(requests):
                 if first < len(requests) and len(transcripts) < _BATCHES_AHEAD * size:
                     batch = range(first, min(first + size, len(requests)))
-                    for index in (index for index in batch if lines[index].has_pictures):
-                        llm._intake.show(requests[index].prompt, lines[index].prompt.pictures())
+                    for index in (index for index in batch if prompts[index].has_pictures):
+                        llm._intake.show(requests[index].prompt, prompts[index].given.pictures())
                     transcripts |= {index: Transcript(requests[index], llm.tokenizer) for index in batch}
-                    # The other ranks take a submission for one call, with one set of options.
+                    # Each submission holds one call's requests, since the other ranks get one set of options with it.
                     for _, group in itertools.groupby(batch, lambda index: requests[index].call):
                         own = list(group)
                         deliver = lambda at, event, start=own[0]: events.put((start + at, event))  # noqa: E731
