@@ -5,6 +5,7 @@ from typing import Any
 
 import click
 
+from paddlegen import _paddle
 from paddlegen.cli import _options
 from paddlegen.cli._console import is_first_rank, note
 from paddlegen.cli._ranks import spread_for_export
@@ -44,4 +45,6 @@ def export(
         note("Tracing the loop and writing its weights, which takes from seconds to minutes...")
     loaded.to_static(path, defaults | generation, kernels)
     if is_first_rank():
+        if kernels == "paddle" and _paddle.require().get_device() == "cpu":
+            note("On a CPU, an export with --kernels native runs faster.")
         note(f"Exported to {path}.")

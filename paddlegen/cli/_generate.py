@@ -8,11 +8,11 @@ import click
 
 from paddlegen.cli import _options
 from paddlegen.cli._batch import RESULT_FIELDS, run_batch
-from paddlegen.cli._completer import LONG_PROMPT
+from paddlegen.cli._completer import LONG_PROMPT, Completer
 from paddlegen.cli._console import is_first_rank, note, read_input
 from paddlegen.cli._images import image_field, processor_options, with_images
 from paddlegen.cli._line_options import warn_of_unused_options, with_line_options
-from paddlegen.cli._prompts import FORMATS, WORKBOOK_SUFFIXES, InputPrompt, read_prompts
+from paddlegen.cli._prompts import FORMATS, WORKBOOK_SUFFIXES, EncodedPrompt, InputPrompt, read_prompts
 from paddlegen.cli._source import export_or_checkpoint
 from paddlegen.cli._startup import require_constraints
 
@@ -85,11 +85,17 @@ def generate(
     encoded = [one.encode(tokenizer, chat, system, loading.get("parse_special_tokens", False)) for one in prompts]
     with source.open_completer(generation) as completer:
         if input_file is None and output is None:
-            if encoded[0].has_pictures and len(encoded[0].ids) >= LONG_PROMPT:
-                note("The pictures make the prompt long, so it is slow to read. --mm-processor-kwargs can shrink them.")
-            completer.print(completer.prepare(encoded, streamed=True))
+            _print_one(completer, encoded[0], has_template=bool(tokenizer.chat_template))
         else:
             run_batch(completer.prepare(encoded), encoded, output or "-", resume)
+
+
+def _print_one(completer: Completer, prompt: EncodedPrompt, has_template: bool) -> None:
+    if prompt.has_pictures and len(prompt.ids) >= LONG_PROMPT:
+        note("The pictures make the prompt long, so it is slow to read. --mm-processor-kwargs can shrink them.")
+    first = completer.print(completer.prepare([prompt], streamed=True))[0]
+    if has_template and not prompt.is_chat and first.finish_reason == "eos" and not first.text.strip():
+        note("The model ended the text at once. To ask it a question, add --chat.")
 
 
 def _check_system(system: str | None, chat: bool, prompts: list[InputPrompt]) -> None:

@@ -17,6 +17,8 @@ from paddlegen.server.errors import Refusal
 from paddlegen.server.fields import ChatBody, TextBody
 from paddlegen.server.service import Service
 
+_ROUTE_ADVICE = ". The routes that generate are /v1/chat/completions and /v1/completions, so a base_url ends in /v1."
+
 
 class _Raw(Response):
     """A response that hands the raw ASGI call to `Service`, which must notice a client's disconnect at any moment."""
@@ -61,7 +63,8 @@ def make_app(
 
     @app.exception_handler(HTTPException)
     async def refuse_route(request: Request, error: HTTPException) -> Response:
-        return Refusal(f"{error.detail}: {request.method} {request.url.path[:100]}", None, error.status_code).response()
+        message = f"{error.detail}: {request.method} {request.url.path[:100]}"
+        return Refusal(message + _ROUTE_ADVICE * (error.status_code == 404), None, error.status_code).response()
 
     @app.get("/health")
     async def health() -> dict[str, str]:

@@ -16,6 +16,7 @@ from paddlegen.text.function_schema import tool_schemas
 
 # What transformers writes as model_max_length where there is no limit.
 _UNLIMITED = int(1e30)
+_SCORES_ADVICE = " `generate` returns (ids, scores): decode only the ids, or take the model from paddlegen.hf."
 _LOOSE_SPACES = (" .", " ?", " !", " ,", " ' ", " n't", " 'm", " 's", " 've", " 're")
 
 
@@ -260,7 +261,8 @@ def _checked_ids(ids: Any) -> list[int]:
         # Plain ints take the short way, since stop strings decode at every step.
         checked = [x if type(x) is int else operator.index(_plain(x)) for x in ([ids] if isinstance(ids, int) else ids)]
     except TypeError:
-        raise InputError(f"Token ids are whole numbers, not {ids!r:.60}.") from None
+        may_be_score = isinstance(ids, list) and len(ids) == 1 and isinstance(ids[0], float)
+        raise InputError(f"Token ids are whole numbers, not {ids!r:.60}.{_SCORES_ADVICE * may_be_score}") from None
     for index in (min(checked), max(checked)) if checked else ():
         if not 0 <= index < 2**32:
             raise InputError(f"{index} is not a token id.")

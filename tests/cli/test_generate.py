@@ -194,3 +194,9 @@ def test_a_long_prompts_time_is_given_apart(run, folder_of, tokenizer):
     prompt = "one two " * 300
     _, err = run("generate", folder_of("llama", max_position_embeddings=4096), prompt, "--max-new-tokens=3")
     assert err.startswith(f"The prompt's {len(tokenizer.encode(prompt))} tokens took ")
+
+
+@pytest.mark.slow
+def test_a_chat_model_that_ends_at_once_suggests_chat(run, folder):
+    out, err = run("generate", folder, "Why?", "--forced-bos-token-id=5", "--eos-token-id=5")
+    assert (out, err.endswith("add --chat.\n")) == ("\n", True)

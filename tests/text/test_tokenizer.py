@@ -144,3 +144,8 @@ def test_special_tokens_that_are_marked_as_normalized(llama_folder, tmp_path):
 
 def test_a_long_text_is_encoded_like_its_parts(smollm_tokenizer):
     assert smollm_tokenizer.encode(" one two" * 2000) == smollm_tokenizer.encode(" one two") * 2000
+
+
+def test_decoding_the_whole_result_of_generate_gets_advice(smollm_tokenizer):
+    with pytest.raises(InputError, match=r"returns \(ids, scores\)"):
+        smollm_tokenizer.batch_decode(([[5, 6]], [[-2.3]]))
