@@ -34,7 +34,7 @@ __all__ = ["LLM", "Completion", "Score", "ToolCall"]
 
 
 class _Default(int):
-    """A default that a GPU replaces, as opposed to the same number from the caller."""
+    """Tells the default of `cache_bytes`, which a GPU replaces, from the same number given by the caller."""
 
 
 _CACHE_BYTES = _Default(2 << 30)
@@ -178,12 +178,12 @@ class LLM:
     ) -> list[EngineRequest]:
         def make() -> tuple[intake.GenerateCall, list[EngineRequest]]:
             variables = _variables(given.pop("chat_template_kwargs", None), chat)
-            images = self._images_with(given.pop("mm_processor_kwargs", None), chat)
+            processor = self._images_with(given.pop("mm_processor_kwargs", None), chat)
             options, rows = self._intake.options(given, chat, variables), []
             for index, prompt in enumerate(map(_listed, prompts)):
                 with naming(index, len(prompts)):
                     rows.append(
-                        self._encode_chat(prompt, variables, options, images) if chat else (self._ids_of(prompt), [])
+                        self._encode_chat(prompt, variables, options, processor) if chat else (self._ids_of(prompt), [])
                     )
             ids, pictures = [row[0] for row in rows], [row[1] for row in rows]
             requests = self._intake.requests(options, ids, streamed, pictures=pictures)
@@ -244,7 +244,7 @@ class LLM:
 
 
 def _image_processor(model: Model, tokenizer: Any) -> ImageProcessor | None:
-    """The given processor's, or else that of the files which the model was loaded from."""
+    """The image processor of the given `Processor`, or else of the files that the model was loaded from."""
     if model._network.tower is None:
         return None
     if isinstance(tokenizer, Processor):

@@ -31,7 +31,7 @@ LIVE_ROWS = "live rows"  # in a padded frame, the count of the rows that are not
 Buffers = dict[tuple[int, int, str], list[Any]]  # by rows, width and dtype
 
 
-class Layout(NamedTuple):
+class PassLayout(NamedTuple):
     """All that a pass's launches depend on."""
 
     rows: tuple[tuple[str, int], ...]  # of each kind of buffer
@@ -53,13 +53,16 @@ class _InPlaceSum(NamedTuple):
 
 
 class Pass:
-    """`longest` has each cache's longest sequence if attention weights are wanted. It uses and adds to `buffers`."""
+    """A program's launches for one layout. It takes its memory from `buffers`, and adds what those lack.
+
+    `longest` has each cache's longest sequence if attention weights are wanted, and is empty otherwise.
+    """
 
     def __init__(
         self,
         backend: Any,
         program: Program,
-        layout: Layout,
+        layout: PassLayout,
         tensors: dict[Buffer, Any],
         longest: dict[Any, int],
         buffers: Buffers,
@@ -128,7 +131,7 @@ class Pass:
             self._give_back(array)
 
     def _dtype(self, operation: Any, inputs: list[Pointer]) -> str:
-        """Of an operation's result."""
+        """The dtype of an operation's result. Refuses inputs of the wrong one."""
         if isinstance(operation, FusedLinear | Attention | Experts) and inputs[0].dtype != self._backend.dtype:
             raise InputError(f"This model's layers take {self._backend.dtype}, but one got {inputs[0].dtype}.")
         if isinstance(operation, Route | Experts) and inputs[isinstance(operation, Experts)].dtype != "float32":
