@@ -41,3 +41,8 @@ def eager() -> contextlib.AbstractContextManager[None]:
 def tracing() -> contextlib.AbstractContextManager[None]:
     """For an export: waits until no other thread runs eager code or exports."""
     return _entered(_modes.tracing, _modes.tracing, _modes.eager)
+
+
+def is_tracing() -> bool:
+    """Whether this thread is inside `tracing`, and so must not wait for a thread that runs eager code."""
+    return threading.get_ident() in _modes.tracing

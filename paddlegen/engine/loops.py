@@ -113,7 +113,8 @@ class BackgroundLoop(EngineLoop):
 
     def close(self) -> None:
         self._refuse_more(GenerationError("The model has been closed."))
-        if self._thread is not threading.current_thread():
+        # A garbage collection may close an LLM in the middle of an export, for whose end the engine's thread waits.
+        if self._thread is not threading.current_thread() and not modes.is_tracing():
             self._thread.join()
 
     def _check_caller(self) -> None:

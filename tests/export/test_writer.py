@@ -5,6 +5,7 @@ import itertools
 import math
 import os
 import signal
+import threading
 import traceback
 from concurrent.futures import ThreadPoolExecutor, wait
 from pathlib import Path
@@ -14,6 +15,7 @@ import paddle
 import pytest
 
 from paddlegen import LLM, ExportedModel, GenerationConfig, PaddlegenWarning, ThoughtConfig
+from paddlegen.backends import modes
 from paddlegen.errors import GenerationError, OptionError
 from paddlegen.export import files
 from tests.export.comparing import PROMPTS, assert_same
@@ -64,6 +66,21 @@ def test_threads_export_and_generate_at_once(llama, llama_export, tmp_path):
     for name, export in zip(configs, exports, strict=True):
         export.result()
         assert_same(ExportedModel(tmp_path / name).generate(PROMPTS), wanted[name])
+
+
+def test_an_llm_may_be_collected_during_an_export(llama, llama_export):
+    before = set(threading.enumerate())
+    llm = LLM(llama, tokenizer=ExportedModel(llama_export).tokenizer)
+    (engine,) = (thread for thread in set(threading.enumerate()) - before if thread.name == "paddlegen")
+
+    def export():
+        with modes.tracing():
+            llm._finalizer()
+
+    exporter = threading.Thread(target=export, daemon=True)
+    exporter.start()
+    engine.join(60)
+    assert not engine.is_alive()
 
 
 def test_a_new_export_replaces_all_of_an_old_one(load_tiny, copied):
