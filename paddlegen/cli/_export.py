@@ -32,6 +32,8 @@ def export(
     `paddlegen generate`, `chat` and `serve` take PATH as their MODEL. A caller of the bare program can set only the
     length, the seed, the temperature, top-k and top-p. The other flags are fixed in it.
     """
+    if "quantize" in loading and kernels == "paddle":
+        raise click.UsageError("--quantize needs --kernels native, since a stock export holds only float weights.")
     source = CheckpointSource(model, loading, spread_for_export(parallel))
     loaded = source.load_model()
 

@@ -72,9 +72,9 @@ class SteppedExport(GenerationMixin):
             return "is of the first format: export the model again"
         if not self._predictor.takes_state:
             return "is of a Layer that does not take both attention_mask and position_ids"
-        return (
-            "has beams and logits_processors" if self._manifest.own_processors and self._exported_plan.beams else None
-        )
+        if self._manifest.own_processors and self._exported_plan.beams:
+            return "has beams and logits_processors"
+        return None
 
     def _require_steps(self, wanted: str) -> None:
         if self._obstacle:

@@ -198,5 +198,5 @@ def test_a_long_prompts_time_is_given_apart(run, folder_of, tokenizer):
 
 @pytest.mark.slow
 def test_a_chat_model_that_ends_at_once_suggests_chat(run, folder):
-    out, err = run("generate", folder, "Why?", "--forced-bos-token-id=5", "--eos-token-id=5")
+    out, err = run("generate", folder, "Why?", "--eos-token-id=300", "--forced-bos-token-id=300")
     assert (out, err.endswith("add --chat.\n")) == ("\n", True)

@@ -46,6 +46,7 @@ def test_info(run):
         ("generate MODEL hi --max-new-token 3", 2, "--max-new-tokens"),
         ("serve MODEL --max-model-len 2048", 2, "The context has the model's own length"),
         ("serve MODEL -tp 2", 2, "No such option '-tp'. Use --tensor-parallel."),
+        ("export MODEL out --quantize int8", 2, "needs --kernels native"),
         ("generate MODEL two words", 2, "in quotes"),
         ("generate MODEL hi --mm-processor-kwargs 3", 2, "not a JSON object"),
         ("generate MODEL hi --top-k many", 2, "--top-k"),
