@@ -43,7 +43,7 @@ def main() -> NoReturn:
     """Runs a command. A user's error is reported in one line on stderr, with a non-zero exit status."""
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # a model may write what the terminal cannot show
-    atexit.register(gc.freeze)  # the last collections would search all of Paddle's objects, for a third of a second
+    atexit.register(_shorten_exit)
     warnings.showwarning = lambda message, *_: _warn_once(str(message))
     try:
         # Click itself exits quietly on a broken pipe.
@@ -60,6 +60,14 @@ def main() -> NoReturn:
         _fail(str(error))
     except MemoryError:
         _fail("There is not enough memory.")
+
+
+def _shorten_exit() -> None:
+    """Spares the last garbage collections a search of all of Paddle's objects, which takes a third of a second."""
+    if "triton" in sys.modules:
+        gc.unfreeze()  # Triton lists its uncollected objects as leaks, and the server has frozen them
+    else:
+        gc.freeze()
 
 
 @functools.lru_cache

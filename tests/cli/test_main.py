@@ -1,3 +1,4 @@
+import importlib.util
 import signal
 import subprocess
 import sys
@@ -74,6 +75,14 @@ def test_a_missing_extra_is_reported_before_the_model_is_opened(command):
     script = "import sys; from paddlegen.cli import main; sys.modules['llguidance'] = None; main()"
     done = subprocess.run([sys.executable, "-c", script, *command], capture_output=True, text=True, timeout=120)
     assert done.stderr.endswith("extra, or `pip install llguidance`.\n")
+
+
+def test_a_command_that_used_triton_ends_quietly():
+    if importlib.util.find_spec("triton") is None:
+        pytest.skip("needs the triton extra")
+    script = "import gc, triton; from paddlegen.cli import main; gc.freeze(); main()"
+    done = subprocess.run([sys.executable, "-c", script, "--version"], capture_output=True, text=True, timeout=120)
+    assert (done.returncode, done.stderr) == (0, "")
 
 
 def test_an_unknown_model_type(run, folder_of):
