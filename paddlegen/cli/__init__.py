@@ -12,6 +12,7 @@ import click
 
 import paddlegen
 from paddlegen.cli import _chat, _export, _generate, _info, _perplexity, _quantize, _serve
+from paddlegen.cli._advice import usage_message
 from paddlegen.cli._console import INTERRUPTED, note
 from paddlegen.cli._options import in_flags
 from paddlegen.errors import InputError, OptionError, PaddlegenError
@@ -42,13 +43,15 @@ def main() -> NoReturn:
     """Runs a command. A user's error is reported in one line on stderr, with a non-zero exit status."""
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # a model may write what the terminal cannot show
-    atexit.register(gc.freeze)  # the last collections would search all of Paddle's objects, for a third of a second
+    atexit.register(_shorten_exit)
     warnings.showwarning = lambda message, *_: _warn_once(str(message))
     try:
         # Click itself exits quietly on a broken pipe.
         sys.exit(_commands.main(prog_name="paddlegen", standalone_mode=False))
     except (click.Abort, KeyboardInterrupt):
         sys.exit(INTERRUPTED)
+    except click.UsageError as error:
+        _fail(usage_message(error, sys.argv[1:]), error.exit_code)
     except click.ClickException as error:
         _fail(error.format_message(), error.exit_code)
     except (InputError, OptionError) as error:
@@ -57,6 +60,14 @@ def main() -> NoReturn:
         _fail(str(error))
     except MemoryError:
         _fail("There is not enough memory.")
+
+
+def _shorten_exit() -> None:
+    """Spares the last garbage collections a search of all of Paddle's objects, which takes a third of a second."""
+    if "triton" in sys.modules:
+        gc.unfreeze()  # Triton lists its uncollected objects as leaks, and the server has frozen them
+    else:
+        gc.freeze()
 
 
 @functools.lru_cache
