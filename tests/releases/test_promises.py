@@ -139,7 +139,7 @@ def test_a_public_name_is_kept(stored, name, recorded):
         assert [base for base in recorded["bases"] if not issubclass(value, probes.find(base))] == []
         assert list(broken_members(value, value, recorded)) == []
     if "defaults" in recorded:
-        assert_fields(value(**recorded.get("needs", {})), recorded["defaults"])
+        assert_fields(value(), recorded["defaults"])
         assert_fields(value(**recorded["defaults"]), recorded["defaults"])
 
 

@@ -16,8 +16,6 @@ LAYERS = {
     **{name: ["__init__"] for name in ("Embedding", "Head", "Network", "Stack")},
     "Weights": ["__truediv__", "norm", "tie"],
 }
-# These configs' defaults do not fit each other, so they cannot be made without arguments.
-NEEDS = {name: {"image_token_id": 3, "scale_factor": 1} for name in ("Idefics3Config", "SmolVLMConfig")}
 PROTOCOLS = (
     "__init__",
     "__call__",
@@ -79,8 +77,7 @@ def describe_api() -> dict[str, Any]:
             entry |= describe_members(value, members)
             if issubclass(value, paddlegen.ModelConfig | paddlegen.GenerationConfig):
                 # A config's fields need only be on its instances.
-                entry |= {"needs": NEEDS[value.__name__]} if value.__name__ in NEEDS else {}
-                entry["defaults"] = fields_of(value(**entry.get("needs", {})))
+                entry["defaults"] = fields_of(value())
                 entry["attributes"] = [each for each in entry["attributes"] if each not in entry["defaults"]]
     # Most families have the same methods, which are then written once.
     first_with: dict[str, str] = {}
