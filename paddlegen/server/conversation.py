@@ -73,10 +73,9 @@ class _Message(StrictModel):
     tool_call_id: str | None = None
 
     def plain(self, index: int, reads_images: bool) -> dict[str, Any]:
-        role = "system" if self.role == "developer" else self.role
         reasoning = one_of({"reasoning_content": self.reasoning_content, "reasoning": self.reasoning})
         message = {
-            "role": role,
+            "role": self.role,
             "content": self._content(index, reads_images),
             "name": self.name,
             "reasoning_content": reasoning,
@@ -93,7 +92,7 @@ class _Message(StrictModel):
                 _plain_part(part, reads_images, "messages", index, "content", at)
                 for at, part in enumerate(self.content)
             ]
-            return parts if any("image" in part for part in parts) else "\n".join(part["text"] for part in parts)
+            return parts or ""
         if self.content is None and self.role != "assistant":
             raise Refusal("Only an assistant's message may be without content.", "messages")
         if not isinstance(self.content, str | None):

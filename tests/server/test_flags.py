@@ -20,7 +20,9 @@ from tests.support.tiny import edit_json, tiny_weights
 PAGE = "http://localhost:3000"
 TEMPLATE = (
     "{% for m in messages %}{{ m.role }}: {% if m.reasoning_content %}({{ m.reasoning_content }}){% endif %}"
-    "{{ m.content }}</s>{% endfor %}assistant:{% if enable_thinking is false %}<think></think>{% endif %}"
+    "{% if m.role == 'developer' %}!{% endif %}"
+    "{% if m.content is string %}{{ m.content }}{% else %}{% for p in m.content %}[{{ p.text }}]{% endfor %}{% endif %}"
+    "</s>{% endfor %}assistant:{% if enable_thinking is false %}<think></think>{% endif %}"
 )
 QUESTION = {"model": "", "messages": [user("one")]}
 
@@ -85,6 +87,12 @@ def test_without_the_flag_content_has_the_thoughts(thinker_folder):
 def test_reasoning_in_the_history_reaches_the_template(thinker, name):
     ids = post(thinker, "/tokenize", messages=[{"role": "assistant", "content": "ok", name: "hm"}])["tokens"]
     assert "assistant: (hm)ok</s>" in post(thinker, "/detokenize", tokens=ids)["prompt"]
+
+
+def test_the_developer_role_and_text_parts_reach_a_template_that_knows_them(thinker):
+    parts = [{"type": "text", "text": text} for text in ("one", "two")]
+    ids = post(thinker, "/tokenize", messages=[{"role": "developer", "content": "ok"}, user(parts)])["tokens"]
+    assert "developer: !ok</s> user: [one][two]</s>" in post(thinker, "/detokenize", tokens=ids)["prompt"]
 
 
 @pytest.mark.parametrize(
