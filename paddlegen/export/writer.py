@@ -126,7 +126,12 @@ def _native_network(model: Any) -> LoadedNetwork:
     library.load()
     if model._mesh.tensor.size > 1 and model._mesh.tensor.channel is None:
         raise OptionError("kernels='native' needs all ranks on one host. Across hosts, export with kernels='paddle'.")
-    return model._network if isinstance(model._network.backend, NativeBackend) else model._rebuilt(NativeBackend())
+    if isinstance(model._network.backend, NativeBackend):
+        return model._network
+    # Other backends round in their own way, and a rank rebuilds its part from the checkpoint's own numbers.
+    if model._load_options.precision.roundings() or any(entry.quantized for entry in model._unsharded.values()):
+        raise OptionError("With quantized weights or reduced precision, kernels='native' needs backend='native'.")
+    return model._rebuilt(NativeBackend())
 
 
 def _dtype(model: Any, asked: str | None) -> str:

@@ -281,12 +281,14 @@ def test_without_a_compiler_the_stock_form_is_named(llama, tmp_path, monkeypatch
     assert not contents(tmp_path / "cache" / "paddlegen")
 
 
-def test_refusals(llama, native_copy):
+def test_refusals(llama, native_copy, load, tiny):
     before = contents(native_copy.parent)
     with pytest.raises(OptionError, match="kernels must be"):
         llama.to_static(native_copy, kernels="fast")
     with pytest.raises(OptionError, match="OwnLayer exports with kernels='paddle'"):
         OwnLayer(llama).to_static(native_copy, kernels="native")
+    with pytest.raises(OptionError, match="needs backend='native'"):
+        load(tiny(), "paddle", quantize="int4").to_static(native_copy, kernels="native")
     assert contents(native_copy.parent) == before
 
 
