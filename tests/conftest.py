@@ -42,6 +42,10 @@ def pytest_collection_finish():
     gc.freeze()  # the modules and test items last to the end, so no collection needs to search them
 
 
+def pytest_unconfigure():
+    gc.unfreeze()  # Triton lists its uncollected objects as leaks
+
+
 def pytest_generate_tests(metafunc):
     # A test may choose its own: @pytest.mark.parametrize("backend", ["native"]).
     chosen = [mark.args[0] for mark in metafunc.definition.iter_markers("parametrize")]

@@ -5,7 +5,7 @@ import os
 from pathlib import Path
 from typing import Any
 
-from paddlegen.checkpoint.folder import staged
+from paddlegen.checkpoint.saving import staged
 from paddlegen.text._template_files import TEMPLATE_FILES
 
 _KEPT_SETTINGS = ("model_max_length", "padding_side", "truncation_side", "clean_up_tokenization_spaces")

@@ -9,7 +9,6 @@ import numpy as np
 
 from paddlegen import _paddle
 from paddlegen.checkpoint.opening import FILE_OPTIONS, open_checkpoint
-from paddlegen.checkpoint.saving import staged
 from paddlegen.errors import InputError, OptionError
 from paddlegen.images.auto import image_processor_of, save_image_processor
 from paddlegen.images.processing import ImageProcessor
