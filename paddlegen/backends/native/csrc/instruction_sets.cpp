@@ -1,4 +1,4 @@
-// Which instruction sets this processor has.
+// What the kernels need to know about this processor.
 #include "instruction_sets.h"
 
 #if defined(__x86_64__)
@@ -8,6 +8,24 @@
 #endif
 
 namespace paddlegen {
+namespace {
+
+bool is_zen4() {
+#if defined(__x86_64__)
+  __builtin_cpu_init();
+  unsigned int signature = 0, unused;
+  __get_cpuid(1, &signature, &unused, &unused, &unused);
+  const unsigned int family = (signature >> 8 & 0xf) + (signature >> 20 & 0xff);
+  // Zen 3 has the same family number, but no AVX-512.
+  return __builtin_cpu_is("amd") && family == 0x19 && __builtin_cpu_supports("avx512f");
+#else
+  return false;
+#endif
+}
+
+}  // namespace
+
+extern const bool kFewRowsSkipPrefetch = is_zen4();
 
 std::vector<InstructionSet> usable_instruction_sets() {
   std::vector<InstructionSet> sets;

@@ -107,9 +107,9 @@ void multiply_panels(const Matrix& matrix, const RowBlock& rows, Int first_panel
   // A single pass over a depth block prefetches a little ahead of itself. If there are several passes, each prefetches
   // its part of the next block.
   const Int lead = in_one_pass(kFormat, count) ? kLeadBytes / streams : least(kDepthBlock, depth) * kRowBytes;
-  // With AVX-512, a few rows outrun memory on their one stream, and the hardware prefetcher was measured to do better.
-  const bool outrun = kWidth == 16 && count > 1 && count <= (kFormat == kInt8 ? 8 : 6);
-  const Int share = outrun ? 0 : ceil_div(kRowBytes, rows.tile_count);
+  // With AVX-512, this few rows outrun memory on their one stream.
+  const bool few = kWidth == 16 && count > 1 && count <= (kFormat == kInt8 ? 8 : 6);
+  const Int share = few && kFewRowsSkipPrefetch ? 0 : ceil_div(kRowBytes, rows.tile_count);
   for (Int panel = 0; panel < panels; panel = panel + 1 == run ? streams * run : panel + 1) {
     for (Int k = 0; k < depth; k += kDepthBlock) {
       const Int length = least(kDepthBlock, depth - k);
