@@ -15,7 +15,7 @@ from paddle.distributed.fleet.base import topology
 from paddle.distributed.fleet.utils import log_util
 
 from paddlegen.errors import OptionError
-from paddlegen.parallel import gloo, rendezvous, wire
+from paddlegen.parallel import rendezvous, stores, wire
 
 # Each axis's name in fleet's strategy, and in its group's methods.
 _AXES = {"tensor": ("mp", "model"), "pipeline": ("pp", "pipe"), "sequence": ("sep", "sep"), "data": ("dp", "data")}
@@ -59,8 +59,10 @@ def connect(bytes_a_rank: int) -> rendezvous.Connections:
         raise OptionError(f"This host has more ranks than its {paddle.device.cuda.device_count()} GPUs.")
     with _undisturbed():
         if not dist.is_initialized():
-            with gloo.separate_stores(_host()):
+            with stores.separate_stores(_host()):
                 dist.init_parallel_env()
+        if dist.get_rank() == 0:
+            stores.protect_exit()
         return rendezvous.through(_exchange, dist.get_rank(), _host(), bytes_a_rank)
 
 
@@ -69,14 +71,14 @@ def groups(degrees: dict[str, int]) -> dict[str, Any]:
     if topology._HYBRID_PARALLEL_GROUP is None:
         strategy = fleet.DistributedStrategy()
         strategy.hybrid_configs = {f"{_AXES[name][0]}_degree": degree for name, degree in degrees.items()}
-        with _undisturbed(), gloo.separate_stores(_host()) if _on_gloo() else contextlib.nullcontext():
+        with _undisturbed(), stores.separate_stores(_host()) if _on_gloo() else contextlib.nullcontext():
             fleet.init(is_collective=True, strategy=strategy, log_level="ERROR")
     hybrid = fleet.get_hybrid_communicate_group()
     return {name: getattr(hybrid, f"get_{_AXES[name][1]}_parallel_group")() for name in _AXES if degrees[name] > 1}
 
 
 def new_group(ranks: Sequence[int]) -> Any:
-    with _undisturbed(), gloo.separate_stores(_host()):
+    with _undisturbed(), stores.separate_stores(_host()):
         return dist.new_group(list(ranks))
 
 

@@ -11,7 +11,7 @@ import paddlegen
 from paddlegen.errors import OptionError
 from paddlegen.parallel.axis import Axis
 from paddlegen.parallel.heads import share_heads
-from tests.parallel import troubles
+from tests.parallel import late_peer, troubles
 from tests.parallel.launching import launch, run
 from tests.support.tiny import tiny_weights, write_tiny
 
@@ -82,6 +82,13 @@ def test_a_dead_rank_ends_the_job(folder):
         assert "/memfd:paddlegen (deleted)" in (folder / f"{rank}.maps").read_text()
         with pytest.raises(ProcessLookupError):
             os.kill(int((folder / f"{rank}.pid").read_text()), 0)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("setup", "ranks", "host"), [("ours", 2, 0), ("own fleet", 2, 0), ("ours", 4, 2)])
+def test_a_rank_that_hosts_a_store_exits_cleanly_whenever_its_peers_end(tmp_path, setup, ranks, host):
+    run(late_peer.__file__, ranks, tmp_path, setup, host, timeout=120)
+    assert (tmp_path / "exiting").exists()
 
 
 @pytest.mark.large

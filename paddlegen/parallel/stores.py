@@ -1,4 +1,4 @@
-"""The workaround by which several gloo groups can start in one job."""
+"""Workarounds for Paddle's rendezvous stores, so that several gloo groups can start, and a job can end cleanly."""
 
 import contextlib
 import os
@@ -27,6 +27,8 @@ def separate_stores(host: str) -> Iterator[None]:
             master, port = shared.get(key).decode().rsplit(":", 1)
             address = master, int(port)
         _stores.append(core.TCPStore(*address, rank == 0, size))
+        if rank == 0:
+            _rehearse_hang_up(address[1])
         return make_group(backend, _stores[-1], rank, size, name, *rest, **options)
 
     if host.startswith("127."):
@@ -36,3 +38,20 @@ def separate_stores(host: str) -> Iterator[None]:
         yield
     finally:
         collective._new_process_group_impl = make_group
+
+
+def protect_exit() -> None:
+    """Keeps Paddle's global store from aborting rank 0, which hosts it and must call this once it has started."""
+    master = os.environ.get("PADDLE_MASTER") or os.environ["PADDLE_TRAINER_ENDPOINTS"].split(",")[0]
+    _rehearse_hang_up(int(master.rsplit(":", 1)[1]))
+
+
+def _rehearse_hang_up(port: int) -> None:
+    """Connects to a store of this process and hangs up, so that a peer's hang-up is never the first.
+
+    The store's thread logs a hang-up, and the first use of a log statement locks a mutex that `exit` destroys. A store
+    that Python has not freed is still running then, so a peer that ended at that moment would abort this process.
+    """
+    with socket.create_connection(("127.0.0.1", port)) as connection:
+        connection.shutdown(socket.SHUT_WR)
+        connection.recv(1)  # returns when the store has logged the hang-up and closed its end
