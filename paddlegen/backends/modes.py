@@ -43,6 +43,6 @@ def tracing() -> contextlib.AbstractContextManager[None]:
     return _entered(_modes.tracing, _modes.tracing, _modes.eager)
 
 
-def is_tracing() -> bool:
-    """Whether this thread is inside `tracing`, and so must not wait for a thread that runs eager code."""
-    return threading.get_ident() in _modes.tracing
+def blocks_eager() -> bool:
+    """Whether this thread is tracing or holds the lock, and so must not wait for a thread that runs eager code."""
+    return threading.get_ident() in _modes.tracing or _modes.changed._is_owned()  # type: ignore[attr-defined]

@@ -113,8 +113,8 @@ class BackgroundLoop(EngineLoop):
 
     def close(self) -> None:
         self._refuse_more(GenerationError("The model has been closed."))
-        # A garbage collection may close an LLM in the middle of an export, for whose end the engine's thread waits.
-        if self._thread is not threading.current_thread() and not modes.is_tracing():
+        # A garbage collection may close an LLM at any point, even where the engine's thread must wait for this one.
+        if self._thread is not threading.current_thread() and not modes.blocks_eager():
             self._thread.join()
 
     def _check_caller(self) -> None:

@@ -68,17 +68,17 @@ def test_threads_export_and_generate_at_once(llama, llama_export, tmp_path):
         assert_same(ExportedModel(tmp_path / name).generate(PROMPTS), wanted[name])
 
 
-def test_an_llm_may_be_collected_during_an_export(llama, llama_export):
+@pytest.mark.parametrize("inside", [modes.tracing, lambda: modes._modes.changed], ids=["an export", "the lock"])
+def test_an_llm_may_be_collected_while_its_thread_is_held_up(llama, llama_export, inside):
     before = set(threading.enumerate())
     llm = LLM(llama, tokenizer=ExportedModel(llama_export).tokenizer)
     (engine,) = (thread for thread in set(threading.enumerate()) - before if thread.name == "paddlegen")
 
-    def export():
-        with modes.tracing():
+    def collect():
+        with inside():
             llm._finalizer()
 
-    exporter = threading.Thread(target=export, daemon=True)
-    exporter.start()
+    threading.Thread(target=collect, daemon=True).start()
     engine.join(60)
     assert not engine.is_alive()
 
